@@ -1,0 +1,1 @@
+"""Small tools that every layer uses. Nothing here knows about dialogues or imports Paddle."""

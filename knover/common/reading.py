@@ -1,0 +1,118 @@
+"""Reading text files as people save them: gzip, a byte order mark, UTF-16, any line ending."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from knover.common.errors import UserError
+
+MAX_LINE_LENGTH = 4_000_000
+MAX_JSON_LENGTH = 16_000_000
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_MAGIC = b"PK\x03\x04"
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# What "surrogateescape" makes of bytes that are not UTF-8, and the NULs of unmarked UTF-16.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_END_OF_FILE_MARK = "\x1a"
+
+
+class TextFile:
+    """Iterates over numbered lines without their endings. Only LF, CRLF and CR end a line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._raw: IO[bytes] | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """How far into the file on disk reading has got, give or take a buffer."""
+        if self._raw is None:
+            return 0
+        return self.path.stat().st_size if self._raw.closed else self._raw.tell()
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        number = 0
+        try:
+            with self.path.open("rb") as self._raw, self._decoded(self._raw) as text:
+                while line := text.readline(MAX_LINE_LENGTH + 1):
+                    number += 1
+                    # Files joined with cat keep their byte order marks.
+                    line = line.removesuffix("\n").removeprefix("\ufeff")
+                    self._check(number, line)
+                    if line != _END_OF_FILE_MARK:
+                        yield number, line
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UserError(
+                f"{self.path} is a damaged or truncated gzip file after line {number} ({error}). Copy it again."
+            ) from None
+        except UnicodeError as error:
+            raise UserError(f"{self.path} is damaged after line {number} ({error}). Save it as UTF-8.") from None
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+
+    def _decoded(self, raw: IO[bytes]) -> IO[str]:
+        stream = cast(io.BufferedReader, raw)
+        if stream.peek(2).startswith(_GZIP_MAGIC):
+            stream = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw))
+        start = stream.peek(4)
+        if start.startswith(_ZIP_MAGIC):
+            raise UserError(f"{self.path} is a zip archive or a workbook, not text. Save it as UTF-8 text.")
+        for mark, encoding in _BYTE_ORDER_MARKS:
+            if start.startswith(mark):
+                return io.TextIOWrapper(stream, encoding=encoding)
+        return io.TextIOWrapper(stream, encoding="utf-8", errors="surrogateescape")
+
+    def _check(self, number: int, line: str) -> None:
+        if len(line) > MAX_LINE_LENGTH:
+            raise UserError(
+                f"{self.path}, line {number}: longer than the limit of {MAX_LINE_LENGTH:,} characters. "
+                "Check that the file has one row on each line."
+            )
+        if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
+            raise UserError(
+                f"{self.path}, line {number}: byte 0x{ord(found.group()) & 0xFF:02x} is not UTF-8 text. "
+                "Save the file as UTF-8, or convert it with iconv."
+            )
+
+
+def read_entries(path: Path) -> list[tuple[int, str]]:
+    """The numbered lines of a short list, trimmed, without the blank ones."""
+    return [(number, line.strip()) for number, line in TextFile(path) if line.strip()]
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for key, value in pairs:
+            if merged.setdefault(key, value) is not value and merged[key] != value:
+                raise UserError(f"{path} sets {key} twice, to {merged[key]!r} and {value!r}. Keep one.")
+        return merged
+
+    if os.path.isfile(path) and path.stat().st_size > MAX_JSON_LENGTH:
+        raise UserError(f"{path} is larger than the limit of {MAX_JSON_LENGTH:,} bytes for JSON. Check the path.")
+    text = "\n".join(line for _, line in TextFile(path))
+    try:
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+            "JSON needs straight double quotes, and has no comments or trailing commas."
+        ) from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path} is nested too deeply or holds too long a number. Check the path.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object, {{...}}, not a {type(content).__name__}.")
+    return content

@@ -1,0 +1,68 @@
+"""Names for models, tasks, tokenizers and data formats."""
+
+import ast
+import importlib
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class _Entry(NamedTuple):
+    module: str
+    facts: dict[str, Any]
+
+
+class Registry(Generic[T]):
+    """The classes in one package that carry `@VARIABLE.register("Name", fact=literal, ...)`.
+
+    Names and facts are read from the source, not by importing it: a conf has to be checked
+    against them before Paddle loads.
+    """
+
+    def __init__(self, variable: str, package: str) -> None:
+        self._decorator = f"{variable}.register"
+        self._package = package
+        self._registered: dict[str, T] = {}
+
+    def register(self, name: str, **facts: Any) -> Callable[[Any], Any]:
+        def decorate(implementation: T) -> T:
+            self._entries[name] = _Entry(implementation.__module__, facts)
+            self._registered[name] = implementation
+            return implementation
+
+        return decorate
+
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
+    def facts(self, name: str) -> dict[str, Any]:
+        return self._entries[name].facts
+
+    def load(self, name: str) -> T:
+        if name not in self._registered:
+            importlib.import_module(self._entries[name].module)
+        return self._registered[name]
+
+    @cached_property
+    def _entries(self) -> dict[str, _Entry]:
+        entries = {}
+        folder = Path(__file__).parents[2].joinpath(*self._package.split("."))
+        for path in sorted(folder.glob("[a-z]*.py")):
+            source = path.read_text(encoding="utf-8")
+            if self._decorator not in source:
+                continue
+            for statement in ast.parse(source).body:
+                for call in getattr(statement, "decorator_list", ()):
+                    if isinstance(call, ast.Call) and ast.unparse(call.func) == self._decorator:
+                        facts = {str(fact.arg): ast.literal_eval(fact.value) for fact in call.keywords}
+                        entries[ast.literal_eval(call.args[0])] = _Entry(f"{self._package}.{path.stem}", facts)
+        return entries
+
+
+MODELS: Registry[Any] = Registry("MODELS", "knover.models")
+TASKS: Registry[Any] = Registry("TASKS", "knover.tasks")
+TOKENIZERS: Registry[Any] = Registry("TOKENIZERS", "knover.data.tokenizers")
+DATA_FORMATS: Registry[Any] = Registry("DATA_FORMATS", "knover.data.formats")

@@ -1,0 +1,65 @@
+"""Writing files so that no reader ever sees half of one."""
+
+import gzip
+import io
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from knover.common.errors import UserError
+
+
+@contextmanager
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another place."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[str]]:
+    """Write UTF-8 text, compressed if the name ends in .gz. It gets its name once it is complete."""
+    with explaining_write_errors(path):
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            with path.open("w", encoding="utf-8") as device:
+                yield device
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with ExitStack() as stack:
+                stream: Any = stack.enter_context(partial.open("wb"))
+                if path.suffix == ".gz":
+                    stream = stack.enter_context(gzip.GzipFile("", "wb", fileobj=stream, mtime=0))
+                yield stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8", newline="\n"))
+            sync_to_disk(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def sync_to_disk(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def metrics_json(metrics: Mapping[str, object], indent: int | None = None) -> str:
+    """Strict JSON: a figure that is not finite becomes null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in metrics.items()
+    }
+    return json.dumps(finite, indent=indent, ensure_ascii=False)

@@ -1,0 +1,110 @@
+"""The shape of a network: the keys of an architecture JSON."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from knover.common.errors import Findings, did_you_mean
+from knover.config.options import SPECS
+from knover.config.schema import option, required_key, specs_of
+
+ACTIVATIONS = ("gelu", "relu", "tanh", "sigmoid", "swish", "silu", "elu", "leaky_relu")
+
+# Knover lets the JSON set these options, and the JSON wins.
+OPTIONS_IN_JSON = (
+    "weight_sharing",
+    "use_role",
+    "context_attention",
+    "mem_efficient",
+    *(name for name, spec in SPECS.items() if spec.group == "heads"),
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    hidden_size: int = required_key("Width of the layers.", at_least=1)
+    num_hidden_layers: int = required_key("Number of layers.", at_least=1)
+    num_attention_heads: int = required_key("Heads in each layer.", at_least=1)
+    vocab_size: int = required_key("Rows of the token table; at least the tokenizer's size.", at_least=1)
+    max_position_embeddings: int = required_key("Rows of the position table.", at_least=1)
+    type_vocab_size: int = required_key("Rows of the type table: 2, or 3 with knowledge.", at_least=2)
+    hidden_act: str = required_key("The activation. gelu is the erf form.", choices=ACTIVATIONS)
+    hidden_dropout_prob: float = required_key("Dropout for d in the commands below.", at_least=0, below=1)
+    attention_probs_dropout_prob: float = required_key("Dropout on attention weights.", at_least=0, below=1)
+    initializer_range: float = required_key("Deviation of new weights, truncated at twice this.", above=0)
+    latent_type_size: int = option(0, "Plato's number of latent values.", at_least=0)
+    role_type_size: int = option(0, "Rows of the role table, for use_role.", at_least=0)
+    inner_hidden_size: int = option(0, "Width of the feed-forward block. 0: 4 x hidden_size.", at_least=0)
+    emb_size: int = option(0, "Width of the embeddings. 0: hidden_size.", at_least=0)
+    key_size: int = option(0, "Width of a head's keys. 0: hidden_size / heads.", at_least=0)
+    value_size: int = option(0, "Width of a head's values. 0: hidden_size / heads.", at_least=0)
+    pre_encoder_cmd: str = option("nd", "Steps before the first layer: n norm, d dropout, a add the residual.")
+    preprocess_cmd: str = option("", "Steps before each sublayer, and once after the last layer.")
+    postprocess_cmd: str = option("dan", "Steps after each sublayer.")
+    post_cls_cmd: str = option("n", "Steps before the output layer.")
+    epsilon: float = option(1e-5, "Of the layer norms, except the output layer's.", above=0)
+    cls_bias: bool = option(True, "The output layer has a bias.")
+    n_layer_per_block: int = option(1, "This many consecutive layers share their weights.", at_least=1)
+    emb_mapping_in: bool = option(False, "Map the embeddings linearly even where emb_size is hidden_size.")
+    weight_sharing: bool = option(True, "As the option.")
+    use_role: bool = option(False, "As the option.")
+    context_attention: str = option("bidirectional", "As the option.", choices=("bidirectional", "causal"))
+
+    def __post_init__(self) -> None:
+        head_size = self.hidden_size // self.num_attention_heads
+        derived = {
+            "inner_hidden_size": 4 * self.hidden_size,
+            "emb_size": self.hidden_size,
+            "key_size": head_size,
+            "value_size": head_size,
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+        object.__setattr__(self, "emb_mapping_in", self.emb_mapping_in or self.emb_size != self.hidden_size)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the keys that are options, which would then outrank the user's flags."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in OPTIONS_IN_JSON}
+
+
+KEYS = specs_of(Architecture)
+
+
+def parse_architecture(
+    content: Mapping[str, Any], source: str, findings: Findings
+) -> tuple[Architecture | None, dict[str, Any]]:
+    """The architecture, or None if the JSON has problems, and the options that the JSON sets."""
+    specs = KEYS | {name: SPECS[name] for name in OPTIONS_IN_JSON}
+    values, problems = {}, []
+    for name, given in content.items():
+        if name not in specs:
+            findings.warnings.append(f"{source}: {name} is not an architecture key.{did_you_mean(name, specs)}")
+        elif given is not None:
+            try:
+                values[name] = specs[name].parse(given)
+            except ValueError as error:
+                problems.append(f"{source}, {name}: {error}")
+    if missing := [name for name, spec in KEYS.items() if spec.required and content.get(name) is None]:
+        problems.append(f"{source} lacks {', '.join(missing)}. Add what is missing.")
+    options = {name: values.pop(name) for name in OPTIONS_IN_JSON if name in values}
+    architecture = None
+    if not problems:
+        architecture = Architecture(**values)
+        problems = [f"{source}: {problem}" for problem in _inconsistencies(architecture, values)]
+    findings.problems += problems
+    return (None if problems else architecture), options
+
+
+def _inconsistencies(shape: Architecture, given: Mapping[str, Any]) -> list[str]:
+    problems = []
+    if shape.hidden_size % shape.num_attention_heads and not (given.get("key_size") and given.get("value_size")):
+        problems.append(
+            "hidden_size must be a multiple of num_attention_heads, unless key_size and value_size are set."
+        )
+    if shape.num_hidden_layers % shape.n_layer_per_block:
+        problems.append("num_hidden_layers must be a multiple of n_layer_per_block.")
+    for name in ("pre_encoder_cmd", "preprocess_cmd", "postprocess_cmd", "post_cls_cmd"):
+        if set(getattr(shape, name)) - set("nda"):
+            problems.append(f"{name} may hold only the letters n (norm), d (dropout) and a (add the residual).")
+    return problems

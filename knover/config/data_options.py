@@ -1,0 +1,107 @@
+"""Options that turn files into batches."""
+
+from dataclasses import dataclass
+
+from knover.common.registry import DATA_FORMATS, TOKENIZERS
+from knover.config.schema import ALL_JOBS, FILE_JOBS, MODEL_JOBS, NUMERICALIZE, SCORED_JOBS, SELF_CHAT, TRAIN, option
+
+
+@dataclass(frozen=True)
+class TokenizerOptions:
+    """The tokenizer"""
+
+    JOBS = ALL_JOBS
+
+    tokenizer: str = option("SentencePieceTokenizer", "The kind of tokenizer.", choices=TOKENIZERS, is_recorded=True)
+    vocab_path: str = option("", "Lines of token[TAB id].", required=True, is_input_path=True)
+    spm_model_file: str = option("", "The SentencePiece model.", required=True, is_input_path=True)
+    specials_path: str = option("", "Tokens that are never split, one on each line.", is_input_path=True)
+    do_lower_case: bool = option(False, "Lower-case the input.", is_recorded=True)
+    do_normalization: bool = option(
+        True, "Apply NFKD, drop accents and control characters, straighten quotes.", is_recorded=True
+    )
+
+
+@dataclass(frozen=True)
+class RecordOptions:
+    """Records"""
+
+    JOBS = MODEL_JOBS | NUMERICALIZE
+
+    max_src_len: int = option(
+        128,
+        "Context budget, plus any unused knowledge budget. The oldest turns go first.",
+        at_least=3,
+        is_recorded=True,
+    )
+    max_tgt_len: int = option(128, "Reply budget, BOS and EOS included.", at_least=2, is_recorded=True)
+    max_knowledge_len: int = option(
+        0, "Knowledge budget. Set it to 0 yourself to leave out a knowledge column.", at_least=0, is_recorded=True
+    )
+    max_seq_len: int = option(256, "Where it is set, it must cover the three budgets.", at_least=1)
+    truncate_first_turn: bool = option(False, "Shorten the first turn rather than drop it.", is_recorded=True)
+    knowledge_position: str = option(
+        "post_src", "Knowledge after or before the context.", choices=("post_src", "pre_src"), is_recorded=True
+    )
+    knowledge_style: str = option(
+        "original", "Order of the knowledge items.", choices=("original", "reversed"), is_recorded=True
+    )
+    knowledge_truncate: str = option(
+        "right", "The end of the knowledge to cut.", choices=("left", "right"), is_recorded=True
+    )
+    position_style: str = option(
+        "continuous",
+        "relative: the reply counts from 0, and what precedes it counts down to max_tgt_len.",
+        choices=("continuous", "relative"),
+        is_recorded=True,
+    )
+    use_role: bool = option(False, "Add speaker embeddings.", is_recorded=True)
+
+    @property
+    def total_budget(self) -> int:
+        return self.max_src_len + self.max_knowledge_len + self.max_tgt_len
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """Reading and batching"""
+
+    JOBS = FILE_JOBS
+
+    data_format: str = option("raw", "What the rows hold.", jobs=FILE_JOBS | NUMERICALIZE, choices=DATA_FORMATS)
+    file_format: str = option(
+        "file",
+        "What a data path names: one file, a list of files, or a pattern.",
+        jobs=FILE_JOBS | NUMERICALIZE,
+        choices=("file", "filelist", "glob"),
+    )
+    in_tokens: bool = option(
+        False, "batch_size counts padded tokens, not examples.", conf_defaults={"train": True, "evaluate": True}
+    )
+    batch_size: int = option(
+        16,
+        "Examples, tokens or self-chat episodes in a batch.",
+        jobs=FILE_JOBS | SELF_CHAT,
+        at_least=1,
+        conf_defaults={"train": 8192, "evaluate": 8192, "infer": 1, "self_chat": 2},
+    )
+    sort_pool_size: int = option(
+        65536, "Sort by length within pools of this size, then shuffle the batches. 0: off.", jobs=TRAIN, at_least=0
+    )
+    shuffle_pool_size: int = option(
+        0, "Shuffle within pools of this size. 0: off.", jobs=TRAIN, when={"sort_pool_size": 0}, at_least=0
+    )
+    group_by_length: bool | None = option(
+        None,
+        "true: sort by length. false: shuffle the pool and do not sort it. Unset: as the pool sizes say.",
+        jobs=TRAIN,
+    )
+    mix_negative_sample: bool = option(
+        False,
+        "Also pair rows labelled 1 with another row's reply. Rows without a label always are.",
+        jobs=SCORED_JOBS,
+        when={"task": "NextSentencePrediction"},
+    )
+    neg_pool_size: int = option(
+        65536, "Negative replies come from pools of this many rows.", jobs=SCORED_JOBS, at_least=2
+    )

@@ -1,0 +1,152 @@
+"""Options that say which job runs, on which model, and where."""
+
+from dataclasses import dataclass
+
+from knover.common.registry import MODELS, TASKS
+from knover.config.schema import (
+    ALL_JOBS,
+    EVALUATE,
+    FILE_JOBS,
+    INFER,
+    MODEL_JOBS,
+    SCORED_JOBS,
+    SELF_CHAT,
+    TOOLS,
+    TRAIN,
+    option,
+)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The run"""
+
+    JOBS = MODEL_JOBS
+
+    save_path: str = option("output", "Folder for checkpoints, metrics and outputs.", jobs=FILE_JOBS)
+    log_dir: str = option("", "Folder for workerlog.0, a copy of the log.")
+    log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
+    random_seed: int = option(
+        11, "Seeds initialisation, dropout, data order, negatives and masking.", jobs=SCORED_JOBS, aliases=("seed",)
+    )
+    debug: bool = option(False, "Log the first batch as the model sees it, or every context with its candidates.")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The model"""
+
+    JOBS = MODEL_JOBS
+
+    model: str = option("", "The network.", choices=MODELS, required=True, is_recorded=True)
+    task: str = option("", "What it does. Unset: the model's own task.", choices=TASKS)
+    config_path: str = option("", "The architecture JSON.", required=True, is_input_path=True)
+    init_params: str = option(
+        "",
+        "Folder of weights to start from, ours or Knover's. Ours also supplies the model, the architecture, "
+        "the tokenizer and the record options.",
+        jobs=ALL_JOBS,
+        aliases=("init_pretraining_params",),
+        is_input_path=True,
+    )
+    init_checkpoint: str = option(
+        "",
+        "Checkpoint to continue training from, ours or Knover's. Other jobs use its weights. "
+        "init_params wins if both are set.",
+        is_input_path=True,
+    )
+    weight_sharing: bool = option(True, "Tie the output layer to the token embeddings.", is_recorded=True)
+    context_attention: str = option(
+        "bidirectional",
+        "Whether a context token also sees the tokens after it. A new model with train_on_inputs gets causal.",
+        choices=("bidirectional", "causal"),
+        when={"task": "DialogGeneration"},
+        is_recorded=True,
+    )
+
+
+@dataclass(frozen=True)
+class HeadOptions:
+    """Heads and their losses"""
+
+    JOBS = SCORED_JOBS
+
+    use_bow: bool = option(True, "Add the bag-of-words loss.", when={"model": "Plato"}, is_recorded=True)
+    use_entropy: bool = option(False, "Add the latent's entropy term.", when={"model": "Plato"}, is_recorded=True)
+    entropy_loss_coef: float = option(0.01, "Weight of that term.", when={"use_entropy": True}, is_recorded=True)
+    use_nsp: bool = option(
+        False, "Add a response-selection loss on the recognition pass.", when={"model": "Plato"}, is_recorded=True
+    )
+    use_mlm: bool = option(True, "Add the masked-token loss.", when={"model": "NSPModel"}, is_recorded=True)
+    attention_style: str = option(
+        "bidirectional",
+        "For NSPModel and rerankers. unidirectional uses the generator's mask and pools the last token.",
+        jobs=MODEL_JOBS,
+        choices=("bidirectional", "unidirectional"),
+        is_recorded=True,
+    )
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """Input and output files"""
+
+    train_file: str = option("", "Training data.", jobs=TRAIN, required=True)
+    valid_file: str = option(
+        "",
+        "Validation data, as comma-separated [tag:]path. The set tagged valid, the default tag, picks best.",
+        jobs=TRAIN,
+        required=True,
+    )
+    eval_file: str = option("", "Evaluation data.", jobs=EVALUATE, required=True)
+    infer_file: str = option("", "Inference data.", jobs=INFER, required=True)
+    output_name: str = option(
+        "",
+        "Comma-separated fields of inference_output.txt. Unset: response, or score for NSPModel, "
+        "or lm_loss when scoring.",
+        jobs=INFER,
+    )
+    in_file: str = option("", "One opening line for each episode.", jobs=SELF_CHAT, is_input_path=True)
+    out_file: str = option("", "Where the episodes go, as JSON. Unset: they are printed.", jobs=SELF_CHAT)
+    input_file: str = option("", "The raw file to convert.", jobs=TOOLS, required=True)
+    output_file: str = option("", "The file to write; compressed if it ends in .gz.", jobs=TOOLS, required=True)
+
+
+@dataclass(frozen=True)
+class PrecisionOptions:
+    """Precision"""
+
+    JOBS = MODEL_JOBS
+
+    use_amp: bool = option(False, "float16 on a GPU, float32 on a CPU.", conf_defaults={"train": True})
+    bf16: str = option(
+        "",
+        "bfloat16. true is refused where the device lacks it; auto falls back to float16, then to float32.",
+        choices=("auto", "true", "false"),
+        words={"auto": "auto"}
+        | dict.fromkeys(("true", "t", "yes", "y", "1"), "true")
+        | dict.fromkeys(("false", "f", "no", "n", "0"), "false"),
+    )
+    fp16: bool | None = option(None, "float16 with loss scaling. true is refused on a CPU; false beats use_amp.")
+    tf32: bool | None = option(None, "TensorFloat-32 products on Ampere and later GPUs. Unset: Paddle's default.")
+    amp_level: str = option("O1", "O1 casts the safe operations, O2 nearly all.", choices=("O1", "O2"))
+    use_dynamic_loss_scaling: bool = option(True, "Adapt the float16 loss scale.", jobs=TRAIN)
+    amp_loss_scaling: float = option(
+        32768.0, "The first float16 loss scale.", jobs=TRAIN, aliases=("loss_scale_value",), above=0
+    )
+    incr_every_n_steps: int = option(1000, "Clean steps before the scale doubles.", jobs=TRAIN, at_least=1)
+    decr_every_n_nan_or_inf: int = option(2, "Overflows in a row before it halves.", jobs=TRAIN, at_least=1)
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    """Parallelism"""
+
+    JOBS = MODEL_JOBS
+
+    is_distributed: bool = option(False, "Set by a launcher. Jobs run in one process for now.")
+    use_sharding: bool = option(False, "Enables the degrees below. One process holds the whole model.")
+    dp_degree: int = option(1, "Data-parallel replicas. Only 1 for now.", when={"use_sharding": True}, at_least=1)
+    sharding_degree: int = option(1, "Parameter shards. Only 1 for now.", when={"use_sharding": True}, at_least=1)
+    mp_degree: int = option(1, "Tensor-parallel ranks. Only 1 for now.", when={"use_sharding": True}, at_least=1)
+    pp_degree: int = option(1, "Pipeline stages. Only 1.", at_least=1, at_most=1)

@@ -1,0 +1,103 @@
+"""All the options of one job."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
+from knover.config.decoding_options import DecodingOptions, InferenceOptions, RankingOptions, SelfChatOptions
+from knover.config.job_options import (
+    FileOptions,
+    HeadOptions,
+    ModelOptions,
+    ParallelOptions,
+    PrecisionOptions,
+    RunOptions,
+)
+from knover.config.schema import Spec, as_text, specs_of
+from knover.config.training_options import LoopOptions, MonitorOptions, SavingOptions, ScheduleOptions, StepOptions
+
+
+@dataclass(frozen=True)
+class Options:
+    job: str
+    run: RunOptions = field(default_factory=RunOptions)
+    model: ModelOptions = field(default_factory=ModelOptions)
+    heads: HeadOptions = field(default_factory=HeadOptions)
+    files: FileOptions = field(default_factory=FileOptions)
+    tokenizer: TokenizerOptions = field(default_factory=TokenizerOptions)
+    records: RecordOptions = field(default_factory=RecordOptions)
+    batches: BatchOptions = field(default_factory=BatchOptions)
+    loop: LoopOptions = field(default_factory=LoopOptions)
+    step: StepOptions = field(default_factory=StepOptions)
+    schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
+    saving: SavingOptions = field(default_factory=SavingOptions)
+    monitor: MonitorOptions = field(default_factory=MonitorOptions)
+    inference: InferenceOptions = field(default_factory=InferenceOptions)
+    decoding: DecodingOptions = field(default_factory=DecodingOptions)
+    ranking: RankingOptions = field(default_factory=RankingOptions)
+    self_chat: SelfChatOptions = field(default_factory=SelfChatOptions)
+    precision: PrecisionOptions = field(default_factory=PrecisionOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """For each option that the user set: where."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(getattr(self, SPECS[name].group), name)
+
+    def is_given(self, name: str) -> bool:
+        return name in self.origins
+
+    def replace(self, **values: Any) -> "Options":
+        """A copy with some options changed, by their flat names."""
+        groups = {}
+        for group in {SPECS[name].group for name in values}:
+            changes = {name: value for name, value in values.items() if SPECS[name].group == group}
+            groups[group] = dataclasses.replace(getattr(self, group), **changes)
+        return dataclasses.replace(self, **groups)
+
+    def underlay(self, values: Mapping[str, Any]) -> "Options":
+        """A copy with these values for the options that the user did not set."""
+        return self.replace(**{name: value for name, value in values.items() if not self.is_given(name)})
+
+    def recorded(self) -> dict[str, Any]:
+        """What a checkpoint remembers."""
+        return {name: self[name] for name, spec in SPECS.items() if spec.is_recorded}
+
+    def why_unused(self, name: str) -> str | None:
+        """Why an option has no effect on this job, or None if it has one."""
+        spec = SPECS[name]
+        if self.job not in spec.jobs:
+            return f"not used by {self.job}"
+        for other, wanted in spec.when.items():
+            value = self[other]
+            if not (bool(value) if wanted is True else value in (wanted if isinstance(wanted, tuple) else (wanted,))):
+                return f"not used with {other}={as_text(value)}" if value != "" else f"not used without {other}"
+        return None
+
+
+GROUPS: dict[str, type] = {
+    name: kind
+    for name, kind in typing.get_type_hints(Options).items()
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+}
+SPECS: dict[str, Spec] = {name: spec for group, kind in GROUPS.items() for name, spec in specs_of(kind, group).items()}
+SPECS_BY_ANY_NAME: dict[str, Spec] = {name: spec for spec in SPECS.values() for name in (spec.name, *spec.aliases)}
+
+# Names from Knover that nothing here acts on. They are accepted, and reported with the reason.
+INACTIVE_NAMES: dict[str, str] = {
+    name: reason
+    for reason, names in {
+        "for models and tasks that are not supported yet": (
+            "select_top_k max_knowledge_num num_classes do_dense_emb do_kag_training multi_eval "
+            "max_topic_len embedding_type"
+        ),
+        "for the server, which is not supported yet": "port api_name bot_name",
+        "for an export step, which a reranker does not need here": "save_args inference_model_path",
+        "for a launcher, and jobs run in one process": "distributed_args cards",
+        "without effect in Knover too": "use_turn",
+    }.items()
+    for name in names.split()
+}

@@ -1,0 +1,49 @@
+"""From settings to options."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from knover.common.errors import Findings
+from knover.common.paths import locate, search_folders
+from knover.config.options import INACTIVE_NAMES, SPECS, SPECS_BY_ANY_NAME, Options
+from knover.config.sources import Sources
+
+
+def input_folders(sources: Sources) -> list[Path]:
+    return search_folders(*([sources.conf.parent] if sources.conf else []))
+
+
+def resolve(job: str, sources: Sources, findings: Findings) -> Options:
+    """The defaults, under what the user set. A value that does not parse leaves its default."""
+    values: dict[str, Any] = {}
+    if sources.from_script:
+        values = {name: spec.conf_defaults[job] for name, spec in SPECS.items() if job in spec.conf_defaults}
+    origins = {}
+    winners = {SPECS_BY_ANY_NAME[item.name].name: item for item in sources.settings if item.name in SPECS_BY_ANY_NAME}
+    for name, setting in winners.items():
+        spec = SPECS[name]
+        if not setting.text:  # an empty value unsets the option
+            continue
+        origins[name] = setting.origin
+        try:
+            value = spec.parse(setting.text)
+        except ValueError as error:
+            findings.problems.append(f"{setting.name} (from {setting.origin}): {error}")
+            continue
+        if job in spec.jobs:
+            values[name] = str(locate(value, input_folders(sources))) if spec.is_input_path else value
+    return Options(job, origins=origins).replace(**values)
+
+
+def report_unused(options: Options, sources: Sources, findings: Findings) -> None:
+    """Name every setting that has no effect here, with the reason."""
+    names_by_reason = defaultdict(list)
+    for name in options.origins:
+        if reason := options.why_unused(name):
+            names_by_reason[reason].append(name)
+    for name in dict.fromkeys(setting.name for setting in sources.settings):
+        if name in INACTIVE_NAMES:
+            names_by_reason[INACTIVE_NAMES[name]].append(name)
+    for reason, names in names_by_reason.items():
+        findings.notes.append(f"{', '.join(names)} {'does' if len(names) == 1 else 'do'} not apply: {reason}.")

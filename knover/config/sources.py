@@ -1,0 +1,136 @@
+"""Where settings come from: flags, and the conf that our shell scripts have sourced."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from knover.common.errors import Findings, did_you_mean, excerpt, nearest
+from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
+
+_KNOWN_NAMES = (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
+_ARGS_VARIABLES = ("train_args", "eval_args", "infer_args")
+_SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
+_LOOKS_MISSPELT = 0.8
+
+
+class Setting(NamedTuple):
+    name: str
+    """As the user wrote it: perhaps an alias."""
+    text: str
+    origin: str
+
+
+@dataclass
+class Sources:
+    settings: list[Setting] = field(default_factory=list)
+    """Lowest precedence first."""
+    from_script: bool = False
+    conf: Path | None = None
+
+
+def read_sources(job: str, arguments: Sequence[str], environment: Mapping[str, str], findings: Findings) -> Sources:
+    sources = Sources()
+    # scripts/lib/launch.sh sets this, to an empty string if the environment stands in for a conf.
+    if "KNOVER_CONF" in environment:
+        conf = _Conf(environment, findings)
+        sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
+    sources.settings += parse_flags(arguments, "the command line", findings)
+    return sources
+
+
+def parse_flags(words: Sequence[str], origin: str, findings: Findings) -> list[Setting]:
+    """`--name value` and `--name=value`. A value may start with one minus, as `-loss` does."""
+    settings = []
+    remaining = ["--lr" if word == "-lr" else word for word in reversed(words)]
+    while remaining:
+        word = remaining.pop()
+        if not word.startswith("--"):
+            findings.problems.append(
+                f"{origin}: {excerpt(word)} follows no flag. Write --name value, and quote a value that has spaces."
+            )
+            continue
+        name, equals, text = word[2:].partition("=")
+        has_value = bool(equals) or (bool(remaining) and not remaining[-1].startswith("--"))
+        if has_value and not equals:
+            text = remaining.pop()
+        if name not in _KNOWN_NAMES:
+            hint = did_you_mean(name, _KNOWN_NAMES, "--") or " --help lists the flags."
+            findings.problems.append(f"{origin}: there is no flag --{name}.{hint}")
+        elif not has_value:
+            findings.problems.append(f"{origin}: --{name} needs a value; a switch takes true or false.")
+        else:
+            settings.append(Setting(name, text, origin))
+    return settings
+
+
+class _Conf:
+    """A conf's variables, which the launch script exports along with their names."""
+
+    def __init__(self, environment: Mapping[str, str], findings: Findings) -> None:
+        self.path = Path(environment["KNOVER_CONF"]) if environment["KNOVER_CONF"] else None
+        self._environment = environment
+        self._findings = findings
+        self._override_names = environment.get("KNOVER_OVERRIDES", "").split()
+        self._text = self.path.read_text("utf-8", "replace") if self.path and self.path.is_file() else ""
+        # The shell cannot tell that the conf set a variable which was in the environment already.
+        assigned = re.findall(r"^\s*(?:export\s+)?(\w+)=", self._text, re.MULTILINE)
+        self._own_names = environment.get("KNOVER_CONF_VARIABLES", "").split() + assigned
+
+    def settings(self, job: str) -> list[Setting]:
+        self._check_names()
+        return self._variables() + self._args(job) + self._overrides()
+
+    def _variables(self) -> list[Setting]:
+        settings = [
+            Setting(name, self._environment[name], str(self.path) if name in self._own_names else "the environment")
+            for name in _KNOWN_NAMES
+            if self._environment.get(name) and name not in self._override_names
+        ]
+        settings.sort(key=lambda setting: setting.name in self._own_names)
+        first_spelling: dict[tuple[str, str], Setting] = {}
+        for setting in settings:
+            if spec := SPECS_BY_ANY_NAME.get(setting.name):
+                other = first_spelling.setdefault((spec.name, setting.origin), setting)
+                if other.text != setting.text:
+                    self._findings.problems.append(
+                        f"{setting.origin}: {other.name} and {setting.name} are one option with two values. Keep one."
+                    )
+        return settings
+
+    def _args(self, job: str) -> list[Setting]:
+        variable = {"train": "train_args", "evaluate": "eval_args"}.get(job, "infer_args")
+        for other in _ARGS_VARIABLES:
+            if other != variable and self._environment.get(other, "").strip():
+                self._findings.notes.append(f"{other} does not apply: {job} reads {variable}.")
+        text = self._environment.get(variable, "").replace("\\\n", " ")
+        try:
+            words = shlex.split(text)
+        except ValueError:  # a lone quote mark is text, as it was in Knover
+            words = text.split()
+        return parse_flags(words, variable, self._findings)
+
+    def _overrides(self) -> list[Setting]:
+        return [
+            Setting(name, self._environment.get(name, ""), "the command line")
+            for name in self._override_names
+            if name in _KNOWN_NAMES
+        ]
+
+    def _check_names(self) -> None:
+        known = (*_KNOWN_NAMES, *_SHELL_VARIABLES)
+        for name in dict.fromkeys(self._own_names + self._override_names):
+            is_used_by_conf = re.search(rf"\$[{{(]*{name}\b", self._text)
+            if name in known or is_used_by_conf:
+                continue
+            match = nearest(name, known, _LOOKS_MISSPELT)
+            if name not in self._override_names:
+                if match:
+                    self._findings.warnings.append(f"{self.path}: {name} is not an option. Did you mean {match}?")
+            elif match or not (name.isupper() or re.search(rf"\b{name}=", self._text)):
+                self._findings.problems.append(
+                    f"the command line: {name} is neither an option nor a variable that the conf uses."
+                    + did_you_mean(name, known)
+                )

@@ -1,0 +1,176 @@
+"""Options of the training job."""
+
+from dataclasses import dataclass
+
+from knover.config.schema import TRAIN, option
+
+FROM_THE_DATA = -1
+_MONITORED = {"monitor_on": True}
+_DESTINATIONS = ("log", "tensorboard", "log,tensorboard", "tensorboard,log", "none")
+
+
+@dataclass(frozen=True)
+class LoopOptions:
+    """Training: length and validation"""
+
+    JOBS = TRAIN
+
+    num_epochs: int = option(
+        20, "Passes over the data. 0: as many as max_steps takes, which is also the default with max_steps.", at_least=0
+    )
+    max_steps: int = option(0, "Stop when the step counter gets here. 0: no limit.", at_least=0)
+    start_step: int = option(0, "Where the step counter starts. A checkpoint replaces it.", at_least=0)
+    validation_steps: int = option(
+        1000,
+        "Steps between validations. 0: none by steps.",
+        aliases=("eval_step_interval",),
+        at_least=0,
+        words={"-1": 0},
+    )
+    eval_epoch_interval: int = option(0, "Epochs between validations. 0: none by epochs.", at_least=0, words={"-1": 0})
+    eval_metric: str = option("-loss", "The metric that picks best. A leading minus means that lower is better.")
+    early_stopping_patience: int = option(
+        0, "Stop after this many validations in a row without a new best. 0: never.", at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """Training: the step"""
+
+    JOBS = TRAIN
+
+    optimizer: str = option("AdamW", "The optimiser.", choices=("AdamW",))
+    beta1: float = option(0.9, "Decay of Adam's first moment.", at_least=0, below=1)
+    beta2: float = option(0.999, "Decay of Adam's second moment.", at_least=0, below=1)
+    weight_decay: float = option(0.0, "Decoupled weight decay. It skips biases and layer norms.", at_least=0)
+    max_grad_norm: float = option(0.1, "Clip the global gradient norm to this. 0: off.", at_least=0)
+    gradient_accumulation_steps: int = option(1, "Batches in a step. They act as one large batch.", at_least=1)
+    use_recompute: bool = option(False, "Recompute activations in the backward pass: less memory, the same result.")
+    checkpointing_every_n_layers: int = option(
+        1, "Layers in each recomputed segment.", when={"use_recompute": True}, at_least=1
+    )
+    layer_decay: float = option(
+        1.0, "Each layer's rate is this times the rate of the layer above it.", above=0, at_most=1
+    )
+    ema_decay: float = option(
+        0.0, "Validate and save a moving average of the weights, with this decay. 0: off.", at_least=0, below=1
+    )
+    ema_alpha: float = option(0.0, "Another way to say it: 1 - ema_decay. 0: off.", at_least=0, at_most=1)
+    train_on_inputs: bool = option(
+        False, "Also learn to predict the context. Needs causal context_attention.", when={"task": "DialogGeneration"}
+    )
+    max_nonfinite_steps: int = option(
+        10, "A step with a non-finite loss or gradient is skipped. Stop after this many in a row.", at_least=1
+    )
+    check_for_nan_in_loss_and_grad: bool = option(False, "Stop at the first such step.")
+    use_skip_data_by_global_norm: bool = option(False, "Also skip a step whose gradient norm spikes.")
+    global_norm_spike_threshold: float = option(
+        3.0, "A spike is a norm above this, before clipping.", when={"use_skip_data_by_global_norm": True}, above=0
+    )
+    global_norm_spike_count_threshold: int = option(
+        10, "Stop after this many spikes in a row.", when={"use_skip_data_by_global_norm": True}, at_least=1
+    )
+
+    @property
+    def average_decay(self) -> float:
+        return 1 - self.ema_alpha if self.ema_alpha else self.ema_decay
+
+
+@dataclass(frozen=True)
+class ScheduleOptions:
+    """Training: the learning rate"""
+
+    JOBS = TRAIN
+
+    learning_rate: float = option(1e-5, "The peak rate.", aliases=("lr",), at_least=0)
+    lr_scheduler: str = option(
+        "noam",
+        "The rate after warm-up. noam falls with the square root of the step, and is constant without warm-up.",
+        choices=("noam", "linear", "cosine", "constant"),
+    )
+    warmup_steps: int = option(0, "Length of the linear ramp.", at_least=0)
+    warmup_ratio: float = option(0.0, "The same as a share of the whole run.", at_least=0, at_most=1)
+    max_decay_steps: int = option(
+        2000,
+        "The step where the decay ends, warm-up included. auto or -1: the run's last step, "
+        "which is also the default with warmup_ratio.",
+        aliases=("total_steps",),
+        when={"lr_scheduler": ("linear", "cosine")},
+        at_least=1,
+        words={"auto": FROM_THE_DATA, "-1": FROM_THE_DATA},
+    )
+    min_learning_rate: float = option(
+        0.0, "Where the decay ends.", when={"lr_scheduler": ("linear", "cosine")}, at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class SavingOptions:
+    """Training: saving and resuming"""
+
+    JOBS = TRAIN
+
+    resume_training: bool = option(
+        False, "Continue from the newest sound checkpoint in save_path; start as usual if there is none."
+    )
+    overwrite_save_path: bool = option(False, "Delete an earlier run's checkpoints from save_path.")
+    save_steps: int = option(
+        0,
+        "Steps between step_N checkpoints. 0: rewrite latest at each validation.",
+        aliases=("save_checkpoint_steps",),
+        when={"save_checkpoint_seconds": 0},
+        at_least=0,
+    )
+    save_checkpoint_seconds: float = option(0.0, "Seconds between step_N checkpoints. 0: go by save_steps.", at_least=0)
+    save_checkpoint: bool = option(True, "Save what resuming needs. false: weights only.")
+    save_network_params: bool = option(False, "true is the same as save_checkpoint=false.")
+    keep_checkpoint_max: int = option(0, "Keep only this many of the newest step_N. 0: keep all.", at_least=0)
+    keep_checkpoint_per_n_minutes: float = option(
+        0.0, "Of the older ones, keep one for every this many minutes.", when={"keep_checkpoint_max": True}, at_least=0
+    )
+    async_save: bool = option(False, "Write checkpoints in the background, from a copy in memory.")
+    use_checkpoint_health_monitor: bool = option(
+        False, "Mark a checkpoint as unhealthy when the embeddings' gradient is too large. Resuming passes over it."
+    )
+    embedding_local_norm_threshold: float = option(
+        1.0, "The largest healthy norm of that gradient.", when={"use_checkpoint_health_monitor": True}, above=0
+    )
+
+    @property
+    def weights_only(self) -> bool:
+        return self.save_network_params or not self.save_checkpoint
+
+
+@dataclass(frozen=True)
+class MonitorOptions:
+    """Training: monitoring"""
+
+    JOBS = TRAIN
+
+    tensorboard_dir: str = option("", "Folder for TensorBoard events. Unset: none.")
+    tensorboard_queue_size: int = option(
+        10, "Events held before they are written.", when={"tensorboard_dir": True}, at_least=1
+    )
+    log_loss_scale_to_tensorboard: bool = option(False, "Include the loss scale.", when={"tensorboard_dir": True})
+    log_timers_to_tensorboard: bool = option(
+        False, "Include speed, memory and time left.", when={"tensorboard_dir": True}
+    )
+    monitor_on: bool = option(False, "Record the norms of single parameters.")
+    monitor_target: str = option(
+        ".*", "Regular expression: watch the parameters whose names contain a match.", when=_MONITORED
+    )
+    monitor_invert: bool = option(False, "Watch the other parameters instead.", when=_MONITORED)
+    monitor_step_interval: int = option(1, "Steps between records.", when=_MONITORED, at_least=1)
+    local_norm_format: str = option(
+        "", "Where gradient norms go. Unset: tensorboard if it is on, else log.", when=_MONITORED, choices=_DESTINATIONS
+    )
+    weight_state_format: str = option("", "The same for the weights' norms.", when=_MONITORED, choices=_DESTINATIONS)
+    optimizer_state_format: str = option(
+        "", "The same for the norms of Adam's moments.", when=_MONITORED, choices=_DESTINATIONS
+    )
+    print_struct: bool = option(False, "Log every parameter's name and shape before the first step.")
+    profile: bool = option(False, "Write a Chrome trace of some steps.")
+    profile_start_step: int = option(1, "The first step of the trace.", when={"profile": True}, at_least=1)
+    profile_stop_step: int = option(10, "The last step of the trace.", when={"profile": True}, at_least=1)
+    profile_output: str = option("", "Folder for the trace. Unset: save_path/profile.", when={"profile": True})
