@@ -1,0 +1,1 @@
+"""Files to dialogues to records to batches. Nothing here imports Paddle."""

@@ -1,0 +1,79 @@
+"""Records as arrays. Sequences lie end to end, without padding."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knover.data.record import Record
+
+Ints = NDArray[np.int64]
+
+
+def as_ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    token_ids: Ints
+    type_ids: Ints
+    pos_ids: Ints
+    role_ids: Ints | None
+    lengths: Ints
+    context_lengths: Ints
+    """Of each sequence, the tokens before the reply."""
+
+    @classmethod
+    def of(cls, records: Sequence[Record], drop_last: bool = False) -> "Sequences":
+        def joined(fields: Iterable[list[int] | None]) -> Ints:
+            return as_ints(chain.from_iterable(field[:-1] if drop_last else field for field in fields if field))
+
+        return cls(
+            joined(record.token_ids for record in records),
+            joined(record.type_ids for record in records),
+            joined(record.pos_ids for record in records),
+            joined(record.role_ids for record in records) if records[0].role_ids else None,
+            as_ints(len(record) - drop_last for record in records),
+            as_ints(record.reply_start for record in records),
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def starts(self) -> Ints:
+        return self.ends - self.lengths
+
+    @property
+    def ends(self) -> Ints:
+        return np.cumsum(self.lengths)
+
+    @property
+    def owners(self) -> Ints:
+        """For each token, the index of its sequence."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+
+@dataclass(frozen=True)
+class Batch:
+    sequences: Sequences
+    label_places: Ints
+    """The tokens at which something is predicted, as indices into `sequences`."""
+    label_ids: Ints
+    label_is_reply: NDArray[np.bool_]
+    seeds: Sequence[int]
+    classes: Ints | None = None
+    wrong_pairs: Sequences | None = None
+    """The same contexts with other rows' replies."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What sums are divided by. Known before the forward pass, so several batches can act as one."""
+        return {
+            "examples": len(self.sequences),
+            "labels": len(self.label_ids),
+            "reply_labels": int(self.label_is_reply.sum()),
+        }

@@ -1,0 +1,33 @@
+"""Wrong replies, for models that learn to tell a reply that fits from one that does not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from knover.data.dataset import Example
+from knover.data.record import CONTEXT_TYPE
+
+
+def draw_wrong_replies(pool: Sequence[Example], eos_id: int, rng: np.random.Generator) -> None:
+    """Give each example another row's reply that differs from its own.
+
+    The replies go round a shuffled ring, so each is about as often wrong as right and
+    nothing can be learnt from a reply alone.
+    """
+    ring = [pool[index] for index in rng.permutation(len(pool))]
+    replies = [example.record.reply_ids for example in ring]
+    differing = next((index for index, reply in enumerate(replies) if reply != replies[-1]), None)
+    for index in reversed(range(len(ring))):
+        example, own = ring[index], replies[index]
+        if differing is None:
+            example.wrong_reply_ids = _echo(example, eos_id)
+            continue
+        if index + 1 < len(ring) and replies[index + 1] != own:
+            differing = index + 1
+        example.wrong_reply_ids = replies[differing]
+
+
+def _echo(example: Example, eos_id: int) -> list[int]:
+    """Where a pool has only one reply, repeating the last turn stands in for a wrong one."""
+    turns = example.record.turns_of_type(CONTEXT_TYPE, eos_id) or [[]]
+    return [*turns[-1][: len(example.record.reply_ids) - 1], eos_id]

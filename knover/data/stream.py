@@ -1,0 +1,138 @@
+"""The batches of an epoch, in an order that depends on the seed alone and can be entered anywhere."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from knover.common.seeds import derive_seed, random_stream
+from knover.config.data_options import BatchOptions
+from knover.data.batching import batches, chunks
+from knover.data.dataset import Cursor, DataSet, Example, Reader
+
+Augment = Callable[[list[Example], np.random.Generator], list[Example]]
+"""Turns a pool of examples into those to learn from, for instance by adding negatives."""
+
+_UNPOOLED_WINDOW = 1024
+
+
+class Position(NamedTuple):
+    """A window of rows is read and ordered as a whole, so resuming reads at most one window again."""
+
+    epoch: int = 1
+    window: Cursor = Cursor()
+    examples_done: int = 0
+
+
+@dataclass(frozen=True)
+class PlacedBatch:
+    examples: list[Example]
+    position_after: Position
+    share_of_epoch: float
+    """An estimate, from the bytes read."""
+
+
+class _Placed(NamedTuple):
+    example: Example
+    position_after: Position
+    share_of_epoch: float
+
+
+def pool_sizes(options: BatchOptions) -> tuple[int, int]:
+    """The sort pool and the shuffle pool, at most one of them above 0."""
+    any_size = options.sort_pool_size or options.shuffle_pool_size
+    if options.group_by_length:
+        return any_size or BatchOptions.sort_pool_size, 0
+    if options.group_by_length is None and options.sort_pool_size:
+        return options.sort_pool_size, 0
+    return 0, options.shuffle_pool_size or any_size
+
+
+class BatchStream:
+    def __init__(
+        self, data: DataSet, options: BatchOptions, seed: int, augment: Augment | None, shuffled: bool
+    ) -> None:
+        self.data = data
+        self._options = options
+        self._seed = seed
+        self._augment = augment
+        self._sort_pool, self._shuffle_pool = pool_sizes(options) if shuffled else (0, 0)
+        self._window_size = max(self._sort_pool, self._shuffle_pool, options.neg_pool_size if augment else 0)
+        self._reader: Reader | None = None
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        return (batch.examples for batch in self.epoch(Position()))
+
+    def epoch(self, start: Position) -> Iterator[PlacedBatch]:
+        """The rest of one epoch."""
+        windows = self._windows(start)
+        groups: Iterator[list[_Placed]]
+        if self._sort_pool:
+            groups = (group for window in windows for group in window)
+        else:
+            placed = (item for window in windows for group in window for item in group)
+            groups = batches(placed, self._options, lambda item: len(item.example.record))
+        for group in groups:
+            yield PlacedBatch([item.example for item in group], group[-1].position_after, group[-1].share_of_epoch)
+        self.report()
+
+    def report(self) -> None:
+        if self._reader:
+            self._reader.report()
+
+    def _windows(self, start: Position) -> Iterator[Iterator[list[_Placed]]]:
+        paths = self.data.paths
+        if self._sort_pool or self._shuffle_pool:
+            paths = [paths[index] for index in random_stream(self._seed, "files", start.epoch).permutation(len(paths))]
+        self._reader = reader = Reader(self.data, paths, start.window)
+        rows = iter(reader)
+        position = start
+        while examples := list(islice(rows, self._window_size or _UNPOOLED_WINDOW)):
+            groups = self._ordered(examples, position)
+            share_after = reader.share_read
+            share_before = share_after * position.window.data_id / reader.cursor.data_id
+            yield _placed(groups, position, share_before, share_after)
+            position = Position(start.epoch, reader.cursor)
+            del examples, groups  # or two windows would be in memory at once
+
+    def _ordered(self, examples: list[Example], position: Position) -> list[list[Example]]:
+        """Whole batches where pools are sorted; otherwise runs of examples, to be batched later."""
+        rng = random_stream(self._seed, "window", position.epoch, position.window.data_id)
+        for example in examples:
+            example.seed = derive_seed(self._seed, "example", position.epoch, example.data_id)
+            example.dialogue = None  # the text is not needed again, and would double a pool's memory
+        if self._augment:
+            pools = chunks(examples, self._options.neg_pool_size)
+            examples = [example for pool in pools for example in self._augment(pool, rng)]
+        groups = []
+        for pool in chunks(examples, self._sort_pool or self._shuffle_pool or len(examples)):
+            if self._sort_pool or self._shuffle_pool:
+                pool = [pool[index] for index in rng.permutation(len(pool))]
+            if self._sort_pool:
+                by_length = list(batches(sorted(pool, key=record_length), self._options, record_length))
+                groups += [by_length[index] for index in rng.permutation(len(by_length))]
+            else:
+                groups.append(pool)
+        return groups
+
+
+def record_length(example: Example) -> int:
+    return len(example.record)
+
+
+def _placed(
+    groups: list[list[Example]], position: Position, share_before: float, share_after: float
+) -> Iterator[list[_Placed]]:
+    share_of_one = (share_after - share_before) / sum(map(len, groups))
+    done = 0
+    for group in groups:
+        placed = [
+            _Placed(example, position._replace(examples_done=count), share_before + count * share_of_one)
+            for count, example in enumerate(group, done + 1)
+            if count > position.examples_done
+        ]
+        done += len(group)
+        if placed:
+            yield placed

@@ -1,0 +1,124 @@
+"""A text table with a header: Knover's plain TSV, or what a spreadsheet makes of one."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from knover.common.errors import UserError, excerpt
+from knover.common.reading import MAX_LINE_LENGTH, TextFile
+
+Lines = Iterator[tuple[int, str]]
+Rows = Iterator[tuple[int, list[str]]]
+
+_DELIMITERS = "\t,;|"
+_LINES_SEARCHED_FOR_HEADER = 20
+_LINES_SAMPLED_FOR_QUOTING = 1000
+_CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^"\t\n]*))(?P<end>[\t\n])')
+
+csv.field_size_limit(MAX_LINE_LENGTH)
+
+
+class Table:
+    """The header is the first line that names one of `key_columns`, in any case."""
+
+    def __init__(self, file: TextFile, key_columns: tuple[str, ...]) -> None:
+        self._path = file.path
+        self._lines = iter(file)
+        self.title_lines: list[int] = []
+        for number, line in islice((entry for entry in self._lines if entry[1].strip()), _LINES_SEARCHED_FOR_HEADER):
+            for self._delimiter in _DELIMITERS:
+                self.columns = [name.strip(' "\xa0').lower() for name in line.split(self._delimiter)]
+                if set(self.columns) & set(key_columns):
+                    self._header_is_quoted = line.startswith('"')
+                    self._check_header(number)
+                    return
+            if not self.title_lines:
+                first_line = line
+            self.title_lines.append(number)
+        if not self.title_lines:
+            raise UserError(f"{self._path} is empty. It needs a header, such as src<TAB>tgt, and rows.")
+        is_numerical = re.fullmatch(r"[\d ]+(;[\d ]+){2,3}", first_line.strip())
+        raise UserError(
+            f"{self._path}, line {self.title_lines[0]}: expected a header that names {' or '.join(key_columns)}, "
+            f"found {excerpt(first_line)}. "
+            + ("Set data_format=numerical." if is_numerical else "Add one, or set file_format if this is a file list.")
+        )
+
+    def _check_header(self, number: int) -> None:
+        named = [name for name in self.columns if name]
+        if len(set(named)) < len(named):
+            raise UserError(f"{self._path}, line {number}: the header names a column twice. Rename one.")
+        if len(self.columns) == 1 and ".csv" in self._path.suffixes:
+            self._delimiter = ","
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
+        width = len(self.columns)
+        named_width = max(index for index, name in enumerate(self.columns, 1) if name)
+        for number, cells in self._tab_separated() if self._delimiter == "\t" else self._quoted(self._lines):
+            # Files joined with cat repeat their header.
+            if cells == self.columns or not any(cell.strip() for cell in cells):
+                continue
+            if len(cells) < named_width or any(cell.strip() for cell in cells[width:]):
+                raise UserError(
+                    f"{self._path}, line {number}: expected {named_width} cells ({', '.join(self.columns)}), "
+                    f"found {len(cells)}. Separate cells with {self._delimiter!r}, and keep it and line breaks "
+                    "out of the text."
+                )
+            yield number, dict(zip(self.columns, cells, strict=False))
+
+    def _tab_separated(self) -> Rows:
+        """A quote mark is text, unless the lines from the first one on are quoted as a spreadsheet would."""
+        lines: Lines = self._lines
+        for number, line in lines:
+            if '"' in line:
+                sample = [(number, line), *islice(lines, _LINES_SAMPLED_FOR_QUOTING)]
+                lines = chain(sample, lines)
+                if self._header_is_quoted or self._is_quoted("".join(f"{line}\n" for _, line in sample)):
+                    yield from self._quoted(lines)
+                break
+            yield number, line.split("\t")
+        for number, line in lines:
+            yield number, line.split("\t")
+
+    def _is_quoted(self, text: str) -> bool:
+        quoted, plain = [], []
+        position = cells_in_row = 0
+        while position < len(text):
+            if not (cell := _CELL.match(text, position)):
+                return False
+            position = cell.end()
+            cells_in_row += 1
+            if cell["quoted"] is not None:
+                quoted.append(cell["quoted"])
+            elif cell["plain"]:
+                plain.append(cell["plain"])
+            if cell["end"] == "\n":
+                if cells_in_row < len(self.columns) and cell.group() != "\n":
+                    return False
+                cells_in_row = 0
+        if any("\n" in cell and ("\t" in cell or len(self.columns) == 1) for cell in quoted):
+            return False  # more likely two stray quote marks, with whole rows between them
+        if any('""' in cell or "\n" in cell or "\t" in cell for cell in quoted):
+            return True
+        # Some programs quote every cell, and Excel quotes exactly those with a comma.
+        only_commas = all("," in cell for cell in quoted) and not any("," in cell for cell in plain)
+        return len(quoted) >= 3 and (not plain or only_commas)
+
+    def _quoted(self, lines: Lines) -> Rows:
+        row_lines: list[int] = []
+
+        def texts() -> Iterator[str]:
+            for number, line in lines:
+                row_lines.append(number)
+                yield line + "\n"
+
+        try:
+            for cells in csv.reader(texts(), delimiter=self._delimiter, skipinitialspace=True, strict=True):
+                yield row_lines[0], cells
+                row_lines.clear()
+        except csv.Error as error:
+            raise UserError(
+                f"{self._path}, line {row_lines[0]}: bad quoting ({error}). "
+                "In a file with quoted cells, close each one and double the quote marks inside it."
+            ) from None

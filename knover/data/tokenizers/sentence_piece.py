@@ -1,0 +1,138 @@
+"""Knover's tokenizer: SentencePiece cuts the text, and a vocabulary file numbers the pieces."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+import sentencepiece
+
+from knover.common.errors import UserError, excerpt
+from knover.common.reading import TextFile, read_entries
+from knover.common.registry import TOKENIZERS
+from knover.config.data_options import TokenizerOptions
+from knover.data.tokenizers.base import Tokenizer, TokenizerFile
+
+WORD_START = "\u2581"
+_STRAIGHTENED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "-"})
+_MOST_PIECES_WITHOUT_AN_ID = 0.1
+# Knover's Python knew Unicode 11, and dropped later emoji along with the control characters.
+# We do the same, but only where the vocabulary has no piece for them.
+_LATER_EMOJI = re.compile(
+    "[\U0001f6d5-\U0001f6df\U0001f6ed-\U0001f6ef\U0001f6fa-\U0001f6ff\U0001f7d9-\U0001f7ff\U0001f90c-\U0001f90f"
+    "\U0001f93f\U0001f971\U0001f972\U0001f977-\U0001f979\U0001f97b\U0001f9a3-\U0001f9af\U0001f9ba-\U0001f9bf"
+    "\U0001f9c3-\U0001f9cf\U0001fa70-\U0001faff]"
+)
+
+
+@TOKENIZERS.register("SentencePieceTokenizer")
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, options: TokenizerOptions) -> None:
+        self._options = options
+        self._ids = read_vocabulary(Path(options.vocab_path))
+        self.tokens = {token_id: token for token, token_id in self._ids.items()}
+        self.size = max(self.tokens) + 1
+        self._model = _read_model(Path(options.spm_model_file))
+        self._check_that_files_match()
+        self.bos_id = self._special_id("BOS", self._model.bos_id())
+        self.eos_id = self._special_id("EOS", self._model.eos_id())
+        self.unk_id = self._special_id("UNK", self._model.unk_id())
+        self.mask_id = self._ids.get("[MASK]")
+
+        self._specials = self._read_specials()
+        longest_first = sorted(self._specials, key=lambda special: (-len(special), special))
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if self._specials else None
+        self.files = {
+            "vocab_path": _lines_file("vocab.txt", (f"{token}\t{token_id}" for token, token_id in self._ids.items())),
+            "spm_model_file": TokenizerFile("spm.model", self._model.serialized_model_proto()),
+        }
+        if self._specials:
+            self.files["specials_path"] = _lines_file("specials.txt", longest_first)
+
+    def pieces(self, text: str) -> list[str]:
+        text = " ".join(text.split())
+        if self._options.do_normalization and not text.isascii():
+            text = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
+        if self._options.do_lower_case:
+            text = text.lower()
+        pieces: list[str] = []
+        for part in self._special_pattern.split(text) if self._special_pattern else [text]:
+            pieces += [part] if part in self._specials else self._model.encode(self._cleaned(part), out_type=str)
+        return pieces
+
+    def ids_of(self, pieces: Iterable[str]) -> list[int]:
+        return [self._ids.get(piece, self.unk_id) for piece in pieces]
+
+    def words_of(self, pieces: Iterable[str]) -> list[str]:
+        text = "".join(f" {piece}" if piece in self._specials else piece for piece in pieces)
+        return text.replace(WORD_START, " ").split()
+
+    def _cleaned(self, text: str) -> str:
+        if not self._options.do_normalization or (text.isascii() and text.isprintable()):
+            return text
+        return "".join(filter(self._is_kept, text.translate(_STRAIGHTENED)))
+
+    def _is_kept(self, char: str) -> bool:
+        if _LATER_EMOJI.match(char):
+            return char in self._ids
+        return char != "\ufffd" and not unicodedata.category(char).startswith("C")
+
+    def _special_id(self, role: str, model_id: int) -> int:
+        piece = self._model.id_to_piece(model_id) if model_id >= 0 else ""
+        if piece not in self._ids:
+            raise UserError(
+                f"The tokenizer has no {role} token: {self._options.spm_model_file} must define one, "
+                f"and {self._options.vocab_path} must list it."
+            )
+        return self._ids[piece]
+
+    def _check_that_files_match(self) -> None:
+        pieces = self._model.id_to_piece(list(range(len(self._model))))
+        unlisted = sum(piece not in self._ids for piece in pieces)
+        if unlisted > _MOST_PIECES_WITHOUT_AN_ID * len(pieces):
+            raise UserError(
+                f"vocab_path {self._options.vocab_path} lacks {unlisted} of the {len(pieces)} pieces of spm_model_file "
+                f"{self._options.spm_model_file}. Take both files from the same tokenizer."
+            )
+
+    def _read_specials(self) -> frozenset[str]:
+        if not self._options.specials_path:
+            return frozenset()
+        specials = set()
+        for number, line in read_entries(Path(self._options.specials_path)):
+            special = line.split("\t")[0]
+            if special not in self._ids:
+                raise UserError(
+                    f"{self._options.specials_path}, line {number}: {excerpt(special)} is not in "
+                    f"{self._options.vocab_path}. Add it there, or remove it here."
+                )
+            specials.add(special)
+        return frozenset(specials)
+
+
+def read_vocabulary(path: Path) -> dict[str, int]:
+    """Tokens in file order. A token without an id gets its place in that order."""
+    ids: dict[str, int] = {}
+    entries = ((number, line.strip(" ").rstrip("\t ")) for number, line in TextFile(path))
+    for place, (number, line) in enumerate(entry for entry in entries if entry[1]):
+        token, tab, given_id = (part.strip(" ") for part in line.partition("\t"))
+        if tab and not (given_id.isdecimal() and len(given_id) < 9):
+            raise UserError(f"{path}, line {number}: expected a token, a tab and its id, found {excerpt(line)}.")
+        ids.pop(token, None)
+        ids[token] = int(given_id) if tab else place
+    if not ids:
+        raise UserError(f"{path} is empty. vocab_path needs one token on each line.")
+    return ids
+
+
+def _read_model(path: Path) -> sentencepiece.SentencePieceProcessor:
+    model = sentencepiece.SentencePieceProcessor()
+    try:
+        model.LoadFromSerializedProto(path.read_bytes())
+    except (OSError, RuntimeError):
+        raise UserError(f"spm_model_file: {path} is not a SentencePiece model. Name the .model file.") from None
+    return model
+
+
+def _lines_file(name: str, lines: Iterable[str]) -> TokenizerFile:
+    return TokenizerFile(name, "".join(f"{line}\n" for line in lines).encode())
