@@ -1,0 +1,1 @@
+"""Our checkpoint format, and an adapter for Knover's."""

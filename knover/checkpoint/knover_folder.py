@@ -1,0 +1,123 @@
+"""Knover's checkpoints: a folder with one file for each variable."""
+
+import pickletools
+import re
+from pathlib import Path
+from typing import Any
+
+from knover.checkpoint.base import Array, Checkpoint
+from knover.checkpoint.variable_file import VariableFile
+from knover.common.errors import UserError
+
+MARKER = "word_embedding"
+_SCHEDULER = "__lr_scheduler__"
+_MOST_SCHEDULER_BYTES = 1 << 16
+
+_LAYER, _THEIR_LAYER = "transformer.layers.{}", "encoder_layer_{}"
+_LINEARS = {
+    **{
+        f"{_LAYER}.attention.{part}": f"{_THEIR_LAYER}_multi_head_att_{part}_fc"
+        for part in ("query", "key", "value", "output")
+    },
+    f"{_LAYER}.mlp.up": f"{_THEIR_LAYER}_ffn_fc_0",
+    f"{_LAYER}.mlp.down": f"{_THEIR_LAYER}_ffn_fc_1",
+    "lm_head.dense": "mask_lm_trans_fc",
+    "lm_head": "mask_lm_out_fc",
+    "bow_head.dense": "bow_trans_fc",
+    "bow_head": "bow_out_fc",
+    "latent.pooler": "recognition_fc",
+    "nsp_head.pooler": "pooled_fc",
+    "nsp_head.classifier": "next_sent_fc",
+}
+_NORMS = {
+    "transformer.before_layers": "pre_encoder",
+    "transformer.after_layers": "post_encoder",
+    f"{_LAYER}.before_attention": f"{_THEIR_LAYER}_pre_att",
+    f"{_LAYER}.after_attention": f"{_THEIR_LAYER}_post_att",
+    f"{_LAYER}.before_mlp": f"{_THEIR_LAYER}_pre_ffn",
+    f"{_LAYER}.after_mlp": f"{_THEIR_LAYER}_post_ffn",
+    "lm_head.steps": "mask_lm_trans",
+    "bow_head.steps": "bow_trans",
+}
+_THEIRS_BY_OURS = {
+    "transformer.embeddings.token.weight": MARKER,
+    "transformer.embeddings.token_type.weight": "sent_embedding",
+    "transformer.embeddings.position.weight": "pos_embedding",
+    "transformer.embeddings.role.weight": "role_embedding",
+    "transformer.mapping.weight": "emb_hidden_mapping",
+    "transformer.mapping.bias": "emb_hidden_mapping_bias",
+    "latent.embedding": "latent_embedding",
+    "latent.bias": "recognition_bias",
+    **{f"{ours}.weight": f"{theirs}.w_0" for ours, theirs in _LINEARS.items()},
+    **{f"{ours}.bias": f"{theirs}.b_0" for ours, theirs in _LINEARS.items()},
+    **{f"{ours}.norm.weight": f"{theirs}_layer_norm_scale" for ours, theirs in _NORMS.items()},
+    **{f"{ours}.norm.bias": f"{theirs}_layer_norm_bias" for ours, theirs in _NORMS.items()},
+}
+_PLATOS_POOLER = {"nsp_fc.w_0": "nsp_head.pooler.weight", "nsp_fc.b_0": "nsp_head.pooler.bias"}
+_OURS_BY_THEIRS = {theirs: ours for ours, theirs in _THEIRS_BY_OURS.items()} | _PLATOS_POOLER
+_LAYER_NUMBER = re.compile(r"(?:(?<=^transformer\.layers\.)|(?<=^encoder_layer_))\d+")
+_NOT_A_WEIGHT = re.compile(
+    r"^[_.]|_(moment[12]|pow_acc|fp32_master)_\d+$|^(learning_rate|loss_scaling|num_\w+_steps)_\d+$"
+)
+_LOOKS_LIKE_A_WEIGHT = re.compile(r"\.[wb]_\d+$|_embedding$|_layer_norm_(scale|bias)$")
+
+
+def _translate(name: str, table: dict[str, str]) -> str | None:
+    number = _LAYER_NUMBER.search(name)
+    template = table.get(_LAYER_NUMBER.sub("{}", name))
+    return template.format(number.group()) if template and number else template
+
+
+def knover_name(name: str) -> str:
+    return _translate(name, _THEIRS_BY_OURS) or name
+
+
+class KnoverFolder(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.options = {}
+        self._variables = {}
+        for file in sorted(path.iterdir()):
+            ours = _translate(file.name, _OURS_BY_THEIRS)
+            if ours or (_LOOKS_LIKE_A_WEIGHT.search(file.name) and not _NOT_A_WEIGHT.search(file.name)):
+                self._variables[ours or file.name] = VariableFile.open(file)
+        self.shapes = {name: variable.shape for name, variable in self._variables.items()}
+        self.can_resume = self._slot_file("moment1", MARKER) is not None
+
+    def weight(self, name: str) -> Array:
+        return self._variables[name].read()
+
+    def stored_name(self, name: str) -> str:
+        return self._variables[name].path.name if name in self._variables else knover_name(name)
+
+    def training_state(self) -> dict[str, Any]:
+        path = self.path / _SCHEDULER
+        return {"step": _last_epoch(path), "schedule_origin": 0} if path.exists() else {}
+
+    def training_tensor(self, slot: str, name: str) -> Array | None:
+        path = self._slot_file("fp32_master" if slot == "weight" else slot, self.stored_name(name))
+        return VariableFile.open(path).read() if path else None
+
+    def verify(self, for_resuming: bool) -> None:
+        """The format has no checksums. Sizes were checked on opening."""
+
+    def _slot_file(self, slot: str, variable: str) -> Path | None:
+        """Pure float16 training names the slots after the float32 master copy."""
+        paths = (self.path / f"{variable}{master}_{slot}_0" for master in ("", "_fp32_master_0"))
+        return next((path for path in paths if path.is_file()), None)
+
+
+def _last_epoch(path: Path) -> int:
+    """The file is a pickle. Its opcodes are listed, never run."""
+    with path.open("rb") as file:
+        data = file.read(_MOST_SCHEDULER_BYTES)
+    try:
+        operands = [
+            operand for code, operand, _ in pickletools.genops(data) if operand is not None and "PUT" not in code.name
+        ]
+        step = operands[operands.index("last_epoch") + 1]
+    except (ValueError, IndexError):
+        step = None
+    if not isinstance(step, int) or step < 0:
+        raise UserError(f"{path} does not hold a step number. Remove it, and set start_step.")
+    return step

@@ -1,0 +1,61 @@
+"""Putting a checkpoint's weights into a model."""
+
+import logging
+
+import numpy as np
+
+from knover.checkpoint.base import Checkpoint
+from knover.common.errors import UserError, some_of
+from knover.models.base import DialogueModel
+
+logger = logging.getLogger(__name__)
+
+_ROLES = "transformer.embeddings.role"
+
+
+def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
+    """Return the weights that have to start fresh: whole heads, and only in a new training stage."""
+    parameters = dict(model.named_parameters())
+    own_parts, stored_parts = set(map(_part, parameters)), set(map(_part, checkpoint.shapes))
+    absent = [name for name in parameters if name not in checkpoint.shapes]
+    fresh = [name for name in absent if is_new_stage and _part(name) not in stored_parts]
+    unused = [name for name in checkpoint.shapes if name not in parameters]
+
+    def listed(names: list[str]) -> str:
+        return some_of(map(checkpoint.stored_name, names), limit=12)
+
+    problems = []
+    if missing := [name for name in absent if name not in fresh]:
+        problems.append(
+            f"{checkpoint.path} lacks {listed(missing)}. Check model and config_path against these weights."
+        )
+    if misplaced := [name for name in unused if _part(name) in own_parts]:
+        problems.append(
+            f"{checkpoint.path} has {listed(misplaced)}, which this architecture has no place for. "
+            "Use the config_path and weight_sharing that it was trained with."
+        )
+    if misshapen := [
+        f"{checkpoint.stored_name(name)} is {list(checkpoint.shapes[name])}, not {parameter.shape}"
+        for name, parameter in parameters.items()
+        if name not in absent and list(checkpoint.shapes[name]) != list(parameter.shape)
+    ]:
+        problems.append(f"In {checkpoint.path}, {some_of(misshapen, 3)}. Use the config_path that it was trained with.")
+    if problems:
+        raise UserError(*problems)
+
+    checkpoint.verify(for_resuming=False)
+    for name, parameter in parameters.items():
+        if name not in absent:
+            values = checkpoint.weight(name)
+            if not np.isfinite(values).all():
+                raise UserError(f"In {checkpoint.path}, {listed([name])} is not finite. Use an earlier checkpoint.")
+            parameter.set_value(values)
+    logger.info(f"Loaded {checkpoint.path}." + (f" Not needed here: {listed(unused)}." if unused else ""))
+    if fresh:
+        logger.info(f"New in this stage, and starting fresh: {', '.join(map(checkpoint.stored_name, fresh))}.")
+    return fresh
+
+
+def _part(name: str) -> str:
+    """What can be added or left out as a whole: each head, and the role table."""
+    return _ROLES if name.startswith(_ROLES) else name.partition(".")[0]

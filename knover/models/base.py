@@ -1,0 +1,33 @@
+"""What every model provides."""
+
+from typing import NamedTuple
+
+from paddle import Tensor, nn
+
+from knover.config.architecture import Architecture
+from knover.config.job_options import HeadOptions
+from knover.models.transformer import Transformer
+
+
+class Term(NamedTuple):
+    """A sum over a batch. The metric is this over a count; the loss is the metrics' weighted sum."""
+
+    total: Tensor
+    per: str
+    """A key of Batch.counts."""
+    weight: float = 0.0
+
+
+class DialogueModel(nn.Layer):
+    """A transformer and heads. Calling it with a Batch gives a Term for each metric."""
+
+    def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
+        super().__init__()
+        self.shape = shape
+        self.heads = heads
+        self.mask_id = mask_id
+        self.transformer = Transformer(shape)
+
+    @property
+    def token_embeddings(self) -> Tensor:
+        return self.transformer.embeddings.token.weight

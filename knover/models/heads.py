@@ -1,0 +1,53 @@
+"""From hidden states to logits."""
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from knover.config.architecture import Architecture
+from knover.data.batch import Ints
+from knover.models.layers import Module, Steps, activation, linear, zeros
+from knover.runtime.tensors import tensor
+
+_HEAD_EPSILON = 1e-5
+
+
+class VocabularyHead(Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self._activation = activation(shape)
+        self.dense = linear(shape.hidden_size, shape.emb_size)
+        self.steps = Steps(shape.post_cls_cmd, shape.emb_size, _HEAD_EPSILON, dropout=0.0)
+        self.weight = (
+            None if shape.weight_sharing else self.create_parameter([shape.emb_size, shape.vocab_size], zeros())
+        )
+        self.bias = self.create_parameter([shape.vocab_size], is_bias=True) if shape.cls_bias else None
+
+    def forward(self, hidden: Tensor, token_embeddings: Tensor) -> Tensor:
+        features = self.steps(self._activation(self.dense(hidden)))
+        logits: Tensor = (
+            paddle.matmul(features, token_embeddings, transpose_y=True)
+            if self.weight is None
+            else features @ self.weight
+        )
+        return logits if self.bias is None else logits + self.bias
+
+
+class PairHead(Module):
+    """Two logits: the reply does not fit its context (0), or does (1)."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.pooler = linear(shape.hidden_size, shape.hidden_size)
+        self.classifier = linear(shape.hidden_size, 2)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.classifier(F.tanh(self.pooler(hidden)))
+
+
+def cross_entropies(logits: Tensor, labels: Ints) -> Tensor:
+    return F.cross_entropy(logits.astype("float32"), tensor(labels), reduction="none")
+
+
+def count_correct(logits: Tensor, labels: Ints) -> Tensor:
+    return (logits.detach().argmax(-1) == tensor(labels)).astype("float32").sum()

@@ -1,0 +1,130 @@
+"""PLATO: a generator with a discrete latent variable in a slot before the context."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from knover.common.registry import MODELS
+from knover.common.seeds import random_stream
+from knover.config.architecture import Architecture
+from knover.config.job_options import HeadOptions
+from knover.data.batch import Batch, Ints, Sequences
+from knover.models.attention import Layout
+from knover.models.base import Term
+from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
+from knover.models.layers import Module, linear, zeros
+from knover.models.unified_transformer import UnifiedTransformer
+from knover.runtime.tensors import take, tensor
+
+_GUMBEL_TEMPERATURE = 0.67
+
+
+class Latent(Module):
+    """One table both recognises a latent value and embeds it."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.pooler = linear(shape.hidden_size, shape.emb_size)
+        self.embedding = self.create_parameter([shape.emb_size, shape.latent_type_size], zeros())
+        self.bias = self.create_parameter([shape.latent_type_size], is_bias=True)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (F.tanh(self.pooler(hidden)) @ self.embedding + self.bias).astype("float32")
+
+    def embed(self, weights: Tensor) -> Tensor:
+        embedded: Tensor = paddle.matmul(weights, self.embedding, transpose_y=True)
+        return embedded
+
+
+@MODELS.register(
+    "Plato",
+    task="DialogGeneration",
+    needs_keys=("latent_type_size",),
+    needs_mask=True,
+    metrics={
+        "lm_loss": "",
+        "ppl": "",
+        "acc": "",
+        "entropy_loss": "",
+        "bow_loss": "use_bow",
+        "nsp_loss": "use_nsp",
+        "nsp_acc": "use_nsp",
+    },
+)
+class Plato(UnifiedTransformer):
+    def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
+        super().__init__(shape, heads, mask_id)
+        self.latent = Latent(shape)
+        if heads.use_bow:
+            self.bow_head = VocabularyHead(shape)
+        if heads.use_nsp:
+            self.nsp_head = PairHead(shape)
+
+    @property
+    def num_latents(self) -> int:
+        return self.shape.latent_type_size
+
+    @property
+    def needs_wrong_pairs(self) -> bool:
+        return self.heads.use_nsp
+
+    def forward(self, batch: Batch) -> dict[str, Term]:
+        recognised = self._recognise(batch.sequences)
+        latent_logits = self.latent(recognised)
+        hidden = self._generate(batch, latent_logits)
+        terms = self.language_terms(hidden, batch)
+        if self.heads.use_bow:
+            terms["bow_loss"] = self._bag_of_words_term(hidden[-len(batch.sequences) :], batch)
+        log_posterior = latent_logits - paddle.logsumexp(latent_logits, axis=-1, keepdim=True)
+        entropy_weight = self.heads.entropy_loss_coef if self.heads.use_entropy else 0.0
+        terms["entropy_loss"] = Term((log_posterior.exp() * log_posterior).sum(), "examples", entropy_weight)
+        if batch.wrong_pairs is not None:
+            terms |= self._selection_terms(recognised, self._recognise(batch.wrong_pairs))
+        return terms
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        return self._generate(batch, self.latent(self._recognise(batch.sequences)))
+
+    def prompt(self, sequences: Sequences, latent_ids: Ints) -> tuple[Tensor, Layout]:
+        one_hot = tensor(np.eye(self.num_latents, dtype=np.float32)[latent_ids])
+        return self._with_slot(sequences, self.latent.embed(one_hot)), self.layout(sequences).with_first_slot()
+
+    def _with_slot(self, sequences: Sequences, slot: Tensor) -> Tensor:
+        embedded = self.transformer.embeddings(sequences)
+        return paddle.concat([embedded, slot.astype(embedded.dtype)])
+
+    def _recognise(self, sequences: Sequences) -> Tensor:
+        """The slot's hidden state, with everything in view."""
+        mask = take(self.token_embeddings, np.full(len(sequences), self.mask_id))
+        layout = Layout.of(sequences, sequences.lengths).with_first_slot()
+        return self.transformer.encode(self._with_slot(sequences, mask), layout)[-len(sequences) :]
+
+    def _generate(self, batch: Batch, latent_logits: Tensor) -> Tensor:
+        if self.training:  # without the noise, evaluation and scoring repeat exactly
+            latent_logits = latent_logits + self._gumbel_noise(batch.seeds)
+        slot = self.latent.embed(F.softmax(latent_logits / _GUMBEL_TEMPERATURE))
+        layout = self.layout(batch.sequences).with_first_slot()
+        return self.transformer.encode(self._with_slot(batch.sequences, slot), layout)
+
+    def _gumbel_noise(self, seeds: Sequence[int]) -> Tensor:
+        return tensor(
+            np.array([random_stream(seed, "latent").gumbel(size=self.num_latents) for seed in seeds], np.float32)
+        )
+
+    def _bag_of_words_term(self, slots: Tensor, batch: Batch) -> Term:
+        """One softmax for each example serves all the tokens of its reply."""
+        logits = self.bow_head(slots, self.token_embeddings).astype("float32")
+        owners = batch.sequences.owners[batch.label_places[batch.label_is_reply]]
+        chosen = take(logits.flatten(), owners * self.shape.vocab_size + batch.label_ids[batch.label_is_reply])
+        return Term((take(paddle.logsumexp(logits, axis=-1), owners) - chosen).sum(), "reply_labels", weight=1.0)
+
+    def _selection_terms(self, right: Tensor, wrong: Tensor) -> dict[str, Term]:
+        logits = self.nsp_head(paddle.concat([right, wrong]))
+        classes = np.repeat([1, 0], len(right))
+        return {
+            "nsp_loss": Term(cross_entropies(logits, classes).sum() / 2, "examples", weight=1.0),
+            "nsp_acc": Term(count_correct(logits, classes) / 2, "examples"),
+        }

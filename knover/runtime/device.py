@@ -1,0 +1,87 @@
+"""Loading Paddle, and choosing where it computes. Call `start` before anything imports Paddle."""
+
+import logging
+import math
+import os
+import resource
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+
+def start() -> None:
+    threads = usable_cores()
+    if needs_mkl_override(_read("/proc/cpuinfo")):
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+    # Paddle prints a warning for any other value; set_num_threads is what its matrix products obey.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    warnings.filterwarnings("ignore", message="No ccache found")
+    on_termination = signal.getsignal(signal.SIGTERM)
+
+    import paddle
+
+    paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
+    signal.signal(signal.SIGTERM, on_termination)
+    paddle.base.core.set_num_threads(threads)
+    has_gpu_build = paddle.device.is_compiled_with_cuda()
+    gpus = paddle.device.cuda.device_count() if has_gpu_build else 0
+    device, advice = choose_device(has_gpu_build, gpus, machine_has_gpu=os.path.exists("/dev/nvidia0"))
+    paddle.set_device(device)
+    logger.info(f"Device: {device}" + (f", {threads} thread{'s' * (threads > 1)}." if device == "cpu" else "."))
+    if advice:
+        logger.warning(advice)
+
+
+def choose_device(has_gpu_build: bool, gpus: int, machine_has_gpu: bool) -> tuple[str, str | None]:
+    """The device, and what the user should know about the GPUs that stay idle."""
+    if gpus > 1:
+        return "gpu:0", f"{gpus} GPUs are visible, but a job runs on one. Choose it with CUDA_VISIBLE_DEVICES."
+    if gpus:
+        return "gpu:0", None
+    if machine_has_gpu and not has_gpu_build:
+        return "cpu", (
+            "This machine has a GPU, but this Paddle is the CPU build. "
+            "To switch, uninstall paddlepaddle and install paddlepaddle-gpu: see docs/usage.md."
+        )
+    return "cpu", None
+
+
+def needs_mkl_override(cpu_info: str) -> bool:
+    """Paddle's MKL runs at a third of its speed on AMD unless it is told to use AVX2."""
+    return "AuthenticAMD" in cpu_info and "avx2" in cpu_info.split()
+
+
+def usable_cores() -> int:
+    """OMP_NUM_THREADS, or else the cores that the affinity mask and a container's quota allow."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdecimal() and int(requested):
+        return int(requested)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    version_1 = "/sys/fs/cgroup/cpu/cpu.cfs_"
+    quota = _read("/sys/fs/cgroup/cpu.max") or f"{_read(version_1 + 'quota_us')} {_read(version_1 + 'period_us')}"
+    return cores_within_quota(cores, quota)
+
+
+def cores_within_quota(cores: int, quota: str) -> int:
+    """`quota` is a cgroup's allowance and period, such as `150000 100000` or `max 100000`."""
+    numbers = [int(word) for word in quota.split() if word.isdecimal()]
+    return min(cores, math.ceil(numbers[0] / numbers[1])) if len(numbers) == 2 and all(numbers) else cores
+
+
+def peak_memory_mb() -> float:
+    """Of the GPU where one is in use, else of this process."""
+    import paddle
+
+    if paddle.get_device() != "cpu":
+        return float(paddle.device.cuda.max_memory_allocated()) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,23 @@
+"""Small steps between NumPy and Paddle."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+Floats = NDArray[np.float32]
+
+
+def tensor(array: NDArray[Any]) -> Tensor:
+    return paddle.to_tensor(np.ascontiguousarray(array))
+
+
+def take(source: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    return paddle.gather(source, tensor(rows))
+
+
+def to_floats(source: Tensor) -> Floats:
+    array: Floats = source.astype("float32").numpy()
+    return array
