@@ -1,0 +1,1 @@
+"""The reply engine: turns in, scored candidates out."""

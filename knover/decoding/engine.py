@@ -1,0 +1,164 @@
+"""The one reply engine behind inference, chat and self-chat."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import paddle
+
+from knover.common.seeds import derive_seed
+from knover.config.data_options import BatchOptions
+from knover.config.decoding_options import DecodingOptions, RankingOptions
+from knover.data.batch import Sequences, as_ints
+from knover.data.batching import batches
+from knover.data.dataset import Example
+from knover.data.dialogue import Dialogue, Turn
+from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record, RecordBuilder
+from knover.data.tokenizers.base import join_words
+from knover.decoding.constraints import Constraints, barred_ids
+from knover.decoding.hypothesis import Hypothesis
+from knover.decoding.ranking import DEMOTION, Candidate, RepetitionFilter, best_first
+from knover.decoding.reranker import Reranker
+from knover.decoding.search import BeamSearch, Sampling, Strategy, search
+from knover.decoding.session import Session
+from knover.models.unified_transformer import UnifiedTransformer
+
+logger = logging.getLogger(__name__)
+
+# Bounds the cache when a batch is large or Plato multiplies it by its latent values.
+_PROMPTS_AT_ONCE = BatchOptions(in_tokens=True, batch_size=8192)
+_ONE_PROMPT_AT_ONCE = BatchOptions(in_tokens=False, batch_size=1)
+
+
+class _Prompt(NamedTuple):
+    owner: int
+    record: Record
+    latent_id: int
+    seed: int
+
+
+class ReplyEngine:
+    def __init__(
+        self,
+        model: UnifiedTransformer,
+        builder: RecordBuilder,
+        decoding: DecodingOptions,
+        ranking: RankingOptions,
+        reranker: Reranker | None = None,
+    ) -> None:
+        self.builder = builder
+        self._model = model
+        self._tokenizer = builder.tokenizer
+        self._decoding = decoding
+        self._ranking = ranking
+        self._reranker = reranker
+        self._barred = barred_ids(self._tokenizer, model.shape.vocab_size, decoding.ignore_unk)
+
+    def reply(self, chats: Sequence[Sequence[str]], data_ids: Sequence[int]) -> list[Candidate]:
+        """The best next turn for each list of turns."""
+        dialogues = [Dialogue(tuple(map(Turn, turns))) for turns in chats]
+        examples = [
+            Example(data_id, self.builder.build(dialogue), dialogue)
+            for data_id, dialogue in zip(data_ids, dialogues, strict=True)
+        ]
+        return [best_first(candidates)[0] for candidates in self.candidates(examples)]
+
+    def candidates(self, examples: Sequence[Example]) -> list[list[Candidate]]:
+        """For each example, in the decoder's order. A record's reply, if it has one, is continued."""
+        # The tokens are part of the seed so that the turns of a chat do not all reuse the same draws.
+        prompts = [
+            _Prompt(
+                owner,
+                item.record,
+                latent,
+                derive_seed(self._decoding.generate_seed, item.data_id, latent, item.record.token_ids),
+            )
+            for owner, item in enumerate(examples)
+            for latent in range(self._model.num_latents)
+        ]
+        decoded: list[list[tuple[int, Hypothesis]]] = [[] for _ in examples]
+        at_once = _ONE_PROMPT_AT_ONCE if self._decoding.mem_efficient else _PROMPTS_AT_ONCE
+        with paddle.no_grad():
+            for group in batches(prompts, at_once, lambda prompt: len(prompt.record)):
+                for hypothesis in self._decode(group):
+                    prompt = group[hypothesis.prompt]
+                    decoded[prompt.owner].append((prompt.latent_id, hypothesis))
+            return [self._scored(example, found) for example, found in zip(examples, decoded, strict=True)]
+
+    def _decode(self, prompts: Sequence[_Prompt]) -> list[Hypothesis]:
+        options, eos_id = self._decoding, self._tokenizer.eos_id
+        records = [prompt.record for prompt in prompts]
+        positions = self._model.shape.max_position_embeddings
+        limits = [min(options.max_dec_len, positions - record.pos_ids[-1]) for record in records]
+        strategy: Strategy = (
+            BeamSearch(len(prompts), options)
+            if options.decoding_strategy == "beam_search"
+            else Sampling([prompt.seed for prompt in prompts], options)
+        )
+        session = Session(self._model, Sequences.of(records), as_ints(prompt.latent_id for prompt in prompts))
+        found = search(session, strategy, Constraints(records, self._barred, eos_id, options), limits, eos_id)
+        return sorted(found, key=lambda item: (item.prompt, item.sample, -item.score(options)))
+
+    def _scored(self, example: Example, found: Sequence[tuple[int, Hypothesis]]) -> list[Candidate]:
+        dialogue = example.dialogue or self._dialogue_of(example.record)
+        repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
+        candidates = [self._candidate(latent_id, hypothesis, repetition) for latent_id, hypothesis in found]
+        if self._reranker:
+            replies = [self._whole_reply(example.record, candidate) for candidate in candidates]
+            candidates = [
+                dataclasses.replace(candidate, nsp_score=score)
+                for candidate, score in zip(candidates, self._reranker.scores(dialogue, replies), strict=True)
+            ]
+        candidates = [
+            dataclasses.replace(item, score=getattr(item, self._ranking.ranking_score) - DEMOTION * bool(item.demoted))
+            for item in candidates
+        ]
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug(_describe(example.data_id, dialogue, candidates))
+        return candidates
+
+    def _candidate(self, latent_id: int, hypothesis: Hypothesis, repetition: RepetitionFilter) -> Candidate:
+        text_ids = self._without_eos(hypothesis.token_ids)
+        words = self._tokenizer.words_of(self._tokenizer.pieces_of(text_ids))
+        score = hypothesis.score(self._decoding)
+        return Candidate(
+            join_words(words, self._ranking.is_cn),
+            hypothesis.token_ids,
+            score,
+            score,
+            latent_id=latent_id if self._model.num_latents > 1 else None,
+            demoted="unfinished" if text_ids == hypothesis.token_ids else repetition.objection(words, text_ids),
+        )
+
+    def _whole_reply(self, record: Record, candidate: Candidate) -> Turn:
+        """With any forced prefix, since that is what has to fit the context."""
+        pieces = self._tokenizer.pieces_of([*record.reply_ids, *self._without_eos(candidate.token_ids)])
+        return Turn(" ".join(pieces), record.role_ids[-1] if record.role_ids else None, is_tokenized=True)
+
+    def _without_eos(self, token_ids: tuple[int, ...]) -> tuple[int, ...]:
+        return token_ids[:-1] if token_ids[-1] == self._tokenizer.eos_id else token_ids
+
+    def _words(self, turn: Turn) -> list[str]:
+        """As the model would write them, so that they compare with a candidate's."""
+        pieces = turn.text.split() if turn.is_tokenized else self._tokenizer.pieces(turn.text)
+        return self._tokenizer.words_of(self._tokenizer.pieces_of(self._tokenizer.ids_of(pieces)))
+
+    def _dialogue_of(self, record: Record) -> Dialogue:
+        """Numerical data has no text but what its ids spell."""
+
+        def turns(type_id: int) -> tuple[Turn, ...]:
+            return tuple(
+                Turn(" ".join(self._tokenizer.pieces_of(ids)), role, is_tokenized=True)
+                for ids, role in record.turns_with_roles(type_id, self._tokenizer.eos_id)
+            )
+
+        return Dialogue(turns(CONTEXT_TYPE), knowledge=turns(KNOWLEDGE_TYPE) or None)
+
+
+def _describe(data_id: int, dialogue: Dialogue, candidates: Sequence[Candidate]) -> str:
+    lines = [f"Example {data_id}: {' [SEP] '.join(turn.text for turn in dialogue.context)}"]
+    for candidate in best_first(candidates):
+        reason = f"  ({candidate.demoted})" if candidate.demoted else ""
+        lines.append(f"  {candidate.score:10.4f}  {candidate.text}{reason}")
+    return "\n".join(lines)

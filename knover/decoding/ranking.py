@@ -1,0 +1,67 @@
+"""Which candidate wins, and why some are demoted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from knover.config.decoding_options import RankingOptions
+
+T = TypeVar("T")
+
+DEMOTION = 1000.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    token_ids: tuple[int, ...]
+    """As generated, with EOS if it ended."""
+    score: float
+    """The ranking score, less 1000 if the candidate is demoted."""
+    decode_score: float
+    nsp_score: float | None = None
+    latent_id: int | None = None
+    demoted: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {
+            "response": self.text,
+            "score": self.score,
+            "decode_score": self.decode_score,
+            "nsp_score": self.nsp_score,
+            "latent_id": self.latent_id,
+            "demoted": self.demoted,
+            "response_token_ids": self.token_ids,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: -candidate.score)
+
+
+class RepetitionFilter:
+    """For the replies to one context, which is given as the words of each turn."""
+
+    def __init__(self, context: Sequence[Sequence[str]], options: RankingOptions) -> None:
+        self._options = options
+        self._context_ngrams = {
+            ngram for turn in context if options.filter_cross_repetition for ngram in self._word_ngrams(turn)
+        }
+
+    def objection(self, words: Sequence[str], token_ids: Sequence[int]) -> str | None:
+        word_ngrams = self._word_ngrams(words)
+        if self._context_ngrams.intersection(word_ngrams):
+            return "echoes the context"
+        token_ngrams = _ngrams(token_ids, self._options.repetition_ngram)
+        if len(set(word_ngrams)) < len(word_ngrams) or len(set(token_ngrams)) < len(token_ngrams):
+            return "repeats itself"
+        return None
+
+    def _word_ngrams(self, words: Sequence[str]) -> list[tuple[str, ...]]:
+        units = [word.lower() for word in words]
+        return _ngrams(list("".join(units)) if self._options.is_cn else units, self._options.repetition_ngram)
+
+
+def _ngrams(items: Sequence[T], size: int) -> list[tuple[T, ...]]:
+    return [tuple(items[start : start + size]) for start in range(len(items) - size + 1)]

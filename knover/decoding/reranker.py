@@ -1,0 +1,53 @@
+"""Scoring candidates with an NSPModel, which has its own tokenizer and budgets."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from knover.common.errors import UserError
+from knover.config.data_options import BatchOptions
+from knover.data.batch import Sequences
+from knover.data.batching import batches
+from knover.data.dataset import check_ids
+from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.record import RecordBuilder
+from knover.data.tokenizers.base import Tokenizer, join_words
+from knover.models.nsp_model import NSPModel
+
+_BATCHES = BatchOptions(in_tokens=True, batch_size=4096)
+
+
+class Reranker:
+    def __init__(self, model: NSPModel, builder: RecordBuilder, generator_tokenizer: Tokenizer, is_cn: bool) -> None:
+        self._model = model
+        self.builder = builder
+        self._generator_tokenizer = generator_tokenizer
+        self._is_cn = is_cn
+        self._shares_pieces = builder.tokenizer.tokens == generator_tokenizer.tokens
+
+    def scores(self, dialogue: Dialogue, replies: Sequence[Turn]) -> list[float]:
+        """Identical replies are scored once, so they tie exactly."""
+        dialogue = Dialogue(
+            self._readable(dialogue.context), None, dialogue.knowledge and self._readable(dialogue.knowledge)
+        )
+        replies = self._readable(tuple(replies))
+        distinct = list(dict.fromkeys(replies))
+        records = [self.builder.build(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]
+        try:
+            for record in records:
+                check_ids(record, self._model.shape, self.builder.tokenizer)
+        except RowError as error:
+            raise UserError(f"nsp_init_params: the reranker {error} Use one that was trained on such data.") from None
+        scores = [
+            score for batch in batches(records, _BATCHES, len) for score in self._model.scores(Sequences.of(batch))
+        ]
+        by_reply = dict(zip(distinct, scores, strict=True))
+        return [float(by_reply[reply]) for reply in replies]
+
+    def _readable(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+        """Another tokenizer's pieces go back to text."""
+        return tuple(
+            Turn(join_words(self._generator_tokenizer.words_of(turn.text.split()), self._is_cn), turn.role)
+            if turn.is_tokenized and not self._shares_pieces
+            else turn
+            for turn in turns
+        )

@@ -1,0 +1,115 @@
+"""Choosing tokens: top-k, top-p and beam search, on NumPy arrays."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knover.common.seeds import random_stream
+from knover.config.decoding_options import DecodingOptions
+from knover.data.batch import Ints, as_ints
+from knover.decoding.constraints import Constraints
+from knover.decoding.hypothesis import Hypothesis
+from knover.decoding.session import Session
+from knover.runtime.tensors import Floats
+
+
+class Strategy(Protocol):
+    def start(self) -> list[Hypothesis]: ...
+
+    def step(self, live: list[Hypothesis], log_probs: Floats, rows: Ints, done: list[Hypothesis]) -> list[Hypothesis]:
+        """All the hypotheses that remain: the live ones, each a token longer, and those that were done."""
+
+
+def search(
+    session: Session, strategy: Strategy, constraints: Constraints, limits: Sequence[int], eos_id: int
+) -> list[Hypothesis]:
+    """Decode until every hypothesis has ended or has reached its prompt's limit."""
+    live = strategy.start()
+    rows = as_ints(hypothesis.prompt for hypothesis in live)
+    done: list[Hypothesis] = []
+    while True:
+        remaining = strategy.step(live, constraints.log_probabilities(session.logits[rows], live), rows, done)
+        live, done = [], []
+        for hypothesis in remaining:
+            has_ended = hypothesis.token_ids[-1] == eos_id or len(hypothesis.token_ids) >= limits[hypothesis.prompt]
+            (done if has_ended else live).append(hypothesis)
+        if not live:
+            return done
+        session.advance(as_ints(item.parent_row for item in live), as_ints(item.token_ids[-1] for item in live))
+        rows = np.arange(len(live))
+
+
+class Sampling:
+    """Each sample draws from its own stream, so neither its batch nor its neighbours can change it."""
+
+    def __init__(self, seeds: Sequence[int], options: DecodingOptions) -> None:
+        self._options = options
+        self._streams = [[random_stream(seed, sample) for sample in range(options.num_samples)] for seed in seeds]
+
+    def start(self) -> list[Hypothesis]:
+        samples = range(self._options.num_samples)
+        return [Hypothesis(prompt, sample) for prompt in range(len(self._streams)) for sample in samples]
+
+    def step(self, live: list[Hypothesis], log_probs: Floats, rows: Ints, done: list[Hypothesis]) -> list[Hypothesis]:
+        if self._options.decoding_strategy == "topk_sampling":
+            tokens, weights = top_k(log_probs, self._options.topk)
+        else:
+            tokens, weights = top_p(log_probs, self._options.topp)
+        draws = np.array([self._streams[item.prompt][item.sample].random() for item in live])
+        cumulative = np.cumsum(weights, axis=1)
+        chosen = tokens[np.arange(len(live)), (cumulative > draws[:, None] * cumulative[:, -1:]).argmax(axis=1)]
+        return done + [
+            hypothesis.extended(token, scores[token], row)
+            for hypothesis, token, scores, row in zip(live, chosen, log_probs, rows, strict=True)
+        ]
+
+
+class BeamSearch:
+    def __init__(self, num_prompts: int, options: DecodingOptions) -> None:
+        self._num_prompts = num_prompts
+        self._options = options
+
+    def start(self) -> list[Hypothesis]:
+        return [Hypothesis(prompt) for prompt in range(self._num_prompts)]
+
+    def step(self, live: list[Hypothesis], log_probs: Floats, rows: Ints, done: list[Hypothesis]) -> list[Hypothesis]:
+        width = self._options.beam_size
+        contenders = defaultdict(list)
+        for hypothesis in done:
+            contenders[hypothesis.prompt].append(hypothesis)
+        for hypothesis, tokens, scores, row in zip(live, _likeliest(log_probs, width), log_probs, rows, strict=True):
+            contenders[hypothesis.prompt] += [
+                hypothesis.extended(token, scores[token], row) for token in tokens if scores[token] > -np.inf
+            ]
+        return [
+            hypothesis
+            for prompt in sorted(contenders)
+            for hypothesis in sorted(contenders[prompt], key=lambda item: -item.score(self._options))[:width]
+        ]
+
+
+def top_k(log_probs: Floats, k: int) -> tuple[Ints, NDArray[np.float64]]:
+    """The tokens to sample from, likeliest first, and their probabilities."""
+    tokens = _likeliest(log_probs, k)
+    return tokens, np.exp(np.take_along_axis(log_probs, tokens, axis=1).astype(np.float64))
+
+
+def top_p(log_probs: Floats, p: float) -> tuple[Ints, NDArray[np.float64]]:
+    """The same, with weight 0 from the first token that has mass p before it."""
+    size = 64
+    while True:  # most steps need only a few of the tokens sorted
+        tokens, weights = top_k(log_probs, size)
+        cumulative = np.cumsum(weights, axis=1)
+        if size >= log_probs.shape[1] or cumulative[:, -1].min() >= p:
+            return tokens, np.where(cumulative - weights < p, weights, 0.0)
+        size *= 8
+
+
+def _likeliest(log_probs: Floats, k: int) -> Ints:
+    k = min(k, log_probs.shape[1])
+    tokens = np.sort(np.argpartition(log_probs, -k, axis=1)[:, -k:], axis=1)
+    order = np.argsort(-np.take_along_axis(log_probs, tokens, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(tokens, order, axis=1)

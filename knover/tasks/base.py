@@ -1,0 +1,74 @@
+"""What every task provides."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import paddle
+
+from knover.config.options import Options
+from knover.data.batch import Batch
+from knover.data.dataset import DataSet, Example
+from knover.data.stream import Augment, BatchStream
+from knover.data.tokenizers.base import Tokenizer
+from knover.decoding.reranker import Reranker
+from knover.models.base import DialogueModel
+from knover.runtime.precision import Precision
+from knover.tasks.totals import Totals
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=DialogueModel)
+
+
+class Task(ABC, Generic[Model]):
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        options: Options,
+        precision: Precision,
+        reranker: Reranker | None = None,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.options = options
+        self.precision = precision
+        self.reranker = reranker
+        self._has_shown_a_batch = False
+
+    @property
+    @abstractmethod
+    def augment(self) -> Augment | None:
+        """What to do with each pool of examples before they are learnt from or evaluated."""
+
+    @abstractmethod
+    def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch: ...
+
+    @abstractmethod
+    def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """The output fields of each example."""
+
+    def prompt(self, example: Example) -> Example:
+        """The part of an example that `predict` is given."""
+        return example
+
+    def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
+        return BatchStream(data, self.options.batches, self.options.run.random_seed, self.augment, shuffled)
+
+    def batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+        if not self._has_shown_a_batch:
+            self._has_shown_a_batch = True
+            for example in examples:
+                logger.debug(
+                    f"Example {example.data_id}: {' '.join(self.tokenizer.pieces_of(example.record.token_ids))}"
+                )
+        return self.make_batch(examples, for_training)
+
+    def evaluate(self, groups: Iterable[Sequence[Example]], totals: Totals) -> None:
+        self.model.eval()
+        with paddle.no_grad(), self.precision.autocast():
+            for examples in groups:
+                batch = self.batch(examples, for_training=False)
+                totals.add(self.model(batch), batch.counts)

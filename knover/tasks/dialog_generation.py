@@ -1,0 +1,86 @@
+"""Writing the next turn, or scoring a given one."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from knover.common.registry import TASKS
+from knover.data.batch import Batch, Sequences, as_ints
+from knover.data.dataset import Example
+from knover.data.negatives import draw_wrong_replies
+from knover.data.record import RecordBuilder
+from knover.data.stream import Augment
+from knover.decoding.engine import ReplyEngine
+from knover.decoding.ranking import best_first
+from knover.models.unified_transformer import UnifiedTransformer
+from knover.runtime.tensors import to_floats
+from knover.tasks.base import Task
+from knover.tasks.totals import perplexity
+
+
+@TASKS.register(
+    "DialogGeneration",
+    generated_fields=("response", "score", "candidates"),
+    scored_fields=("lm_loss", "ppl", "tokens_num"),
+)
+class DialogGeneration(Task[UnifiedTransformer]):
+    @cached_property
+    def engine(self) -> ReplyEngine:
+        builder = RecordBuilder(self.tokenizer, self.options.records)
+        return ReplyEngine(self.model, builder, self.options.decoding, self.options.ranking, self.reranker)
+
+    @property
+    def augment(self) -> Augment | None:
+        return self._with_wrong_replies if self.model.needs_wrong_pairs else None
+
+    def _with_wrong_replies(self, pool: list[Example], rng: np.random.Generator) -> list[Example]:
+        draw_wrong_replies(pool, self.tokenizer.eos_id, rng)
+        return pool
+
+    def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+        records = [example.record for example in examples]
+        sequences = Sequences.of(records, drop_last=True)
+        next_ids = as_ints(token for record in records for token in record.token_ids[1:])
+        is_reply = np.arange(len(next_ids)) >= (sequences.starts + sequences.context_lengths)[sequences.owners]
+        is_learnt = is_reply
+        if for_training and self.options.step.train_on_inputs:
+            is_learnt = is_reply | (next_ids != self.tokenizer.bos_id)  # BOS is always given, never predicted
+        wrong = [item.record.with_reply(item.wrong_reply_ids) for item in examples if item.wrong_reply_ids]
+        return Batch(
+            sequences,
+            label_places=np.flatnonzero(is_learnt),
+            label_ids=next_ids[is_learnt],
+            label_is_reply=is_reply[is_learnt],
+            seeds=[example.seed for example in examples],
+            wrong_pairs=Sequences.of(wrong, drop_last=True) if wrong else None,
+        )
+
+    def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        return self._generate(examples) if self.options.inference.do_generation else self._score(examples)
+
+    def _generate(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        return [
+            {"response": ranked[0].text, "score": ranked[0].score, "candidates": [item.to_json() for item in ranked]}
+            for ranked in map(best_first, self.engine.candidates(examples))
+        ]
+
+    def prompt(self, example: Example) -> Example:
+        """The row's tgt is a reference, and is fed only if the user asks for a forced prefix."""
+        if not self.options.inference.do_generation:
+            return example
+        prefix = example.record.reply_ids if self.options.inference.tgt_as_prefix else []
+        if prefix[-1:] == [self.tokenizer.eos_id]:
+            prefix = prefix[:-1]
+        return dataclasses.replace(example, record=example.record.with_reply(prefix))
+
+    def _score(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        batch = self.batch(examples, for_training=False)
+        owners = batch.sequences.owners[batch.label_places]
+        losses = np.bincount(owners, weights=to_floats(self.model.label_losses(batch)).ravel())
+        return [
+            {"lm_loss": loss, "ppl": perplexity(loss / count), "tokens_num": count}
+            for loss, count in zip(losses.tolist(), np.bincount(owners).tolist(), strict=True)
+        ]

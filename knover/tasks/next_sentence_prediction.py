@@ -1,0 +1,76 @@
+"""Judging whether a reply fits its context."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from knover.common.registry import TASKS
+from knover.common.seeds import derive_seed, random_stream
+from knover.data.batch import Batch, Ints, Sequences, as_ints
+from knover.data.dataset import Example
+from knover.data.negatives import draw_wrong_replies
+from knover.data.stream import Augment
+from knover.models.nsp_model import NSPModel
+from knover.tasks.base import Task
+
+_SHARE_PREDICTED = 0.15
+_SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
+
+
+@TASKS.register("NextSentencePrediction", scored_fields=("score",), uses_labels=True)
+class NextSentencePrediction(Task[NSPModel]):
+    @property
+    def augment(self) -> Augment:
+        return self._with_negatives
+
+    def _with_negatives(self, pool: list[Example], rng: np.random.Generator) -> list[Example]:
+        paired = (None, 1) if self.options.batches.mix_negative_sample else (None,)
+        if any(example.label in paired for example in pool):
+            draw_wrong_replies(pool, self.tokenizer.eos_id, rng)
+        examples = []
+        for example in pool:
+            examples.append(example)
+            if example.label in paired and example.wrong_reply_ids:
+                record = example.record.with_reply(example.wrong_reply_ids)
+                examples.append(Example(example.data_id, record, label=0, seed=derive_seed(example.seed, "negative")))
+        return examples
+
+    def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+        sequences = Sequences.of([example.record for example in examples])
+        seeds = [example.seed for example in examples]
+        original = sequences.token_ids
+        places = as_ints([])
+        if self.model.heads.use_mlm:
+            places, corrupted = self._corrupt(sequences, seeds)
+            sequences = dataclasses.replace(sequences, token_ids=corrupted)
+        classes = as_ints(example.label != 0 for example in examples)
+        return Batch(sequences, places, original[places], np.zeros(len(places), bool), seeds, classes)
+
+    def _corrupt(self, sequences: Sequences, seeds: Sequence[int]) -> tuple[Ints, Ints]:
+        """The places to predict, and the tokens with most of those places masked or replaced."""
+        tokenizer, tokens = self.tokenizer, sequences.token_ids
+        assert tokenizer.mask_id is not None
+        choice, fate, pick = np.concatenate(
+            [
+                random_stream(seed, "mask").random((3, length))
+                for seed, length in zip(seeds, sequences.lengths, strict=True)
+            ],
+            axis=1,
+        )
+        chosen = (choice < _SHARE_PREDICTED) & (tokens != tokenizer.bos_id) & (tokens != tokenizer.eos_id)
+        random_ids = self._known_ids[(pick * len(self._known_ids)).astype(int)]
+        changed = np.select(
+            [fate < _SHARE_MASKED, fate < _SHARE_MASKED + _SHARE_REPLACED], [tokenizer.mask_id, random_ids], tokens
+        )
+        return np.flatnonzero(chosen), np.where(chosen, changed, tokens)
+
+    @cached_property
+    def _known_ids(self) -> Ints:
+        return as_ints(sorted(self.tokenizer.tokens))
+
+    def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        scores = self.model.scores(Sequences.of([example.record for example in examples]))
+        return [{"score": score} for score in scores.tolist()]

@@ -1,0 +1,40 @@
+"""Sums and counts, divided once at the end, so that no figure depends on the batch size."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from knover.models.base import Term
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._kinds: dict[str, tuple[str, float]] = {}
+
+    def add(self, terms: Mapping[str, Term], counts: Mapping[str, int]) -> None:
+        self.counts.update(counts)
+        for name, term in terms.items():
+            self._sums[name] += float(term.total)
+            self._kinds[name] = term.per, term.weight
+
+    def metrics(self) -> dict[str, float]:
+        means = {name: self._sums[name] / self.counts[per] for name, (per, _) in self._kinds.items()}
+        metrics = {"loss": sum(weight * means[name] for name, (_, weight) in self._kinds.items() if weight)}
+        for name, mean in means.items():
+            metrics[name] = mean
+            if name == "lm_loss":
+                metrics["ppl"] = perplexity(mean)
+        return metrics
+
+
+def perplexity(mean_loss: float) -> float:
+    try:
+        return math.exp(mean_loss)
+    except OverflowError:
+        return math.inf
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name}: {value:.4f}" for name, value in metrics.items())
