@@ -1,0 +1,1 @@
+"""Everything that happens around the step, one concern in each module."""

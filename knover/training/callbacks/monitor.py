@@ -1,0 +1,59 @@
+"""Norms of single parameters, of their gradients and of their optimiser state."""
+
+import logging
+import re
+from collections.abc import Callable
+
+from knover.common.errors import UserError, some_of
+from knover.training.callbacks.tensorboard import TensorBoard
+from knover.training.optimizer import norms
+from knover.training.step import StepResult
+from knover.training.trainer import Callback, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class NormMonitor(Callback):
+    def __init__(self, trainer: Trainer, board: TensorBoard | None) -> None:
+        super().__init__(trainer)
+        options = self.options.monitor
+        self._board = board
+        parameters = trainer.stepper.optimizer.parameters
+        self._watched = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if bool(re.search(options.monitor_target, name)) != options.monitor_invert
+        }
+        if not self._watched:
+            raise UserError(f"monitor_target selects no parameter. Their names are like {some_of(parameters)}.")
+
+    def after_step(self, result: StepResult) -> None:
+        options = self.options.monitor
+        if self.state.step % options.monitor_step_interval:
+            return
+        gradients = {name: norm for name, norm in result.gradient_norms.items() if name in self._watched}
+        self._record("grad_norm", options.local_norm_format, lambda: gradients)
+        self._record("weight_norm", options.weight_state_format, lambda: norms(self._watched))
+        self._record("optimizer_norm", options.optimizer_state_format, self._moment_norms)
+
+    def _moment_norms(self) -> dict[str, float]:
+        slots = self.trainer.stepper.optimizer.slots()
+        return norms(
+            {
+                f"{name}/{slot}": value
+                for slot, name, value in slots
+                if name in self._watched and slot.startswith("moment")
+            }
+        )
+
+    def _record(self, group: str, destinations: str, measure: Callable[[], dict[str, float]]) -> None:
+        destinations = destinations or ("tensorboard" if self._board else "log")
+        if destinations == "none":
+            return
+        values = measure()
+        if "log" in destinations:
+            logger.info(
+                f"[{group}][{self.state.step}] " + ", ".join(f"{name}: {norm:.4g}" for name, norm in values.items())
+            )
+        if self._board and "tensorboard" in destinations:
+            self._board.write(group, values)

@@ -1,0 +1,125 @@
+"""When to save, and what."""
+
+import logging
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+from paddle import Tensor
+
+from knover.checkpoint.base import Array
+from knover.checkpoint.native import Snapshot
+from knover.checkpoint.store import BEST, LATEST, CheckpointStore, step_name
+from knover.common.errors import UserError
+from knover.training.step import StepResult
+from knover.training.trainer import Callback, Trainer
+
+logger = logging.getLogger(__name__)
+
+_EMBEDDINGS = "transformer.embeddings.token.weight"
+
+
+class Saving(Callback):
+    """Comes after Validation, so that a checkpoint knows the result of its own step."""
+
+    def __init__(self, trainer: Trainer, store: CheckpointStore) -> None:
+        super().__init__(trainer)
+        self._store = store
+        self._due: list[str] = []
+        self._last_timed_save = time.monotonic()
+        self._latest_holds: tuple[int, int | None] | None = None
+        self._is_healthy = True
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+
+    def on_start(self, resources: ExitStack) -> None:
+        resources.enter_context(self._writer)
+        self._save_what_is_due()
+
+    def after_validation(self) -> None:
+        # `best` goes first: the other checkpoints of this step record that it exists.
+        if self.state.best_step == self.state.step:
+            self._due.append(BEST)
+        if not (self.options.saving.save_steps or self.options.saving.save_checkpoint_seconds):
+            self._due.append(LATEST)
+
+    def after_step(self, result: StepResult) -> None:
+        options = self.options.saving
+        if options.use_checkpoint_health_monitor:
+            self._is_healthy = result.gradient_norms[_EMBEDDINGS] <= options.embedding_local_norm_threshold
+        if options.save_checkpoint_seconds:
+            is_due = time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds
+        else:
+            is_due = options.save_steps > 0 and self.state.step % options.save_steps == 0
+        if is_due:
+            self._due.append(step_name(self.state.step))
+        self._save_what_is_due()
+        if is_due:
+            self._last_timed_save = time.monotonic()
+
+    def on_end(self) -> None:
+        if LATEST not in self._due and self._latest_holds != (self.state.step, self.state.validated_step):
+            self._due.append(LATEST)
+        self._save_what_is_due()
+        self._wait()
+
+    def _save_what_is_due(self) -> None:
+        names, self._due = self._due, []
+        if names or (self._writing and self._writing.done()):
+            self._wait()  # so that at most one copy is in memory, and a failure is not missed
+        if not names:
+            return
+        if LATEST in names:
+            self._latest_holds = self.state.step, self.state.validated_step
+        if self.options.saving.async_save:
+            self._writing = self._writer.submit(self._write, self._snapshot(), names)
+        else:
+            self._write(self._snapshot(), names)
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _snapshot(self) -> Snapshot:
+        task, optimizer, average = self.trainer.task, self.trainer.stepper.optimizer, self.trainer.stepper.average
+        weights = _copied(average.weights if average else optimizer.parameters)
+        if not all(np.isfinite(weight).all() for weight in weights.values()):
+            raise UserError(
+                f"Stopped at step {self.state.step}: the weights are not finite, and were not saved. "
+                "Lower learning_rate, and resume from the last checkpoint."
+            )
+        resumable = not self.options.saving.weights_only
+        tensors = {f"{slot}/{name}": value for slot, name, value in optimizer.slots()}
+        if average:
+            tensors |= {f"weight/{name}": value for name, value in optimizer.parameters.items()}
+        return Snapshot(
+            self.options.recorded(),
+            task.model.shape.to_json(),
+            task.tokenizer.files,
+            weights,
+            step=self.state.step,
+            saved_at=time.time(),
+            is_healthy=self._is_healthy,
+            training_state=self.state.to_json() if resumable else None,
+            training_tensors=_copied(tensors) if resumable else {},
+        )
+
+    def _write(self, snapshot: Snapshot, names: list[str]) -> None:
+        options = self.options.saving
+        for name in names:
+            self._store.save(snapshot, name)
+            logger.info(f"Saved {self._store.root / name} at step {snapshot.step}.")
+        if not snapshot.is_healthy:
+            logger.warning(
+                f"Step {snapshot.step} is marked as unhealthy: its embeddings' gradient norm is above "
+                f"embedding_local_norm_threshold={options.embedding_local_norm_threshold:g}."
+            )
+        if options.keep_checkpoint_max:
+            self._store.rotate(options.keep_checkpoint_max, 60 * options.keep_checkpoint_per_n_minutes)
+
+
+def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in tensors.items()}

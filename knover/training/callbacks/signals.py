@@ -1,0 +1,31 @@
+"""SIGTERM and Ctrl-C finish the step and save, instead of ending the process at once."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+
+from knover.common.errors import Interrupted
+from knover.training.trainer import Callback
+
+# Supervisors often send one signal to the process and to its group. A person pressing again is slower.
+_SECONDS_OF_ECHO = 1.0
+
+
+class StopOnSignal(Callback):
+    received: int | None = None
+    _received_at = 0.0
+
+    def on_start(self, resources: ExitStack) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            resources.callback(signal.signal, number, signal.signal(number, self._handle))
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+            self.trainer.stop_reason = f"{signal.Signals(number).name} was received"
+            self.trainer.is_cut_short = True
+            with suppress(OSError):  # not through logging, which the signal may have interrupted
+                os.write(2, b"\nFinishing the step and saving. Ctrl-C now leaves without saving.\n")
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_OF_ECHO:
+            raise Interrupted(number)

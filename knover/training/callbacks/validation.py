@@ -1,0 +1,77 @@
+"""Validating, keeping track of the best result, and stopping early."""
+
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from itertools import takewhile
+
+from knover.common.progress import progress_bar
+from knover.data.dataset import DataSet
+from knover.data.files import DEFAULT_TAG
+from knover.tasks.totals import Totals, format_metrics
+from knover.training.step import StepResult
+from knover.training.trainer import Callback, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class Validation(Callback):
+    def __init__(self, trainer: Trainer, sets: Mapping[str, DataSet]) -> None:
+        super().__init__(trainer)
+        self._sets = sets
+        self._deciding_tag = DEFAULT_TAG if DEFAULT_TAG in sets else next(iter(sets))
+
+    def on_start(self, resources: ExitStack) -> None:
+        state = self.state
+        if state.best_of != self.options.loop.eval_metric:
+            state.best_of, state.best_metric, state.best_step = self.options.loop.eval_metric, None, None
+            state.validations_since_best = 0
+        self._validate_if_owed()
+
+    def after_step(self, result: StepResult) -> None:
+        steps, epochs = self.options.loop.validation_steps, self.options.loop.eval_epoch_interval
+        epoch_has_ended = self.state.position.epoch > self.trainer.epoch
+        self.state.owes_validation = bool(
+            (steps and self.state.step % steps == 0)
+            or (epochs and epoch_has_ended and self.trainer.epoch % epochs == 0)
+        )
+        self._validate_if_owed()
+
+    def on_end(self) -> None:
+        """The last weights get their chance to be `best`. This does not use up any patience."""
+        if self.state.validated_step != self.state.step:
+            self._validate(counts_against_patience=False)
+
+    def _validate_if_owed(self) -> None:
+        if self.state.owes_validation:
+            self._validate(counts_against_patience=True)
+        if 0 < self.options.loop.early_stopping_patience <= self.state.validations_since_best:
+            self.trainer.stop_reason = "early_stopping_patience is used up"
+
+    def _validate(self, counts_against_patience: bool) -> None:
+        average = self.trainer.stepper.average
+        with average.applied() if average else nullcontext():
+            results = {tag: self._evaluate(tag, data) for tag, data in self._sets.items()}
+        if self.trainer.is_cut_short:
+            return  # the figures are partial; a resumed run owes this validation
+        state = self.state
+        state.owes_validation, state.validated_step = False, state.step
+        for tag, metrics in results.items():
+            heading = f"Validation set {tag}:\n" if len(results) > 1 else ""
+            logger.info(f"{heading}[Evaluation][{state.step}] {format_metrics(metrics)}")
+            self.trainer.notify("on_metrics", tag, metrics)
+        value = results[self._deciding_tag].get(state.best_of.removeprefix("-"), math.nan)
+        sign = -1 if state.best_of.startswith("-") else 1
+        if math.isfinite(value) and (state.best_metric is None or sign * value > sign * state.best_metric):
+            state.best_metric, state.best_step, state.validations_since_best = value, state.step, 0
+        else:
+            state.validations_since_best += counts_against_patience
+        self.trainer.notify("after_validation")
+
+    def _evaluate(self, tag: str, data: DataSet) -> dict[str, float]:
+        totals = Totals()
+        task = self.trainer.task
+        with progress_bar(tag, task.stream(data, shuffled=False)) as batches:
+            task.evaluate(takewhile(lambda _: not self.trainer.is_cut_short, batches), totals)
+        return totals.metrics()

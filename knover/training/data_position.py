@@ -1,0 +1,55 @@
+"""Whether a saved position still means the same rows."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from knover.config.options import Options
+from knover.data.stream import Position, pool_sizes
+from knover.training.state import TrainingState
+
+logger = logging.getLogger(__name__)
+
+_BYTES_HASHED = 1 << 16
+
+
+def adopt_data(state: TrainingState, paths: Sequence[Path], options: Options) -> None:
+    """Point the state at this run's data. Where that differs from the checkpoint's, say what follows."""
+    old, new = state.data_signature, _signature(paths, options)
+    state.data_signature = new
+    if not old or old == new:
+        return
+    if old["names"] != new["names"] and old["contents"] != new["contents"]:
+        logger.warning("train_file is not the data that the checkpoint was reading, so it starts at epoch 1, row 1.")
+        state.position = Position()
+    elif old["contents"] != new["contents"]:
+        logger.warning("train_file has changed since the checkpoint. Reading goes on at the same row number.")
+    if state.position.examples_done and old["order"] != new["order"]:
+        changed = ", ".join(name for name, value in new["order"].items() if old["order"].get(name) != value)
+        logger.warning(
+            f"{changed} changed since the checkpoint, so the pool that it was in is read again from its start."
+        )
+        state.position = state.position._replace(examples_done=0)
+    if any(old[part] != new[part] for part in ("contents", "order", "batching")):
+        state.batches_per_epoch = None
+
+
+def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
+    """Folders are left out, so that a run and its data can move."""
+    contents = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            contents.update(b"%d:%b" % (path.stat().st_size, file.read(_BYTES_HASHED)))
+    batching = {
+        name: options[name] for name in ("batch_size", "in_tokens", "max_src_len", "max_tgt_len", "max_knowledge_len")
+    }
+    order = {name: options[name] for name in ("random_seed", "neg_pool_size", "mix_negative_sample")}
+    order["sort_pool_size"], order["shuffle_pool_size"] = pool_sizes(options.batches)
+    return {
+        "names": hashlib.sha256(b"/".join(bytes(Path(path.name)) for path in paths)).hexdigest(),
+        "contents": contents.hexdigest(),
+        "order": order | batching if order["sort_pool_size"] else order,
+        "batching": batching,
+    }

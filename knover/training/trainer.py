@@ -1,0 +1,100 @@
+"""The training loop. Everything that is not the step itself is a callback."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from knover.common.errors import UserError
+from knover.data.batching import chunks
+from knover.data.stream import BatchStream, PlacedBatch, Position
+from knover.tasks.base import Task
+from knover.training.state import TrainingState
+from knover.training.step import Stepper, StepResult
+
+
+class Callback:
+    """Callbacks are told of each event in the order in which the trainer was given them."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+        self.state = trainer.state
+        self.options = trainer.task.options
+
+    def on_start(self, resources: ExitStack) -> None:
+        """What is entered into `resources` is closed when training ends, however it ends."""
+
+    def before_step(self) -> None: ...
+
+    def after_step(self, result: StepResult) -> None: ...
+
+    def on_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """A callback has published the figures of a step or of a validation."""
+
+    def after_validation(self) -> None: ...
+
+    def on_end(self) -> None:
+        """The state is whole and worth saving, even if `trainer.is_cut_short`."""
+
+
+class Trainer:
+    def __init__(self, task: Task[Any], stream: BatchStream, stepper: Stepper, state: TrainingState) -> None:
+        self.task = task
+        self.stream = stream
+        self.stepper = stepper
+        self.state = state
+        self.callbacks: list[Callback] = []
+        self.epoch = state.position.epoch
+        """The epoch of the last step. After an epoch's last step, `state.position` is in the next."""
+        self.share_of_epoch = 0.0
+        self.stop_reason: str | None = None
+        self.is_cut_short = False
+        """By a signal or a bad row: save, and do nothing else that takes time."""
+        self._data_error: UserError | None = None
+
+    def run(self) -> None:
+        with ExitStack() as resources:
+            self.notify("on_start", resources)
+            for batches, ends_epoch in self._steps():
+                self.notify("before_step")
+                result = self.stepper([batch.examples for batch in batches], self.state)
+                self._advance(batches[-1], ends_epoch)
+                self.notify("after_step", result)
+            self.notify("on_end")
+        if self._data_error:
+            raise self._data_error
+
+    def notify(self, event: str, *details: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(*details)
+
+    def _advance(self, last: PlacedBatch, ends_epoch: bool) -> None:
+        self.epoch = last.position_after.epoch
+        self.share_of_epoch = 1.0 if ends_epoch else last.share_of_epoch
+        self.state.step += 1
+        self.state.position = Position(self.epoch + 1) if ends_epoch else last.position_after
+
+    def _is_over(self) -> bool:
+        loop = self.task.options.loop
+        if not self.stop_reason and 0 < loop.max_steps <= self.state.step:
+            self.stop_reason = f"max_steps={loop.max_steps} is reached"
+        if not self.stop_reason and 0 < loop.num_epochs < self.state.position.epoch:
+            self.stop_reason = f"num_epochs={loop.num_epochs} is reached"
+        return self.stop_reason is not None
+
+    def _steps(self) -> Iterator[tuple[Sequence[PlacedBatch], bool]]:
+        """Each step's batches, and whether they are their epoch's last."""
+        try:
+            while not self._is_over():
+                epoch = self.state.position.epoch
+                steps = chunks(
+                    self.stream.epoch(self.state.position), self.task.options.step.gradient_accumulation_steps
+                )
+                upcoming = next(steps, None)
+                if upcoming is None:  # resumed past the end of data that has since shrunk
+                    self.state.position = Position(epoch + 1)
+                while upcoming and not self._is_over():
+                    current, upcoming = upcoming, next(steps, None)
+                    yield current, upcoming is None
+        except UserError as error:
+            self._data_error = error
+            self.stop_reason, self.is_cut_short = "the training data has a bad row", True
