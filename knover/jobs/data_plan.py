@@ -1,0 +1,89 @@
+"""A job's data files, found and checked by their first rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from knover.common.errors import Findings
+from knover.common.registry import DATA_FORMATS, TASKS
+from knover.config.architecture import Architecture
+from knover.config.options import Options
+from knover.config.schema import TOOLS
+from knover.data.files import DEFAULT_TAG, expand, split_tagged
+from knover.data.record import KNOWLEDGE_TYPE
+from knover.jobs.option_checks import generates
+
+MAIN = "train"
+"""The key of a job's own data, a name that no validation tag can have."""
+MAIN_OPTIONS = {"train": "train_file", "evaluate": "eval_file", "infer": "infer_file"} | dict.fromkeys(
+    TOOLS, "input_file"
+)
+
+
+def plan_files(
+    options: Options, shape: Architecture | None, folders: Sequence[Path], findings: Findings
+) -> dict[str, list[Path]]:
+    """The job's own files under MAIN, and the validation files under their tags."""
+    named = []
+    if (option := MAIN_OPTIONS.get(options.job)) and options[option]:
+        named.append((option, MAIN, options[option]))
+    if options.files.valid_file:
+        with findings.collecting():
+            tagged = split_tagged(options.files.valid_file, folders)
+            named += [("valid_file", tag, value) for tag, value in tagged]
+            if DEFAULT_TAG not in dict(tagged):
+                findings.notes.append(
+                    f"valid_file has no set tagged {DEFAULT_TAG}, so {tagged[0][0]} picks the best model."
+                )
+    files: dict[str, list[Path]] = defaultdict(list)
+    for option, tag, value in named:
+        with findings.collecting():
+            files[tag] += expand(option, value, options.batches.file_format, folders)
+    data_format = DATA_FORMATS.load(options.batches.data_format)(
+        options.records.use_role or options.job == "pre_tokenize"
+    )
+    for path in dict.fromkeys(path for paths in files.values() for path in paths):
+        with findings.collecting():
+            _check_columns(path, data_format.inspect(path, findings), options, shape, findings)
+    return files
+
+
+def needs_replies(options: Options) -> bool:
+    return options.job not in TOOLS and not generates(options)
+
+
+def _check_columns(
+    path: Path, columns: set[str], options: Options, shape: Architecture | None, findings: Findings
+) -> None:
+    if options.job == "pre_tokenize":
+        return
+    needed = {"src"} if generates(options) else set()
+    if options.model.task and (needs_replies(options) or options.inference.tgt_as_prefix):
+        needed.add("tgt")
+    for column in sorted(needed - columns):
+        findings.problems.append(f"{path} has no {column} column, which this job needs. Check its header.")
+    if "src" not in columns | needed:
+        findings.warnings.append(f"{path} has no src column, so its replies have no context.")
+
+    if "label" in columns and options.job == "pre_numericalize":
+        findings.problems.append(f"{path} has a label column, which numerical data cannot hold. Use pre_tokenize.")
+    elif "label" in columns and options.model.task and not TASKS.facts(options.model.task).get("uses_labels"):
+        findings.warnings.append(
+            f"{path}: {options.model.task} does not use the label column, and takes every row as right."
+        )
+
+    if "knowledge" not in columns:
+        return
+    if not options.records.max_knowledge_len and options.is_given("max_knowledge_len"):
+        findings.warnings.append(f"{path}: the knowledge column is left out, as max_knowledge_len=0 asks.")
+        return
+    if not options.records.max_knowledge_len:
+        findings.problems.append(
+            f"{path} has a knowledge column that would be ignored. "
+            "Set max_knowledge_len: a budget, or 0 to leave it out."
+        )
+    if shape and shape.type_vocab_size <= KNOWLEDGE_TYPE:
+        findings.problems.append(
+            f"{path} has a knowledge column, but {options.model.config_path} has no type embedding for it. "
+            "Use a model whose type_vocab_size is 3."
+        )

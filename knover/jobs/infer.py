@@ -1,0 +1,46 @@
+"""The inference job: one line of output for each row of input."""
+
+import json
+import logging
+import time
+from pathlib import Path
+
+import paddle
+
+from knover.common.progress import progress_bar
+from knover.common.writing import replacing
+from knover.data.batching import batches
+from knover.data.stream import record_length
+from knover.jobs.building import build_task, report_cuts
+from knover.jobs.option_checks import output_names
+from knover.jobs.plan import Plan
+from knover.jobs.resolved_conf import write_resolved_conf
+
+logger = logging.getLogger(__name__)
+
+
+def run(plan: Plan) -> None:
+    options = plan.options
+    task = build_task(plan)
+    names = output_names(options)
+    path = Path(options.run.save_path) / "inference_output.txt"
+    began, rows = time.monotonic(), 0
+    with replacing(path) as file, progress_bar("infer", unit="row") as bar, paddle.no_grad(), task.precision.autocast():
+        for step, examples in enumerate(batches(map(task.prompt, plan.data), options.batches, record_length), 1):
+            for example, prediction in zip(examples, task.predict(examples), strict=True):
+                prediction["data_id"] = example.data_id
+                file.write("\t".join(_cell(prediction[name]) for name in names) + "\n")
+            rows += len(examples)
+            bar.update(len(examples))
+            if step % options.run.log_steps == 0:
+                logger.info(
+                    f"[infer] step: {step}, rows: {rows}, speed: {rows / (time.monotonic() - began):.2f} rows/s"
+                )
+    report_cuts(task)
+    write_resolved_conf(plan)
+    logger.info(f"Wrote {rows:,} rows to {path} in {time.monotonic() - began:.1f} s.")
+
+
+def _cell(value: object) -> str:
+    """On one line and without tabs, whatever the value holds."""
+    return " ".join((json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)).split())

@@ -1,0 +1,48 @@
+"""Chat in a terminal, or on a pipe."""
+
+import logging
+import sys
+from collections.abc import Iterator
+
+from knover.data.record import LAST_TURN_CUT
+from knover.jobs.building import build_task, report_cuts
+from knover.jobs.plan import Plan
+from knover.tasks.dialog_generation import DialogGeneration
+
+logger = logging.getLogger(__name__)
+
+NEXT, EXIT = "[NEXT]", "[EXIT]"
+
+
+def run(plan: Plan) -> None:
+    task = build_task(plan)
+    assert isinstance(task, DialogGeneration)
+    engine = task.engine
+    print(f"Enter {EXIT} to quit, or {NEXT} to start a new conversation.", flush=True)
+    turns: list[str] = []
+    for line in _lines():
+        if line == EXIT:
+            break
+        if line == NEXT:
+            turns = []
+            print("A new conversation starts.", flush=True)
+        elif line:
+            turns.append(line)
+            with task.precision.autocast():
+                turns.append(engine.reply([turns], [0])[0].text)
+            if engine.builder.tally.pop(LAST_TURN_CUT, 0):
+                logger.warning("That turn is longer than max_src_len, so the model saw only its end.")
+            print(f"[Bot]: {turns[-1]}", flush=True)
+    report_cuts(task, engine.builder)
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("[Human]: ").strip().removeprefix("\ufeff")
+        except EOFError:
+            print()
+            return
+        if not sys.stdin.isatty():
+            print(line)  # a terminal would have echoed it
+        yield line

@@ -1,0 +1,84 @@
+"""What every entry point does: plan the job, then run it, and turn its end into an exit status."""
+
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from knover.common.errors import Findings, Interrupted, UserError
+from knover.config.describe import help_text
+from knover.config.schema import CHATS, FILE_JOBS, MODEL_JOBS, TOOLS
+from knover.config.sources import read_sources
+from knover.jobs.lock import FolderLock
+from knover.jobs.logs import log_to_folder, log_to_terminal, logger
+from knover.jobs.plan import make_plan
+from knover.runtime import device
+
+USER_ERROR_STATUS = 2
+_MOST_MESSAGES = 30
+
+
+def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"-h", "--help"} & set(arguments):
+        print(help_text(job, f"python -m knover.{'tools' if job in TOOLS else 'scripts'}.{job}", summary))
+        return 0
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    log_to_terminal(keep_stdout_free=job in CHATS or job in TOOLS)
+    previous_handler = signal.signal(signal.SIGTERM, _interrupt)
+    lock = FolderLock()
+    try:
+        _run(job, arguments, lock)
+    except UserError as error:
+        _log_each(logging.ERROR, error.problems)
+        return USER_ERROR_STATUS
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Interrupted as interruption:
+        return 128 + interruption.signal_number
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit fails again
+        return 128 + signal.SIGPIPE
+    except Exception:
+        logger.exception("The job failed.")
+        return 1
+    finally:
+        lock.release()
+        signal.signal(signal.SIGTERM, previous_handler)
+    return 0
+
+
+def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> None:
+    findings = Findings()
+    try:
+        plan = make_plan(job, read_sources(job, arguments, os.environ, findings), lock, findings)
+        if job in FILE_JOBS:
+            lock.acquire(Path(plan.options.run.save_path))
+        if plan.options.run.log_dir:
+            log_to_folder(Path(plan.options.run.log_dir), continues=plan.start.continues_in_place)
+    finally:
+        _log_each(logging.WARNING, findings.warnings)
+    _log_each(logging.INFO, findings.notes)
+    if plan.options.run.debug:
+        logger.setLevel(logging.DEBUG)
+    if job in MODEL_JOBS:
+        device.start()
+    importlib.import_module(f"knover.jobs.{job}").run(plan)
+
+
+def _log_each(level: int, messages: Iterable[str]) -> None:
+    distinct = list(dict.fromkeys(messages))
+    for message in distinct[:_MOST_MESSAGES]:
+        logger.log(level, message)
+    if len(distinct) > _MOST_MESSAGES:
+        logger.log(level, f"... and {len(distinct) - _MOST_MESSAGES} more.")
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    raise Interrupted(number)

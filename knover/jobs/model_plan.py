@@ -1,0 +1,215 @@
+"""A model's architecture, tokenizer and weights, checked against each other without Paddle."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.opening import open_checkpoint
+from knover.common.errors import Findings, UserError, some_of
+from knover.common.reading import read_json_object
+from knover.common.registry import MODELS
+from knover.config.architecture import Architecture, parse_architecture
+from knover.config.data_options import TokenizerOptions
+from knover.config.options import Options
+from knover.config.schema import SCORED_JOBS, as_text
+from knover.data.record import KNOWLEDGE_TYPE
+from knover.data.tokenizers.base import Tokenizer, load_tokenizer
+
+_TABLES = {
+    "vocab_size": "transformer.embeddings.token.weight",
+    "max_position_embeddings": "transformer.embeddings.position.weight",
+    "type_vocab_size": "transformer.embeddings.token_type.weight",
+    "role_type_size": "transformer.embeddings.role.weight",
+}
+# These change what the weights compute without changing their shapes.
+_INVISIBLE_IN_SHAPES = ("num_attention_heads", "hidden_act", "epsilon", "n_layer_per_block")
+# Token tables are often padded to a multiple of 128 or 256 rows.
+_MOST_PADDING_ROWS = 255
+_TRAINING_HEADS_OFF = {"use_bow": False, "use_nsp": False, "use_mlm": False}
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    options: Options
+    architecture: Architecture
+    tokenizer: Tokenizer
+    checkpoint: Checkpoint | None
+
+
+def plan_tokenizer(options: Options, findings: Findings) -> Tokenizer | None:
+    named = [name for name in ("vocab_path", "spm_model_file", "specials_path") if options[name]]
+    missing = [name for name in named if not os.path.isfile(options[name])]
+    findings.problems += [f"{name}: there is no file {options[name]}. Check the path." for name in missing]
+    if not missing and options.tokenizer.vocab_path and options.tokenizer.spm_model_file:
+        with findings.collecting():
+            return load_tokenizer(options.tokenizer)
+    return None
+
+
+def plan_architecture(
+    options: Options, findings: Findings, option: str = "config_path"
+) -> tuple[Options, Architecture | None]:
+    """Also the options, with those that the JSON sets."""
+    path = options.model.config_path
+    if not os.path.isfile(path):
+        findings.problems += [f"{option}: there is no file {path}. Check the path."] if path else []
+        return options, None
+    with findings.collecting():
+        architecture, from_json = parse_architecture(read_json_object(Path(path)), path, findings)
+        for name, value in from_json.items():
+            if options.is_given(name) and options[name] != value:
+                findings.warnings.append(f"{name} is {as_text(value)}: {path} says so, and outranks the option.")
+        origins = {**options.origins, **dict.fromkeys(set(from_json) & {"context_attention"}, path)}
+        return dataclasses.replace(options.replace(**from_json), origins=origins), architecture
+    return options, None
+
+
+def with_switches(architecture: Architecture, options: Options) -> Architecture:
+    switches = ("weight_sharing", "use_role", "context_attention")
+    return dataclasses.replace(architecture, **{name: options[name] for name in switches})
+
+
+def without_training_heads(options: Options) -> Options:
+    """Only a loss needs them, so other jobs do not ask for their weights."""
+    return options if options.job in SCORED_JOBS else options.replace(**_TRAINING_HEADS_OFF)
+
+
+def check_architecture(options: Options, shape: Architecture, findings: Findings) -> None:
+    path, records = options.model.config_path, options.records
+    needed = dict.fromkeys(_facts(options).get("needs_keys", ()), options.model.model)
+    if records.use_role:
+        needed["role_type_size"] = "use_role"
+    for key, user in needed.items():
+        if not getattr(shape, key):
+            findings.problems.append(f"{path} lacks {key}, which {user} needs. Add it, or use the model's own JSON.")
+    if records.use_role and shape.role_type_size == 1:
+        findings.problems.append(f"{path}: role_type_size must be at least 2, for the two speakers.")
+    if records.total_budget > shape.max_position_embeddings:
+        findings.problems.append(
+            f"max_src_len {records.max_src_len} + max_knowledge_len {records.max_knowledge_len} + max_tgt_len "
+            f"{records.max_tgt_len} is {records.total_budget}, but max_position_embeddings in {path} is "
+            f"{shape.max_position_embeddings}. Lower the budgets."
+        )
+
+
+def check_tokenizer(options: Options, tokenizer: Tokenizer, shape: Architecture | None, findings: Findings) -> None:
+    vocab_path = options.tokenizer.vocab_path
+    if shape and tokenizer.size > shape.vocab_size:
+        findings.problems.append(
+            f"The tokenizer {vocab_path} has {tokenizer.size} ids, but vocab_size in {options.model.config_path} is "
+            f"{shape.vocab_size}. Use the model's own tokenizer, or raise vocab_size for a new model."
+        )
+    needs_mask = _facts(options).get("needs_mask", False)
+    if tokenizer.mask_id is None and (options[needs_mask] if isinstance(needs_mask, str) else needs_mask):
+        findings.problems.append(f"{vocab_path} has no [MASK] token, which {options.model.model} needs. Add one.")
+
+
+def check_weights(
+    options: Options,
+    checkpoint: Checkpoint,
+    shape: Architecture | None,
+    tokenizer: Tokenizer | None,
+    findings: Findings,
+) -> None:
+    """What can be told from the tables and the records. Loading compares every other shape."""
+    if tokenizer:
+        with findings.collecting():
+            _check_vocabulary(options, checkpoint, tokenizer, findings)
+    if not shape:
+        return
+    found = _table_sizes(checkpoint)
+    if "config_path" in checkpoint.options:
+        recorded = read_json_object(Path(checkpoint.options["config_path"]))
+        found |= {key: recorded[key] for key in _INVISIBLE_IN_SHAPES}
+    if not shape.use_role and found.pop("role_type_size", None):
+        findings.warnings.append(f"{checkpoint.path} was trained with roles. Set use_role=true to use them.")
+    if differences := [
+        f"{key} {value}, not {getattr(shape, key)}" for key, value in found.items() if value != getattr(shape, key)
+    ]:
+        findings.problems.append(
+            f"{options.model.config_path} does not describe {checkpoint.path}, which has {some_of(differences)}. "
+            "Use the JSON that the weights were trained with."
+        )
+
+
+def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
+    """One of ours brings everything that it needs. One of Knover's borrows from the generator."""
+    checkpoint = open_checkpoint("nsp_init_params", Path(generator.ranking.nsp_init_params))
+    if "nsp_head.classifier.weight" not in checkpoint.shapes or "latent.embedding" in checkpoint.shapes:
+        raise UserError(f"nsp_init_params: {checkpoint.path} is not an NSPModel. Train one with model=NSPModel.")
+    tables = _table_sizes(checkpoint)
+    if checkpoint.options:
+        options = Options(generator.job).replace(**checkpoint.options)
+        if generator.ranking.nsp_config_path:
+            findings.notes.append(f"nsp_config_path does not apply: {checkpoint.path} records its architecture.")
+        if generator.is_given("attention_style"):
+            options = options.replace(attention_style=generator.heads.attention_style)
+    else:
+        options = dataclasses.replace(generator, origins={}).replace(
+            model="NSPModel",
+            config_path=generator.ranking.nsp_config_path or generator.model.config_path,
+            use_role="role_type_size" in tables,
+            max_knowledge_len=generator.records.max_knowledge_len * (tables.get("type_vocab_size", 0) > KNOWLEDGE_TYPE),
+        )
+    tokenizer = plan_tokenizer(options, findings)
+    shape = plan_architecture(
+        options, findings, "nsp_config_path" if generator.ranking.nsp_config_path else "config_path"
+    )[1]
+    if not (tokenizer and shape):
+        return None
+    options = without_training_heads(options)
+    shape = dataclasses.replace(with_switches(shape, options), **{key: tables[key] for key in _TABLES if key in tables})
+    own = Findings()
+    check_architecture(options, shape, own)
+    check_weights(options, checkpoint, shape, tokenizer, own)
+    hint = "" if checkpoint.options else " (The reranker's JSON is nsp_config_path.)"
+    findings.problems += [f"nsp_init_params: {problem}{hint}" for problem in own.problems]
+    for name in ("max_knowledge_len", "use_role"):
+        if generator[name] and not options[name]:
+            findings.warnings.append(
+                f"The reranker was trained without {name}, so it sees less than the generator does."
+            )
+    return ModelPlan(options, shape, tokenizer, checkpoint)
+
+
+def _facts(options: Options) -> dict[str, Any]:
+    return MODELS.facts(options.model.model) if options.model.model else {}
+
+
+def _table_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
+    sizes = {key: checkpoint.shapes[name][0] for key, name in _TABLES.items() if checkpoint.shapes.get(name)}
+    if "vocab_size" in sizes:
+        sizes["emb_size"] = checkpoint.shapes[_TABLES["vocab_size"]][-1]
+    return sizes
+
+
+def _check_vocabulary(options: Options, checkpoint: Checkpoint, tokenizer: Tokenizer, findings: Findings) -> None:
+    vocab_path = options.tokenizer.vocab_path
+    if "vocab_path" in checkpoint.options:
+        names = {field.name for field in dataclasses.fields(TokenizerOptions)} & set(checkpoint.options)
+        recorded = TokenizerOptions(**{name: checkpoint.options[name] for name in names})
+        if vocab_path != recorded.vocab_path and not _extends(tokenizer, load_tokenizer(recorded)):
+            raise UserError(
+                f"The tokenizer {vocab_path} is not the one that {checkpoint.path} was trained with. "
+                "Unset vocab_path and spm_model_file: the checkpoint has its own."
+            )
+        return
+    rows = _table_sizes(checkpoint).get("vocab_size", tokenizer.size)
+    if not 0 <= rows - tokenizer.size <= _MOST_PADDING_ROWS:
+        raise UserError(
+            f"The tokenizer {vocab_path} has {tokenizer.size} ids, but the weights in {checkpoint.path} have {rows}. "
+            "Set vocab_path and spm_model_file to the files that came with these weights. "
+            "The tokenizer in package/dialog_en is not Knover's."
+        )
+    if rows > tokenizer.size:
+        findings.warnings.append(
+            f"{checkpoint.path} has {rows} token rows and {vocab_path} {tokenizer.size}: the rest are unused."
+        )
+
+
+def _extends(tokenizer: Tokenizer, original: Tokenizer) -> bool:
+    """New tokens may take spare rows, but every old one must keep its id."""
+    return tokenizer.ids_of(original.tokens.values()) == list(original.tokens)

@@ -1,0 +1,225 @@
+"""Options that are fine alone but not together."""
+
+import os
+import re
+from pathlib import Path
+
+from knover.checkpoint.base import Checkpoint
+from knover.common.errors import Findings, did_you_mean
+from knover.common.reading import read_entries
+from knover.common.registry import MODELS, TASKS
+from knover.config.architecture import Architecture
+from knover.config.options import SPECS, Options
+from knover.config.schema import CHATS, FILE_JOBS, REPLY_JOBS
+from knover.config.training_options import FROM_THE_DATA
+from knover.jobs.starting_point import StartingPoint
+
+_FINE_TUNING_RATE = 5e-5
+_DATA_OPTIONS = ("train_file", "valid_file", "eval_file", "infer_file")
+
+
+def with_derived_defaults(options: Options, checkpoint: Checkpoint | None) -> Options:
+    """The defaults that depend on other options."""
+    derived: dict[str, object] = {}
+    if options.loop.max_steps:
+        derived["num_epochs"] = 0
+    if options.schedule.warmup_ratio:
+        derived["max_decay_steps"] = FROM_THE_DATA
+    if options.model.model:
+        derived["task"] = MODELS.facts(options.model.model)["task"]
+    options = options.underlay(derived)
+    if options.step.train_on_inputs and not options.why_unused("train_on_inputs") and not checkpoint:
+        options = options.underlay({"context_attention": "causal"})
+    if options.job == "infer" and options.model.task:
+        options = options.underlay({"output_name": output_fields(options)[0]})
+    return options
+
+
+def generates(options: Options) -> bool:
+    has_generator = bool(options.model.task) and "generated_fields" in TASKS.facts(options.model.task)
+    return options.job in REPLY_JOBS and has_generator and options.inference.do_generation
+
+
+def output_fields(options: Options) -> list[str]:
+    facts = TASKS.facts(options.model.task)
+    return [*facts["generated_fields" if generates(options) else "scored_fields"], "data_id"]
+
+
+def output_names(options: Options) -> list[str]:
+    return [name.strip() for name in options.files.output_name.split(",")]
+
+
+def check_required(options: Options, may_be_recorded: bool, findings: Findings) -> None:
+    """`may_be_recorded`: the checkpoint could not be opened, and might have supplied the model's files."""
+    for name, spec in SPECS.items():
+        is_missing = spec.required and options.job in spec.jobs and not options[name] and not options.is_given(name)
+        if is_missing and not (may_be_recorded and spec.group != "files"):
+            others = [other for other in _DATA_OPTIONS if options.is_given(other) and options.why_unused(other)]
+            hint = (
+                f" {others[0]} is set, but {options.job} does not read it." if others and name in _DATA_OPTIONS else ""
+            )
+            findings.problems.append(f"{name} is required. {spec.help}{hint}")
+
+
+def check_options(options: Options, start: StartingPoint, shape: Architecture | None, findings: Findings) -> None:
+    _check_records_and_batches(options, findings)
+    _check_parallelism(options, findings)
+    _check_outputs(options, findings)
+    if options.precision.bf16 == "true" and options.precision.fp16:
+        findings.problems.append("bf16=true and fp16=true exclude each other. Keep one.")
+    if not options.model.model:
+        return
+    _check_task(options, start.checkpoint, findings)
+    if options.job == "train":
+        _check_training(options, start, findings)
+    if generates(options):
+        _check_decoding(options, shape, findings)
+    if options.files.in_file:
+        with findings.collecting():
+            if not read_entries(Path(options.files.in_file)):
+                findings.problems.append(f"in_file: {options.files.in_file} is empty. Write one opening on each line.")
+
+
+def _check_records_and_batches(options: Options, findings: Findings) -> None:
+    records, batches = options.records, options.batches
+    if options.is_given("max_seq_len") and records.max_seq_len < records.total_budget:
+        findings.problems.append(
+            f"max_seq_len is {records.max_seq_len}, but max_src_len + max_knowledge_len + max_tgt_len is "
+            f"{records.total_budget}. Raise it, or lower them."
+        )
+    if records.max_knowledge_len == 1:
+        findings.problems.append("max_knowledge_len must be 0, or at least 2 for BOS and EOS.")
+    if options.job in FILE_JOBS and batches.in_tokens and batches.batch_size < records.total_budget:
+        findings.warnings.append(
+            f"batch_size={batches.batch_size} counts tokens, so many batches will hold one example. "
+            "To count examples, set in_tokens=false."
+        )
+
+
+def _check_parallelism(options: Options, findings: Findings) -> None:
+    for name in ("dp_degree", "sharding_degree", "mp_degree"):
+        if options.parallel.use_sharding and options[name] > 1:
+            findings.problems.append(f"{name}={options[name]}: several ranks are not supported yet. Set it to 1.")
+    if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
+        findings.problems.append("A launcher started several ranks, which is not supported yet. Start one.")
+    if options.parallel.use_sharding or options.parallel.is_distributed:
+        findings.notes.append("The job runs in one process, which holds the whole model.")
+
+
+def _check_outputs(options: Options, findings: Findings) -> None:
+    """Now, rather than when the work is done."""
+    for name in ("save_path", "log_dir", "tensorboard_dir", "profile_output", "out_file", "output_file"):
+        if not options[name] or options.why_unused(name):
+            continue
+        path, is_file = Path(options[name]), name.endswith("_file")
+        existing = next(place for place in (path, *path.parents) if os.path.exists(place))
+        if existing.is_dir() == (is_file and existing == path):
+            findings.problems.append(
+                f"{name}: {existing} is a {'folder' if existing.is_dir() else 'file'}. Choose another path."
+            )
+        elif not os.access(existing, os.W_OK):
+            findings.problems.append(f"{name}: {existing} cannot be written to. Choose another path.")
+
+
+def _check_task(options: Options, checkpoint: Checkpoint | None, findings: Findings) -> None:
+    model, task = options.model.model, options.model.task
+    own_task = MODELS.facts(model)["task"]
+    if options.job in CHATS and "generated_fields" not in TASKS.facts(own_task):
+        findings.problems.append(f"model={model} cannot write replies. Name it in nsp_init_params, beside a generator.")
+    elif task and task != own_task:
+        findings.problems.append(f"model={model} does task={own_task}, not {task}. Change one of them.")
+    elif task and options.job == "infer":
+        fields = output_fields(options)
+        for name in output_names(options):
+            if name not in fields:
+                findings.problems.append(
+                    f"output_name: this job has no field {name!r}, only {', '.join(fields)}."
+                    + did_you_mean(name, fields)
+                )
+    if options.is_given("attention_style") and task == "DialogGeneration" and not options.ranking.nsp_init_params:
+        findings.notes.append("attention_style does not apply: there is no NSPModel in this job.")
+
+    trained_as = checkpoint.options.get("context_attention", "bidirectional") if checkpoint else None
+    if options.step.train_on_inputs and not options.why_unused("train_on_inputs"):
+        if "bidirectional" in (trained_as, options.model.context_attention):
+            culprit = (
+                f"the weights in {checkpoint.path} attend" if checkpoint else "context_attention=bidirectional attends"
+            )
+            findings.problems.append(
+                f"train_on_inputs needs a causal context, but {culprit} both ways, so each context token sees the one "
+                "that it should predict. Unset train_on_inputs, or train a new model with context_attention=causal."
+            )
+    elif trained_as and trained_as != options.model.context_attention:
+        findings.warnings.append(
+            f"context_attention is {options.model.context_attention}, but the weights learnt {trained_as}."
+        )
+
+
+def _check_training(options: Options, start: StartingPoint, findings: Findings) -> None:
+    loop, schedule, monitor = options.loop, options.schedule, options.monitor
+    metrics = [
+        "loss",
+        *(
+            name
+            for name, switch in MODELS.facts(options.model.model)["metrics"].items()
+            if not switch or options[switch]
+        ),
+    ]
+    name = loop.eval_metric.removeprefix("-")
+    if name not in metrics:
+        findings.problems.append(f"eval_metric: this model has no metric {name!r}, only {', '.join(metrics)}.")
+    elif loop.eval_metric.startswith("-") == name.endswith("acc") and name != "entropy_loss":
+        findings.warnings.append(
+            f"eval_metric={loop.eval_metric} keeps the worst model as best. A minus means lower is better."
+        )
+    is_wrong = {
+        "num_epochs=0 needs max_steps, or training never ends.": not (loop.num_epochs or loop.max_steps),
+        "max_steps is where the step counter stops, so it must be above start_step.": 0
+        < loop.max_steps
+        <= loop.start_step,
+        "early_stopping_patience needs validation_steps or eval_epoch_interval.": loop.early_stopping_patience
+        and not (loop.validation_steps or loop.eval_epoch_interval),
+        "warmup_steps and warmup_ratio say the same thing. Keep one.": schedule.warmup_steps and schedule.warmup_ratio,
+        "max_decay_steps includes the warm-up, so it must be at least warmup_steps.": not options.why_unused(
+            "max_decay_steps"
+        )
+        and 0 < schedule.max_decay_steps < schedule.warmup_steps,
+        "min_learning_rate is above learning_rate. Lower it.": not options.why_unused("min_learning_rate")
+        and schedule.min_learning_rate > schedule.learning_rate,
+        "ema_decay and ema_alpha say the same thing. Keep one.": options.step.ema_decay and options.step.ema_alpha,
+        "profile_stop_step is before profile_start_step. Raise it.": monitor.profile
+        and monitor.profile_stop_step < monitor.profile_start_step,
+    }
+    findings.problems += [problem for problem, holds in is_wrong.items() if holds]
+    for name in ("local_norm_format", "weight_state_format", "optimizer_state_format"):
+        if monitor.monitor_on and "tensorboard" in options[name] and not monitor.tensorboard_dir:
+            findings.problems.append(f"{name}={options[name]} needs tensorboard_dir.")
+    try:
+        re.compile(monitor.monitor_target)
+    except re.error as error:
+        findings.problems.append(f"monitor_target is not a regular expression: {error}.")
+    if not (start.checkpoint or options.model.init_params or options.model.init_checkpoint) and (
+        schedule.learning_rate <= _FINE_TUNING_RATE
+    ):
+        findings.warnings.append(
+            f"learning_rate={schedule.learning_rate:g} suits fine-tuning, but this model starts from scratch and will "
+            "learn very slowly. Set init_params, or a rate from 1e-4 to 1e-3 with warmup_steps."
+        )
+
+
+def _check_decoding(options: Options, shape: Architecture | None, findings: Findings) -> None:
+    ranking, decoding, records = options.ranking, options.decoding, options.records
+    if ranking.ranking_score == "nsp_score" and not ranking.nsp_init_params:
+        findings.problems.append("ranking_score=nsp_score needs a reranker. Set nsp_init_params.")
+    if ranking.nsp_init_params and ranking.ranking_score != "nsp_score":
+        findings.warnings.append("The reranker scores the candidates but does not choose. Set ranking_score=nsp_score.")
+    if decoding.min_dec_len >= decoding.max_dec_len:
+        findings.warnings.append(
+            "min_dec_len is not below max_dec_len, so every reply is cut off and counts as unfinished."
+        )
+    before_reply = 0 if records.position_style == "relative" else records.max_src_len + records.max_knowledge_len
+    if shape and 0 < (room := shape.max_position_embeddings - before_reply) < decoding.max_dec_len:
+        findings.warnings.append(
+            f"max_dec_len is {decoding.max_dec_len}, but after the longest context the position table has room for "
+            f"{room} tokens. A reply that reaches its end stops there, and counts as unfinished."
+        )

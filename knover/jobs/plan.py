@@ -1,0 +1,91 @@
+"""Everything that a job needs, worked out and checked before Paddle loads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from knover.common.errors import Findings
+from knover.config.architecture import Architecture
+from knover.config.options import Options
+from knover.config.resolve import input_folders, report_unused, resolve
+from knover.config.schema import MODEL_JOBS
+from knover.config.sources import Sources
+from knover.data.dataset import DataSet, Reader
+from knover.data.tokenizers.base import Tokenizer
+from knover.jobs import model_plan
+from knover.jobs.data_plan import MAIN, needs_replies, plan_files
+from knover.jobs.lock import FolderLock
+from knover.jobs.model_plan import ModelPlan
+from knover.jobs.option_checks import check_options, check_required, generates, with_derived_defaults
+from knover.jobs.starting_point import StartingPoint, find_starting_point
+
+_ROWS_TRIED = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    start: StartingPoint
+    tokenizer: Tokenizer
+    architecture: Architecture | None
+    """The data tools have none."""
+    reranker: ModelPlan | None
+    data_sets: Mapping[str, DataSet]
+    input_folders: list[Path]
+
+    @property
+    def data(self) -> DataSet:
+        return self.data_sets[MAIN]
+
+    @property
+    def validation_sets(self) -> dict[str, DataSet]:
+        return {tag: data for tag, data in self.data_sets.items() if tag != MAIN}
+
+    @property
+    def model(self) -> ModelPlan:
+        assert self.architecture
+        return ModelPlan(self.options, self.architecture, self.tokenizer, self.start.checkpoint)
+
+
+def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) -> Plan:
+    """Raises one UserError with every problem that can be found."""
+    options = resolve(job, sources, findings)
+    found = None
+    with findings.collecting():
+        found = find_starting_point(options, lock, findings)
+    start = found or StartingPoint()
+    if start.checkpoint:
+        options = options.underlay(start.checkpoint.options)
+    check_required(options, may_be_recorded=not found, findings=findings)
+
+    shape = None
+    if job in MODEL_JOBS:
+        options, shape = model_plan.plan_architecture(options, findings)
+    options = model_plan.without_training_heads(with_derived_defaults(options, start.checkpoint))
+    if shape:
+        shape = model_plan.with_switches(shape, options)
+        model_plan.check_architecture(options, shape, findings)
+    if tokenizer := model_plan.plan_tokenizer(options, findings):
+        model_plan.check_tokenizer(options, tokenizer, shape, findings)
+    if start.checkpoint:
+        model_plan.check_weights(options, start.checkpoint, shape, tokenizer, findings)
+    reranker = None
+    if options.ranking.nsp_init_params and (generates(options) or not options.model.task):
+        with findings.collecting():
+            reranker = model_plan.plan_reranker(options, findings)
+    check_options(options, start, shape, findings)
+    files = plan_files(options, shape, input_folders(sources), findings)
+    findings.raise_problems()
+
+    assert tokenizer
+    data_sets = {
+        tag: DataSet(paths, options.batches.data_format, tokenizer, options.records, shape, needs_replies(options))
+        for tag, paths in files.items()
+    }
+    for data in data_sets.values():
+        with findings.collecting():
+            list(islice(Reader(data, data.paths), _ROWS_TRIED))
+    findings.raise_problems()
+    report_unused(options, sources, findings)
+    return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources))

@@ -1,0 +1,81 @@
+"""A job's resolved options and package versions, as a conf that repeats the job."""
+
+import os
+import platform
+import shlex
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from knover import __version__
+from knover.common.paths import locate
+from knover.common.writing import replacing
+from knover.config.options import GROUPS, SPECS
+from knover.config.schema import as_text
+from knover.data.files import split_tagged
+from knover.jobs.data_plan import MAIN_OPTIONS
+from knover.jobs.plan import Plan
+
+_PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "sentencepiece", "safetensors", "tensorboardX")
+_OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
+# Repeating a run must not delete or continue the original.
+_NEVER_REPEATED = ("overwrite_save_path", "resume_training")
+# Setting these, even to their defaults, means something.
+_ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style")
+
+
+def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
+    """A run that continues keeps its first file, and adds another if its options have changed."""
+    path = Path(plan.options.run.save_path) / f"resolved_{plan.options.job}.conf"
+    text = "\n".join(_lines(plan)) + "\n"
+    if from_step is not None and path.exists():
+        if _assignments(path.read_text("utf-8", "replace")) == _assignments(text):
+            return
+        path = path.with_suffix(f".from_step_{from_step}.conf")
+    with replacing(path) as file:
+        file.write(text)
+
+
+def _assignments(text: str) -> list[str]:
+    return [line for line in text.splitlines() if not line.startswith("#")]
+
+
+def _lines(plan: Plan) -> list[str]:
+    options = plan.options
+    versions = {"knover": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    lines = [
+        "# The resolved options of a job. To repeat it: ./scripts/local/job.sh THIS_FILE save_path=NEW_FOLDER",
+        f"# Working directory: {os.getcwd()!r}",
+        f"# Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}",
+        f"job_script=./scripts/single_gpu/{options.job}.sh",
+    ]
+    for group, kind in GROUPS.items():
+        names = [name for name, spec in SPECS.items() if spec.group == group and not options.why_unused(name)]
+        if assignments := [_assignment(plan, name) for name in names if as_text(options[name])]:
+            lines += ["", f"# {kind.__doc__}", *assignments]
+    return lines
+
+
+def _assignment(plan: Plan, name: str) -> str:
+    options, value = plan.options, as_text(plan.options[name])
+    if name == "valid_file":
+        tagged = split_tagged(value, plan.input_folders)
+        paths = [os.path.abspath(locate(path, plan.input_folders)) for _, path in tagged]
+        value = (
+            paths[0]
+            if tagged == [("valid", value)]
+            else ",".join(f"{tag}:{path}" for (tag, _), path in zip(tagged, paths, strict=True))
+        )
+    elif name in MAIN_OPTIONS.values():
+        value = os.path.abspath(locate(value, plan.input_folders))
+    elif SPECS[name].is_input_path or name in ("save_path", *_OUTPUT_FOLDERS):
+        value = os.path.abspath(value)
+    if name in _OUTPUT_FOLDERS:  # these follow save_path, so that a repeat does not write over them
+        root = os.path.abspath(options.run.save_path)
+        inside = os.path.relpath(value, root) if Path(value).is_relative_to(root) else name.removesuffix("_dir")
+        return f'{name}="$save_path"/{shlex.quote(inside)}'
+    is_comment = name in _NEVER_REPEATED or (name in _ONLY_IF_GIVEN and not options.is_given(name))
+    return f"{'# ' * is_comment}{name}={shlex.quote(value)}"

@@ -1,0 +1,66 @@
+"""Which checkpoint a job starts from, and whether it may write where it was told to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.opening import open_checkpoint
+from knover.checkpoint.store import CheckpointStore
+from knover.common.errors import Findings, UserError, some_of
+from knover.config.options import Options
+from knover.config.schema import FILE_JOBS, REPLY_JOBS
+from knover.jobs.lock import FolderLock
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: Checkpoint | None = None
+    resumes: bool = False
+    """Also the optimiser and the progress, not just the weights."""
+    continues_in_place: bool = False
+    """The checkpoint is in save_path, so what is there belongs to this run."""
+
+
+def find_starting_point(options: Options, lock: FolderLock, findings: Findings) -> StartingPoint:
+    store = CheckpointStore(Path(options.run.save_path))
+    if options.job in FILE_JOBS and store.root.exists():
+        if not store.root.is_dir():
+            raise UserError(f"save_path: {store.root} is a file. Name a folder.")
+        lock.acquire(store.root)
+    if options.job != "train":
+        return StartingPoint(_named_checkpoint(options, findings))
+
+    if store.root.exists():
+        store.recover()
+    if options.saving.resume_training and (newest := store.newest_sound(findings)):
+        return StartingPoint(newest, resumes=True, continues_in_place=True)
+    checkpoint = _named_checkpoint(options, findings)
+    resumes = checkpoint is not None and not options.model.init_params
+    if checkpoint and resumes and not checkpoint.can_resume:
+        findings.problems.append(f"init_checkpoint: {checkpoint.path} holds weights only. Set init_params instead.")
+    in_place = checkpoint is not None and resumes and checkpoint.path.resolve().parent == store.root.resolve()
+    if not in_place and not options.saving.overwrite_save_path and (folders := store.folders()):
+        names = some_of(folder.name for folder in folders)
+        remedy = (
+            "None can be resumed." if options.saving.resume_training else "Set resume_training=true to continue it."
+        )
+        findings.problems.append(
+            f"save_path: {store.root} has the checkpoints of an earlier run ({names}). {remedy} "
+            "To start a new run, choose another save_path, or set overwrite_save_path=true to delete them."
+        )
+    elif options.saving.resume_training and not resumes:
+        findings.notes.append(f"resume_training: {store.root} has nothing to resume, so this is a new run.")
+    return StartingPoint(checkpoint, resumes, in_place)
+
+
+def _named_checkpoint(options: Options, findings: Findings) -> Checkpoint | None:
+    named = [name for name in ("init_params", "init_checkpoint") if options[name]]
+    if len(named) == 2:
+        findings.warnings.append("init_checkpoint is not used, because init_params wins. To resume, unset init_params.")
+    if named:
+        return open_checkpoint(named[0], Path(options[named[0]]))
+    if options.job in REPLY_JOBS:
+        findings.problems.append(f"init_params is required: {options.job} needs trained weights.")
+    elif options.job == "evaluate":
+        findings.warnings.append("init_params is not set, so the model that is evaluated has random weights.")
+    return None

@@ -1,0 +1,109 @@
+"""The training job: put a trainer together, and run it."""
+
+import logging
+import math
+from itertools import islice
+from pathlib import Path
+
+from knover.checkpoint.store import CheckpointStore
+from knover.common.errors import Interrupted
+from knover.common.progress import progress_bar
+from knover.config.options import Options
+from knover.data.stream import BatchStream
+from knover.jobs.building import build_task
+from knover.jobs.plan import Plan
+from knover.jobs.resolved_conf import write_resolved_conf
+from knover.training.callbacks.guard import SkipGuard
+from knover.training.callbacks.metrics_file import MetricsFile
+from knover.training.callbacks.monitor import NormMonitor
+from knover.training.callbacks.profile import Profile
+from knover.training.callbacks.progress import Progress
+from knover.training.callbacks.saving import Saving
+from knover.training.callbacks.signals import StopOnSignal
+from knover.training.callbacks.tensorboard import TensorBoard
+from knover.training.callbacks.validation import Validation
+from knover.training.data_position import adopt_data
+from knover.training.recompute import enable_recompute
+from knover.training.schedule import fitted_to, needs_run_length
+from knover.training.state import TrainingState
+from knover.training.step import Stepper
+from knover.training.trainer import Callback, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def run(plan: Plan) -> None:
+    trainer = build_trainer(plan)
+    store = CheckpointStore(Path(plan.options.run.save_path))
+    signals = StopOnSignal(trainer)
+    trainer.callbacks = [signals, *_callbacks(trainer, plan, store)]
+    for data in plan.validation_sets.values():
+        for _ in data:  # a bad row should stop the job now, not at the first validation
+            pass
+    if plan.options.saving.overwrite_save_path and not plan.start.continues_in_place:
+        for folder in store.folders():
+            logger.info(f"Deleting {folder}, as overwrite_save_path asks.")
+            store.delete(folder)
+    write_resolved_conf(plan, trainer.state.step if plan.start.continues_in_place else None)
+    trainer.run()
+    if signals.received:
+        raise Interrupted(signals.received)
+
+
+def build_trainer(plan: Plan) -> Trainer:
+    options, checkpoint = plan.options, plan.start.checkpoint
+    task = build_task(plan)
+    if options.step.use_recompute:
+        enable_recompute(task.model.transformer, options.step.checkpointing_every_n_layers)
+    if options.monitor.print_struct:
+        logger.info("\n".join(f"{name} {weight.shape}" for name, weight in task.model.named_parameters()))
+    stepper = Stepper(task, options.schedule)
+    state = TrainingState(step=options.loop.start_step, schedule_origin=options.loop.start_step)
+    if checkpoint and plan.start.resumes:
+        checkpoint.verify(for_resuming=True)
+        stepper.optimizer.restore(checkpoint)
+        state = state.updated_from(checkpoint.training_state())
+        logger.info(f"Resuming from {checkpoint.path}, after step {state.step}.")
+    state.loss_scale = (
+        (state.loss_scale or options.precision.amp_loss_scaling) if task.precision.dtype == "float16" else None
+    )
+    adopt_data(state, plan.data.paths, options)
+    stream = task.stream(plan.data, shuffled=True)
+    if needs_run_length(options.schedule):
+        updates = _count_updates(stream, state, options)
+        stepper.schedule = fitted_to(options.schedule, updates)
+        logger.info(f"The run has {updates:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
+    return Trainer(task, stream, stepper, state)
+
+
+def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Callback]:
+    monitor = plan.options.monitor
+    board = TensorBoard(trainer) if monitor.tensorboard_dir else None
+    in_order = [
+        MetricsFile(trainer, plan.start.continues_in_place),
+        board,
+        Profile(trainer) if monitor.profile else None,
+        Progress(trainer),
+        NormMonitor(trainer, board) if monitor.monitor_on else None,
+        SkipGuard(trainer),
+        Validation(trainer, plan.validation_sets),
+        Saving(trainer, store),
+    ]
+    return [callback for callback in in_order if callback]
+
+
+def _count_updates(stream: BatchStream, state: TrainingState, options: Options) -> int:
+    """The run's length. Batches are counted on the first epoch, once: a checkpoint keeps the count."""
+    loop, accumulated = options.loop, options.step.gradient_accumulation_steps
+    most = loop.max_steps - state.schedule_origin if loop.max_steps else None
+    if most and not loop.num_epochs:
+        return most
+    if state.batches_per_epoch is None:
+        limit = most and most * accumulated
+        with progress_bar("counting batches", islice(stream, limit)) as batches:
+            count = sum(1 for _ in batches)
+        if most and count == limit:
+            return most
+        state.batches_per_epoch = count
+    updates = loop.num_epochs * math.ceil(state.batches_per_epoch / accumulated)
+    return min(updates, most or updates)

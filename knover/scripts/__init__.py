@@ -1,0 +1,1 @@
+"""Entry points: `python -m knover.scripts.train` and its siblings."""

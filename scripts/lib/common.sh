@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# Shared by every script. All its names start with knover_, to stay clear of a conf's own.
+
+knover_root=$(CDPATH='' cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd)
+
+case ":${PYTHONPATH:-}:" in
+    *":$knover_root:"*) ;;
+    *) export PYTHONPATH="$knover_root${PYTHONPATH:+:$PYTHONPATH}" ;;
+esac
+
+knover_fail() {
+    printf 'error: %s\n' "$*" >&2
+    exit 2
+}
+
+# Sets KNOVER_PYTHON to a Python that has the given requirement files' packages, if there is one:
+# the one on PATH, or else the checkout's .venv.
+knover_find_python() {
+    local candidate
+    [[ -z ${KNOVER_PYTHON:-} ]] || return 0
+    for candidate in python3 python "$knover_root/.venv/bin/python"; do
+        if command -v "$candidate" >/dev/null && "$candidate" "$knover_root/scripts/lib/environment.py" check "$@" 2>/dev/null; then
+            KNOVER_PYTHON=$(command -v "$candidate")
+            export KNOVER_PYTHON
+            return 0
+        fi
+    done
+    return 1
+}
+
+# The same, but installs into .venv where no Python will do.
+knover_need_python() {
+    local base
+    knover_find_python "$@" && return 0
+    base=$(command -v python3 || command -v python) || knover_fail "There is no python3 on PATH. Install Python 3.10 to 3.13."
+    "$base" "$knover_root/scripts/lib/environment.py" install "$@" </dev/null >&2 || exit 2
+    export KNOVER_PYTHON="$knover_root/.venv/bin/python"
+}

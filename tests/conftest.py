@@ -1,0 +1,56 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from knover.runtime import device
+from tests.support import EXAMPLE, MODELS, TOKENIZER, run, write_architecture, write_rows
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+# Tests run side by side, so each takes one core.
+os.environ["OMP_NUM_THREADS"] = "1"
+device.start()
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def training(tmp_path):
+    """The options of a short training run on a tiny model."""
+    return {
+        "model": "UnifiedTransformer",
+        **TOKENIZER,
+        "config_path": write_architecture(tmp_path / "tiny.json"),
+        "train_file": write_rows(tmp_path / "train.tsv", 60),
+        "valid_file": write_rows(tmp_path / "valid.tsv", 8, "valid.tsv"),
+        "in_tokens": False,
+        "batch_size": 4,
+        "lr": 0.01,
+        "max_steps": 6,
+        "log_steps": 1,
+        "save_path": tmp_path / "out",
+    }
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A briefly trained checkpoint of each model. Tests must not change them."""
+    folder = tmp_path_factory.mktemp("trained")
+    for model in MODELS:
+        run(
+            "train",
+            model=model,
+            **TOKENIZER,
+            config_path=write_architecture(folder / "tiny.json"),
+            train_file=EXAMPLE / "train.tsv",
+            valid_file=EXAMPLE / "valid.tsv",
+            lr=0.02,
+            max_steps=40,
+            save_path=folder / model,
+        ).ok()
+    return {model: folder / model / "latest" for model in MODELS}

@@ -1,0 +1,164 @@
+"""What many tests share: paths, a tiny model, and ways to run a job."""
+
+import io
+import json
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from safetensors.numpy import load_file
+
+from knover.common.errors import Findings
+from knover.config.schema import as_text
+from knover.config.sources import read_sources
+from knover.jobs.launch import main
+from knover.jobs.lock import FolderLock
+from knover.jobs.plan import make_plan
+
+ROOT = Path(__file__).resolve().parents[1]
+JOB_SH = ROOT / "scripts" / "local" / "job.sh"
+EXAMPLE = ROOT / "data" / "example"
+REFERENCE = ROOT.parent / "shared" / "reference"
+needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="Knover's reference outputs are not here")
+
+TOKENIZER = {
+    "vocab_path": ROOT / "package" / "dialog_en" / "vocab.txt",
+    "spm_model_file": ROOT / "package" / "dialog_en" / "spm.model",
+}
+TINY = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "vocab_size": 1001,
+    "max_position_embeddings": 300,
+    "type_vocab_size": 3,
+    "latent_type_size": 3,
+    "role_type_size": 4,
+    "hidden_act": "gelu",
+    "hidden_dropout_prob": 0.1,
+    "attention_probs_dropout_prob": 0.1,
+    "initializer_range": 0.2,
+    "pre_encoder_cmd": "d",
+    "preprocess_cmd": "n",
+    "postprocess_cmd": "da",
+}
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+MODELS = ("UnifiedTransformer", "Plato", "NSPModel")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.status == 0, self.out + self.err
+        return self
+
+    def refused(self, *words):
+        assert self.status == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        for word in words:
+            assert str(word) in self.err
+        return self
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def write_architecture(path, **changes):
+    return write(path, json.dumps({key: value for key, value in (TINY | changes).items() if value is not None}))
+
+
+def write_rows(path, count, source="train.tsv"):
+    return write(path, "".join((EXAMPLE / source).read_text().splitlines(keepends=True)[: count + 1]))
+
+
+def write_conf(path, job, **options):
+    options = {"job_script": f"./scripts/single_gpu/{job}.sh", **options}
+    return write(path, "".join(f"{name}={shlex.quote(as_text(value))}\n" for name, value in options.items()))
+
+
+def flags(**options):
+    return [word for name, value in options.items() for word in (f"--{name}", as_text(value))]
+
+
+def run(job, *words, **options):
+    """Through the real entry point, in this process, which saves loading Paddle each time."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        status = main(job, "", [*words, *flags(**options)])
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def plan(job, *words, **options):
+    findings, lock = Findings(), FolderLock()
+    try:
+        return make_plan(job, read_sources(job, [*words, *flags(**options)], {}, findings), lock, findings)
+    finally:
+        lock.release()
+
+
+def environment(**extra):
+    return {**os.environ, "KNOVER_PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **extra}
+
+
+def shell(*command, stdin="", cwd=None, **extra_environment):
+    done = subprocess.run(
+        list(map(str, command)),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=environment(**extra_environment),
+        timeout=600,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def job_command(conf, **overrides):
+    return [str(JOB_SH), str(conf), *(f"{name}={as_text(value)}" for name, value in overrides.items())]
+
+
+def job_sh(conf, stdin="", cwd=None, **overrides):
+    return shell(*job_command(conf, **overrides), stdin=stdin, cwd=cwd)
+
+
+def metrics(save_path, split="train"):
+    lines = [json.loads(line) for line in (Path(save_path) / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if line["split"] == split]
+
+
+def losses(save_path, split="train"):
+    return [(line["step"], line["loss"]) for line in metrics(save_path, split)]
+
+
+def evaluation(save_path):
+    return json.loads((Path(save_path) / "evaluation.json").read_text())
+
+
+def output_rows(save_path):
+    return [line.split("\t") for line in (Path(save_path) / "inference_output.txt").read_text().split("\n")[:-1]]
+
+
+def weights(checkpoint, file="model.safetensors"):
+    return load_file(Path(checkpoint) / file)
+
+
+def same_bits(first, second):
+    return all(
+        (Path(first) / name).read_bytes() == (Path(second) / name).read_bytes()
+        for name in ("model.safetensors", "training.safetensors")
+    )
+
+
+def checkpoint_names(save_path):
+    return sorted(path.name for path in Path(save_path).iterdir() if (path / "checkpoint.json").exists())
