@@ -34,6 +34,6 @@ step "4 of 4: the model talks to itself" self_chat.conf
 chat=("$knover_root/scripts/local/job.sh" "$demo/interact.conf")
 [[ $(pwd -P) != "$knover_root" ]] || chat=(./scripts/local/job.sh package/demo/interact.conf)
 [[ $folder == ./output/demo ]] || chat+=("demo_dir=$folder")
-printf '\nThis model has seen only 140 short dialogues. To chat with it:\n\n '
+printf '\nThis model has seen only 140 short dialogues, and mostly recites them. To chat with it:\n\n '
 printf ' %q' "${chat[@]}"
 printf '\n'
