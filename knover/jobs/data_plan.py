@@ -39,6 +39,9 @@ def plan_files(
     for option, tag, value in named:
         with findings.collecting():
             files[tag] += expand(option, value, options.batches.file_format, folders)
+    output = Path(options.files.output_file)
+    if output.is_file() and any(output.samefile(path) for path in files.get(MAIN, ())):
+        findings.problems.append(f"output_file: {output} is the input, which would be lost. Choose another path.")
     data_format = DATA_FORMATS.load(options.batches.data_format)(
         options.records.use_role or options.job == "pre_tokenize"
     )

@@ -1,0 +1,68 @@
+"""Prints the option reference. Usage: python -m tools.option_reference > docs/options.md"""
+
+from collections import defaultdict
+
+from knover.config.architecture import KEYS
+from knover.config.describe import default_text, explanation
+from knover.config.options import GROUPS, INACTIVE_NAMES, SPECS
+from knover.config.schema import Spec, as_text
+
+LETTERS = {
+    "train": "T",
+    "evaluate": "E",
+    "infer": "I",
+    "interact": "C",
+    "self_chat": "S",
+    "pre_tokenize": "K",
+    "pre_numericalize": "N",
+}
+INTRODUCTION = """# Options
+
+Generated from the option dataclasses by `python -m tools.option_reference`.
+
+Each name is a conf variable (`name=value`) and a flag (`--name value`). Switches take `true t yes y 1` or
+`false f no n 0`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
+
+Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **K** pre_tokenize, **N** pre_numericalize.
+A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
+
+
+def row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def default_cell(spec: Spec) -> str:
+    cell = f"`{default_text(spec)}`" if as_text(spec.default) else default_text(spec)
+    in_confs = ", ".join(f"{LETTERS[job]} `{as_text(value)}`" for job, value in spec.conf_defaults.items())
+    return f"{cell}; in a conf {in_confs}" if in_confs else cell
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for group, kind in GROUPS.items():
+        lines += ["", f"## {kind.__doc__}", "", row("Name", "Default", "Jobs", "Meaning"), row(*["---"] * 4)]
+        for spec in SPECS.values():
+            if spec.group == group:
+                jobs = "".join(letter for job, letter in LETTERS.items() if job in spec.jobs)
+                lines.append(
+                    row(f"`{spec.name}`{' †' * spec.is_recorded}", default_cell(spec), jobs, explanation(spec))
+                )
+    lines += [
+        "",
+        "## Keys of the architecture JSON",
+        "",
+        "The JSON may also set the options for heads, and then outranks them.",
+        "",
+    ]
+    lines += [row("Key", "Default", "Meaning"), row(*["---"] * 3)]
+    lines += [row(f"`{name}`", default_cell(spec), explanation(spec)) for name, spec in KEYS.items()]
+    names_by_reason = defaultdict(list)
+    for name, reason in INACTIVE_NAMES.items():
+        names_by_reason[reason].append(f"`{name}`")
+    lines += ["", "## Accepted, and reported as not applying", ""]
+    lines += [f"- {', '.join(names)}: {reason}." for reason, names in names_by_reason.items()]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())
