@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -162,3 +163,8 @@ def same_bits(first, second):
 
 def checkpoint_names(save_path):
     return sorted(path.name for path in Path(save_path).iterdir() if (path / "checkpoint.json").exists())
+
+
+def restore_sigint():
+    """For a child process: a test run that was started in the background hands SIGINT down as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -35,7 +35,7 @@ def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: boo
             "Use the config_path and weight_sharing that it was trained with."
         )
     if misshapen := [
-        f"{checkpoint.stored_name(name)} is {list(checkpoint.shapes[name])}, not {parameter.shape}"
+        f"{checkpoint.stored_name(name)} is {list(checkpoint.shapes[name])}, not {list(parameter.shape)}"
         for name, parameter in parameters.items()
         if name not in absent and list(checkpoint.shapes[name]) != list(parameter.shape)
     ]:

@@ -43,7 +43,7 @@ class Architecture:
     preprocess_cmd: str = option("", "Steps before each sublayer, and once after the last layer.")
     postprocess_cmd: str = option("dan", "Steps after each sublayer.")
     post_cls_cmd: str = option("n", "Steps before the output layer.")
-    epsilon: float = option(1e-5, "Of the layer norms, except the output layer's.", above=0)
+    epsilon: float = option(1e-5, "Of the layer norms, except the output layer's.", above=0, at_most=0.001)
     cls_bias: bool = option(True, "The output layer has a bias.")
     n_layer_per_block: int = option(1, "This many consecutive layers share their weights.", at_least=1)
     emb_mapping_in: bool = option(False, "Map the embeddings linearly even where emb_size is hidden_size.")

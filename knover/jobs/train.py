@@ -56,7 +56,7 @@ def build_trainer(plan: Plan) -> Trainer:
     if options.step.use_recompute:
         enable_recompute(task.model.transformer, options.step.checkpointing_every_n_layers)
     if options.monitor.print_struct:
-        logger.info("\n".join(f"{name} {weight.shape}" for name, weight in task.model.named_parameters()))
+        logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
     stepper = Stepper(task, options.schedule)
     state = TrainingState(step=options.loop.start_step, schedule_origin=options.loop.start_step)
     if checkpoint and plan.start.resumes:

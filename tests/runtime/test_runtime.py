@@ -1,0 +1,63 @@
+"""The choices that depend on hardware, as pure functions. Nothing here has run on a GPU."""
+
+import pytest
+
+from knover.common.errors import UserError
+from knover.config.job_options import PrecisionOptions
+from knover.runtime.device import choose_device, cores_within_quota, needs_mkl_override
+from knover.runtime.precision import Abilities, resolve_precision
+from tests.support import losses, run
+
+CPU, VOLTA, AMPERE = Abilities(), Abilities(float16=True), Abilities(True, True, True)
+
+
+def test_the_device():
+    assert choose_device(True, 1, True) == ("gpu:0", None)
+    assert "CUDA_VISIBLE_DEVICES" in choose_device(True, 4, True)[1]
+    assert choose_device(True, 0, True) == choose_device(False, 0, False) == ("cpu", None)
+    assert "paddlepaddle-gpu" in choose_device(False, 0, True)[1]
+
+
+def test_mkl_is_overridden_only_on_amd_with_avx2():
+    assert needs_mkl_override("vendor_id : AuthenticAMD\nflags : avx avx2 fma")
+    assert not needs_mkl_override("vendor_id : AuthenticAMD\nflags : avx fma")
+    assert not needs_mkl_override("vendor_id : GenuineIntel\nflags : avx avx2")
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 64), ("-1 100000", 64), (" ", 64), ("250000 100000", 3)])
+def test_a_containers_quota_limits_the_threads(quota, cores):
+    assert cores_within_quota(64, quota) == cores
+
+
+@pytest.mark.parametrize(
+    ("options", "on_cpu", "on_volta", "on_ampere"),
+    [
+        ({}, "float32", "float32", "float32"),
+        ({"use_amp": True}, "float32", "float16", "float16"),
+        ({"use_amp": True, "fp16": False}, "float32", "float32", "float32"),
+        ({"bf16": "auto", "use_amp": True}, "float32", "float16", "bfloat16"),
+        ({"bf16": "auto", "fp16": False}, "float32", "float32", "bfloat16"),
+        ({"bf16": "true"}, None, None, "bfloat16"),
+        ({"fp16": True}, None, "float16", "float16"),
+    ],
+    ids=str,
+)
+def test_precision(options, on_cpu, on_volta, on_ampere):
+    for device, expected in ((CPU, on_cpu), (VOLTA, on_volta), (AMPERE, on_ampere)):
+        if expected:
+            assert resolve_precision(PrecisionOptions(**options), device).dtype == expected
+        else:
+            with pytest.raises(UserError, match="cannot compute"):
+                resolve_precision(PrecisionOptions(**options), device)
+
+
+def test_tf32_is_set_only_where_it_exists():
+    assert [resolve_precision(PrecisionOptions(tf32=True), device).tf32 for device in (VOLTA, AMPERE)] == [None, True]
+
+
+def test_a_cpu_falls_back_and_says_so(training):
+    run("train", **training).ok()
+    outcome = run("train", **training | {"save_path": "auto"}, bf16="auto", use_amp=True, tf32=True).ok()
+    assert "Precision: float32; bf16=auto falls back to it on this device; tf32 does not apply here." in outcome.out
+    assert losses("auto") == losses("out")
+    run("train", **training | {"save_path": "forced"}, bf16=True).refused("bf16=auto")
