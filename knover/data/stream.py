@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -109,13 +109,21 @@ class BatchStream:
         groups = []
         for pool in chunks(examples, self._sort_pool or self._shuffle_pool or len(examples)):
             if self._sort_pool or self._shuffle_pool:
-                pool = [pool[index] for index in rng.permutation(len(pool))]
+                pool = self._rearranged(pool, rng)
             if self._sort_pool:
-                by_length = list(batches(sorted(pool, key=record_length), self._options, record_length))
+                by_length = list(batches(pool, self._options, record_length))
                 groups += [by_length[index] for index in rng.permutation(len(by_length))]
             else:
                 groups.append(pool)
         return groups
+
+    def _rearranged(self, pool: list[Example], rng: np.random.Generator) -> list[Example]:
+        """A row's examples stay together: in one batch, a right and a wrong reply cancel what their context adds."""
+        rows = [list(examples) for _, examples in groupby(pool, lambda example: example.data_id)]
+        rows = [rows[index] for index in rng.permutation(len(rows))]
+        if self._sort_pool:
+            rows.sort(key=lambda examples: max(map(record_length, examples)))
+        return [example for examples in rows for example in examples]
 
 
 def record_length(example: Example) -> int:
