@@ -20,5 +20,5 @@ setup(
     package_data={"knover": ["py.typed"]},
     python_requires=">=3.10",
     install_requires=read("requirements.txt").split(),
-    extras_require={"dev": read("requirements-dev.txt").split()},
+    extras_require={name: read(f"requirements-{name}.txt").split() for name in ("dev", "oracle")},
 )

@@ -15,6 +15,8 @@ LETTERS = {
     "self_chat": "S",
     "pre_tokenize": "K",
     "pre_numericalize": "N",
+    "merge_lora": "M",
+    "export_hf": "X",
 }
 INTRODUCTION = """# Options
 
@@ -23,7 +25,8 @@ Generated from the option dataclasses by `python -m tools.option_reference`.
 Each name is a conf variable (`name=value`) and a flag (`--name value`). Switches take `true t yes y 1` or
 `false f no n 0`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
 
-Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **K** pre_tokenize, **N** pre_numericalize.
+Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **K** pre_tokenize, **N** pre_numericalize,
+**M** merge_lora, **X** export_hf.
 A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
 
 

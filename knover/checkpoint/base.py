@@ -1,9 +1,10 @@
 """What any checkpoint offers, whatever its format. Opening one does not import Paddle."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,29 +14,57 @@ Array = NDArray[np.float32]
 OPTIMIZER_SLOTS = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 
 
+class Reference(NamedTuple):
+    """How a LoRA checkpoint names its base."""
+
+    name: str
+    """A name on the hub, or an absolute path."""
+    revision: str
+    """The hub's commit, or a SHA-256 of the weights."""
+
+
 class Checkpoint(ABC):
     path: Path
     shapes: Mapping[str, tuple[int, ...]]
     """The weights, under our names."""
     options: Mapping[str, Any]
     """What it records, as option values. This includes the paths of its own tokenizer and JSON."""
-    can_resume: bool
+    can_resume: bool = False
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     @abstractmethod
     def weight(self, name: str) -> Array: ...
 
     @abstractmethod
+    def reference(self) -> Reference: ...
+
+    @property
+    def address(self) -> str:
+        """A value of init_params that gives these weights again."""
+        return str(self.path.absolute())
+
     def training_state(self) -> dict[str, Any]:
         """The step, and whatever else the format keeps of a run's progress."""
+        return {}
 
-    @abstractmethod
     def training_tensor(self, slot: str, name: str) -> Array | None:
         """A weight's optimiser slot, or its value before averaging (slot `weight`)."""
+        return None
 
-    @abstractmethod
-    def verify(self, for_resuming: bool) -> None:
-        """Raise UserError, naming the file, if something that will be read is damaged."""
+    def verify(self, for_resuming: bool) -> None:  # noqa: B027
+        """Where the format has checksums, raise UserError if a file that will be read is damaged."""
 
     def stored_name(self, name: str) -> str:
         """What a user would find this weight under."""
         return name
+
+
+def digest_of(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

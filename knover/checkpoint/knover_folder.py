@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from knover.checkpoint.base import Array, Checkpoint
+from knover.checkpoint.base import Array, Checkpoint, Reference, digest_of
 from knover.checkpoint.variable_file import VariableFile
 from knover.common.errors import UserError
 
@@ -98,8 +98,8 @@ class KnoverFolder(Checkpoint):
         path = self._slot_file("fp32_master" if slot == "weight" else slot, self.stored_name(name))
         return VariableFile.open(path).read() if path else None
 
-    def verify(self, for_resuming: bool) -> None:
-        """The format has no checksums. Sizes were checked on opening."""
+    def reference(self) -> Reference:
+        return Reference(str(self.path.resolve()), digest_of(variable.path for variable in self._variables.values()))
 
     def _slot_file(self, slot: str, variable: str) -> Path | None:
         """Pure float16 training names the slots after the float32 master copy."""

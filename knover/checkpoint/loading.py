@@ -1,21 +1,25 @@
 """Putting a checkpoint's weights into a model."""
 
 import logging
+import math
+from typing import Any
 
 import numpy as np
 
+from knover.checkpoint.adapter import is_adapter_weight
 from knover.checkpoint.base import Checkpoint
 from knover.common.errors import UserError, some_of
 from knover.models.base import DialogueModel
 
 logger = logging.getLogger(__name__)
 
-_ROLES = "transformer.embeddings.role"
+# An encoder from elsewhere has a pooler and no classifier.
+_SEPARATE_PARTS = ("transformer.embeddings.role", "nsp_head.classifier")
 
 
 def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
     """Return the weights that have to start fresh: whole heads, and only in a new training stage."""
-    parameters = dict(model.named_parameters())
+    parameters: dict[str, Any] = dict(model.named_parameters())
     own_parts, stored_parts = set(map(_part, parameters)), set(map(_part, checkpoint.shapes))
     absent = [name for name in parameters if name not in checkpoint.shapes]
     fresh = [name for name in absent if is_new_stage and _part(name) not in stored_parts]
@@ -26,36 +30,41 @@ def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: boo
 
     problems = []
     if missing := [name for name in absent if name not in fresh]:
-        problems.append(
-            f"{checkpoint.path} lacks {listed(missing)}. Check model and config_path against these weights."
-        )
+        problems.append(f"{checkpoint} lacks {listed(missing)}. Check model and config_path against these weights.")
     if misplaced := [name for name in unused if _part(name) in own_parts]:
         problems.append(
-            f"{checkpoint.path} has {listed(misplaced)}, which this architecture has no place for. "
-            "Use the config_path and weight_sharing that it was trained with."
+            f"{checkpoint} has {listed(misplaced)}, which this architecture has no place for. "
+            "Use the config_path and weight_sharing, or the LoRA options, that it was trained with."
         )
     if misshapen := [
         f"{checkpoint.stored_name(name)} is {list(checkpoint.shapes[name])}, not {list(parameter.shape)}"
         for name, parameter in parameters.items()
         if name not in absent and list(checkpoint.shapes[name]) != list(parameter.shape)
     ]:
-        problems.append(f"In {checkpoint.path}, {some_of(misshapen, 3)}. Use the config_path that it was trained with.")
+        problems.append(
+            f"In {checkpoint}, {some_of(misshapen, 3)}. Use the config_path or the lora_rank that it was trained with."
+        )
     if problems:
         raise UserError(*problems)
 
     checkpoint.verify(for_resuming=False)
-    for name, parameter in parameters.items():
+    # The largest first, so that their temporary copies come and go while the model is still small.
+    for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
         if name not in absent:
             values = checkpoint.weight(name)
             if not np.isfinite(values).all():
-                raise UserError(f"In {checkpoint.path}, {listed([name])} is not finite. Use an earlier checkpoint.")
-            parameter.set_value(values)
-    logger.info(f"Loaded {checkpoint.path}." + (f" Not needed here: {listed(unused)}." if unused else ""))
-    if fresh:
-        logger.info(f"New in this stage, and starting fresh: {', '.join(map(checkpoint.stored_name, fresh))}.")
+                raise UserError(f"In {checkpoint}, {listed([name])} is not finite. Use an earlier checkpoint.")
+            parameters[name].initialize()
+            parameters[name].set_value(values)
+            del values
+    logger.info(f"Loaded {checkpoint}." + (f" Not needed here: {listed(unused)}." if unused else ""))
+    if heads := [checkpoint.stored_name(name) for name in fresh if not is_adapter_weight(name)]:
+        logger.info(f"New in this stage, and starting fresh: {', '.join(heads)}.")
     return fresh
 
 
 def _part(name: str) -> str:
-    """What can be added or left out as a whole: each head, and the role table."""
-    return _ROLES if name.startswith(_ROLES) else name.partition(".")[0]
+    """What can be added or left out as a whole: the adapters, or a head."""
+    if is_adapter_weight(name):
+        return "adapters"
+    return next((part for part in _SEPARATE_PARTS if name.startswith(part)), name.partition(".")[0])

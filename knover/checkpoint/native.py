@@ -13,10 +13,11 @@ import safetensors
 import safetensors.numpy
 
 from knover import __version__
-from knover.checkpoint.base import Array, Checkpoint
+from knover.checkpoint.base import Array, Checkpoint, Reference, digest_of
 from knover.common.errors import UserError
 from knover.common.reading import read_json_object
 from knover.common.writing import sync_to_disk
+from knover.config.options import SPECS
 from knover.data.tokenizers.base import TokenizerFile
 
 FORMAT_VERSION = 1
@@ -38,6 +39,8 @@ class Snapshot:
     step: int = 0
     saved_at: float = 0.0
     is_healthy: bool = True
+    base: Reference | None = None
+    """For LoRA: the frozen weights, which `weights` leaves out."""
     training_state: Mapping[str, Any] | None = None
     training_tensors: dict[str, Array] = field(default_factory=dict)
 
@@ -49,13 +52,13 @@ class NewerFormatError(UserError):
 def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
     """Into a new folder. Raises OSError if the disk is full."""
     folder.mkdir()
-    _write_json(folder / ARCHITECTURE, snapshot.architecture)
+    write_json(folder / ARCHITECTURE, snapshot.architecture)
     for file in snapshot.tokenizer_files.values():
         (folder / file.name).write_bytes(file.content)
-    _write_tensors(folder / WEIGHTS, snapshot.weights)
+    write_tensors(folder / WEIGHTS, snapshot.weights)
     if snapshot.training_state is not None:
-        _write_json(folder / TRAINING_STATE, snapshot.training_state)
-        _write_tensors(folder / TRAINING_TENSORS, snapshot.training_tensors)
+        write_json(folder / TRAINING_STATE, snapshot.training_state)
+        write_tensors(folder / TRAINING_TENSORS, snapshot.training_tensors)
     manifest = {
         "format_version": FORMAT_VERSION,
         "knover_version": __version__,
@@ -65,10 +68,12 @@ def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
         "options": snapshot.options,
         "tokenizer_files": {option: file.name for option, file in snapshot.tokenizer_files.items()},
         "files": {
-            path.name: {"bytes": path.stat().st_size, "sha256": _digest(path)} for path in sorted(folder.iterdir())
+            path.name: {"bytes": path.stat().st_size, "sha256": digest_of([path])} for path in sorted(folder.iterdir())
         },
     }
-    _write_json(folder / MANIFEST, {**manifest, "sha256": _manifest_digest(manifest)})
+    if snapshot.base:
+        manifest["base"] = snapshot.base._asdict()
+    write_json(folder / MANIFEST, {**manifest, "sha256": _manifest_digest(manifest)})
     for path in (*folder.iterdir(), folder):
         sync_to_disk(path)
 
@@ -83,7 +88,10 @@ class NativeCheckpoint(Checkpoint):
         self._files: dict[str, Any] = manifest["files"]
         self._verified: set[str] = set()
         own_files = {"config_path": ARCHITECTURE, **manifest["tokenizer_files"]}
-        self.options = manifest["options"] | {option: str(path / name) for option, name in own_files.items()}
+        self.options = manifest["options"] | {
+            option: str(path / name) for option, name in own_files.items() if option in SPECS
+        }
+        self.base = Reference(**manifest["base"]) if "base" in manifest else None
         self.can_resume = TRAINING_STATE in self._files
         self._verify(own_files.values())
         self._check_size(WEIGHTS)
@@ -92,6 +100,9 @@ class NativeCheckpoint(Checkpoint):
 
     def weight(self, name: str) -> Array:
         return self._read(WEIGHTS, name)
+
+    def reference(self) -> Reference:
+        return Reference(str(self.path.resolve()), self._files[WEIGHTS]["sha256"])
 
     def training_state(self) -> dict[str, Any]:
         return read_json_object(self.path / TRAINING_STATE)
@@ -138,7 +149,7 @@ class NativeCheckpoint(Checkpoint):
     def _verify(self, names: Iterable[str]) -> None:
         for name in names:
             self._check_size(name)
-            if name not in self._verified and _digest(self.path / name) != self._files[name]["sha256"]:
+            if name not in self._verified and digest_of([self.path / name]) != self._files[name]["sha256"]:
                 raise self._damaged(f"{name} does not match its checksum")
             self._verified.add(name)
 
@@ -153,24 +164,17 @@ class NativeCheckpoint(Checkpoint):
         return UserError(f"The checkpoint {self.path} is damaged or was edited: {how}. Copy it again, or use another.")
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_tensors(path: Path, tensors: dict[str, Array]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> None:
+    """Beside a config.json."""
     try:
-        safetensors.numpy.save_file(tensors, path)
+        safetensors.numpy.save_file(tensors, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
     shutil.copymode(path.with_name(ARCHITECTURE), path)  # safetensors makes its files private
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _manifest_digest(manifest: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -45,6 +46,20 @@ def replacing(path: Path) -> Iterator[IO[str]]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A place to make a folder, which takes the place of `path`, if that is empty, once it is complete."""
+    partial = path.absolute().with_name(f".{path.absolute().name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with explaining_write_errors(path):
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def sync_to_disk(path: Path) -> None:

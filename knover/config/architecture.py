@@ -9,7 +9,7 @@ from knover.common.errors import Findings, did_you_mean
 from knover.config.options import SPECS
 from knover.config.schema import option, required_key, specs_of
 
-ACTIVATIONS = ("gelu", "relu", "tanh", "sigmoid", "swish", "silu", "elu", "leaky_relu")
+ACTIVATIONS = ("gelu", "gelu_new", "relu", "tanh", "sigmoid", "swish", "silu", "elu", "leaky_relu")
 
 # Knover lets the JSON set these options, and the JSON wins.
 OPTIONS_IN_JSON = (
@@ -19,6 +19,12 @@ OPTIONS_IN_JSON = (
     "mem_efficient",
     *(name for name, spec in SPECS.items() if spec.group == "heads"),
 )
+# These matter only to training, or to a part that a new stage may add.
+_FREE_TO_CHANGE = {
+    *OPTIONS_IN_JSON,
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout_prob", "initializer_range"),
+    *("latent_type_size", "role_type_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,9 @@ class Architecture:
     num_hidden_layers: int = required_key("Number of layers.", at_least=1)
     num_attention_heads: int = required_key("Heads in each layer.", at_least=1)
     vocab_size: int = required_key("Rows of the token table; at least the tokenizer's size.", at_least=1)
-    max_position_embeddings: int = required_key("Rows of the position table.", at_least=1)
-    type_vocab_size: int = required_key("Rows of the type table: 2, or 3 with knowledge.", at_least=2)
-    hidden_act: str = required_key("The activation. gelu is the erf form.", choices=ACTIVATIONS)
+    max_position_embeddings: int = required_key("Rows of the position table, or the most rotary positions.", at_least=1)
+    type_vocab_size: int = required_key("Rows of the type table: 2, or 3 with knowledge. 0: none.", at_least=0)
+    hidden_act: str = required_key("The activation. gelu is the erf form, gelu_new the tanh form.", choices=ACTIVATIONS)
     hidden_dropout_prob: float = required_key("Dropout for d in the commands below.", at_least=0, below=1)
     attention_probs_dropout_prob: float = required_key("Dropout on attention weights.", at_least=0, below=1)
     initializer_range: float = required_key("Deviation of new weights, truncated at twice this.", above=0)
@@ -47,6 +53,24 @@ class Architecture:
     cls_bias: bool = option(True, "The output layer has a bias.")
     n_layer_per_block: int = option(1, "This many consecutive layers share their weights.", at_least=1)
     emb_mapping_in: bool = option(False, "Map the embeddings linearly even where emb_size is hidden_size.")
+    norm_type: str = option("layer_norm", "What n does.", choices=("layer_norm", "rms_norm"))
+    position_type: str = option("learned", "A table, or rotated queries and keys.", choices=("learned", "rotary"))
+    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0)
+    rope_factor: float = option(1.0, "Llama 3 scaling divides the low frequencies by this. 1: off.", at_least=1)
+    rope_low_freq_factor: float = option(1.0, "Low: fewer turns than this in the original context.", above=0)
+    rope_high_freq_factor: float = option(4.0, "High, and unscaled: more turns than this.", above=0)
+    rope_original_positions: int = option(8192, "The length of that original context.", at_least=1)
+    num_key_value_heads: int = option(
+        0, "Groups of heads that share keys and values. 0: one for each head.", at_least=0
+    )
+    gated_mlp: bool = option(False, "The feed-forward block multiplies an activated gate by a second projection.")
+    qkv_bias: bool = option(True, "Queries, keys and values have biases.")
+    attention_output_bias: bool = option(True, "Attention's output has a bias.")
+    mlp_bias: bool = option(True, "The feed-forward block has biases.")
+    head_transform: bool = option(True, "A dense layer, the activation and post_cls_cmd precede the output layer.")
+    embedding_dropout_prob: float | None = option(
+        None, "Dropout for d in pre_encoder_cmd. Unset: hidden_dropout_prob.", at_least=0, below=1
+    )
     weight_sharing: bool = option(True, "As the option.")
     use_role: bool = option(False, "As the option.")
     context_attention: str = option("bidirectional", "As the option.", choices=("bidirectional", "causal"))
@@ -58,10 +82,15 @@ class Architecture:
             "emb_size": self.hidden_size,
             "key_size": head_size,
             "value_size": head_size,
+            "num_key_value_heads": self.num_attention_heads,
         }
         for name, value in derived.items():
             object.__setattr__(self, name, getattr(self, name) or value)
         object.__setattr__(self, "emb_mapping_in", self.emb_mapping_in or self.emb_size != self.hidden_size)
+
+    def differences(self, other: "Architecture") -> list[str]:
+        """The keys in which the same weights would compute something else."""
+        return [name for name in KEYS if name not in _FREE_TO_CHANGE and getattr(self, name) != getattr(other, name)]
 
     def to_json(self) -> dict[str, Any]:
         """Without the keys that are options, which would then outrank the user's flags."""
@@ -104,6 +133,16 @@ def _inconsistencies(shape: Architecture, given: Mapping[str, Any]) -> list[str]
         )
     if shape.num_hidden_layers % shape.n_layer_per_block:
         problems.append("num_hidden_layers must be a multiple of n_layer_per_block.")
+    if shape.num_attention_heads % shape.num_key_value_heads:
+        problems.append("num_attention_heads must be a multiple of num_key_value_heads.")
+    if shape.type_vocab_size == 1:
+        problems.append("type_vocab_size must be at least 2, for the context and the reply, or 0.")
+    if shape.position_type == "rotary" and shape.key_size % 2:
+        problems.append("rotary positions need an even key_size.")
+    if shape.rope_high_freq_factor <= shape.rope_low_freq_factor:
+        problems.append("rope_high_freq_factor must be above rope_low_freq_factor.")
+    if not shape.head_transform and shape.emb_size != shape.hidden_size:
+        problems.append("an emb_size other than hidden_size needs head_transform.")
     for name in ("pre_encoder_cmd", "preprocess_cmd", "postprocess_cmd", "post_cls_cmd"):
         if set(getattr(shape, name)) - set("nda"):
             problems.append(f"{name} may hold only the letters n (norm), d (dropout) and a (add the residual).")

@@ -3,7 +3,19 @@
 from dataclasses import dataclass
 
 from knover.common.registry import DATA_FORMATS, TOKENIZERS
-from knover.config.schema import ALL_JOBS, FILE_JOBS, MODEL_JOBS, NUMERICALIZE, SCORED_JOBS, SELF_CHAT, TRAIN, option
+from knover.config.schema import (
+    ALL_JOBS,
+    CHATS,
+    FILE_JOBS,
+    MODEL_JOBS,
+    NUMERICALIZE,
+    SCORED_JOBS,
+    SELF_CHAT,
+    TRAIN,
+    option,
+)
+
+_KNOVERS = {"tokenizer": "SentencePieceTokenizer"}
 
 
 @dataclass(frozen=True)
@@ -13,12 +25,12 @@ class TokenizerOptions:
     JOBS = ALL_JOBS
 
     tokenizer: str = option("SentencePieceTokenizer", "The kind of tokenizer.", choices=TOKENIZERS, is_recorded=True)
-    vocab_path: str = option("", "Lines of token[TAB id].", required=True, is_input_path=True)
-    spm_model_file: str = option("", "The SentencePiece model.", required=True, is_input_path=True)
-    specials_path: str = option("", "Tokens that are never split, one on each line.", is_input_path=True)
-    do_lower_case: bool = option(False, "Lower-case the input.", is_recorded=True)
+    vocab_path: str = option("", "Lines of token[TAB id], or a tokenizer.json.", required=True, is_input_path=True)
+    spm_model_file: str = option("", "The SentencePiece model.", when=_KNOVERS, required=True, is_input_path=True)
+    specials_path: str = option("", "Tokens that are never split, one on each line.", when=_KNOVERS, is_input_path=True)
+    do_lower_case: bool = option(False, "Lower-case the input.", when=_KNOVERS, is_recorded=True)
     do_normalization: bool = option(
-        True, "Apply NFKD, drop accents and control characters, straighten quotes.", is_recorded=True
+        True, "Apply NFKD, drop accents and control characters, straighten quotes.", when=_KNOVERS, is_recorded=True
     )
 
 
@@ -39,9 +51,15 @@ class RecordOptions:
         0, "Knowledge budget. Set it to 0 yourself to leave out a knowledge column.", at_least=0, is_recorded=True
     )
     max_seq_len: int = option(256, "Where it is set, it must cover the three budgets.", at_least=1)
-    truncate_first_turn: bool = option(False, "Shorten the first turn rather than drop it.", is_recorded=True)
+    truncate_first_turn: bool = option(
+        False, "Shorten the first turn rather than drop it.", when=_KNOVERS, is_recorded=True
+    )
     knowledge_position: str = option(
-        "post_src", "Knowledge after or before the context.", choices=("post_src", "pre_src"), is_recorded=True
+        "post_src",
+        "Knowledge after or before the context.",
+        choices=("post_src", "pre_src"),
+        when=_KNOVERS,
+        is_recorded=True,
     )
     knowledge_style: str = option(
         "original", "Order of the knowledge items.", choices=("original", "reversed"), is_recorded=True
@@ -53,9 +71,17 @@ class RecordOptions:
         "continuous",
         "relative: the reply counts from 0, and what precedes it counts down to max_tgt_len.",
         choices=("continuous", "relative"),
+        when=_KNOVERS,
         is_recorded=True,
     )
     use_role: bool = option(False, "Add speaker embeddings.", is_recorded=True)
+    system_prompt: str = option(
+        "",
+        "A chat model's system turn. Knowledge or a persona is added to it. Unset: the template's own.",
+        when={"tokenizer": "HuggingFaceTokenizer", "task": "DialogGeneration"},
+        is_recorded=True,
+    )
+    persona: str = option("", "Knowledge for every turn of a chat, as items joined by [SEP].", jobs=CHATS)
 
     @property
     def total_budget(self) -> int:
@@ -95,6 +121,12 @@ class BatchOptions:
         None,
         "true: sort by length. false: shuffle the pool and do not sort it. Unset: as the pool sizes say.",
         jobs=TRAIN,
+    )
+    sample_packing: bool = option(
+        False,
+        "Pack short dialogues into one sequence, unseen by each other. batch_size then counts sequences as long as "
+        "the three budgets, or with in_tokens real tokens.",
+        jobs=SCORED_JOBS,
     )
     mix_negative_sample: bool = option(
         False,

@@ -42,7 +42,7 @@ class DecodingOptions:
         at_least=1,
     )
     min_dec_len: int = option(1, "Steps during which EOS is barred.", at_least=0)
-    max_dec_len: int = option(64, "Most tokens in a reply, EOS included.", at_least=1)
+    max_dec_len: int = option(64, "Most tokens in a reply, EOS included. A chat model's default is 256.", at_least=1)
     ignore_unk: bool = option(True, "Bar the unknown token.")
     length_average: bool = option(True, "decode_score is the mean log-probability, not the sum.")
     length_penalty: float = option(
@@ -50,6 +50,11 @@ class DecodingOptions:
     )
     ngram_blocking: int = option(
         0, "Bar n-grams of this size that a context turn or the reply already has. 0: off.", at_least=0
+    )
+    repetition_penalty: float = option(
+        1.0,
+        "Divides the positive logits, and multiplies the negative ones, of tokens in the input or the reply.",
+        above=0,
     )
     generate_seed: int = option(11, "Seeds sampling. Each example has its own stream.")
     mem_efficient: bool = option(False, "Decode one context at a time: the same replies in less memory.")

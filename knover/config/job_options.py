@@ -13,8 +13,11 @@ from knover.config.schema import (
     SELF_CHAT,
     TOOLS,
     TRAIN,
+    WEIGHT_TOOLS,
     option,
 )
+
+_WITH_LORA = {"lora_rank": True}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class RunOptions:
 
     JOBS = MODEL_JOBS
 
-    save_path: str = option("output", "Folder for checkpoints, metrics and outputs.", jobs=FILE_JOBS)
+    save_path: str = option("output", "Folder for checkpoints, metrics and outputs.", jobs=FILE_JOBS | WEIGHT_TOOLS)
     log_dir: str = option("", "Folder for workerlog.0, a copy of the log.")
     log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
     random_seed: int = option(
@@ -43,9 +46,9 @@ class ModelOptions:
     config_path: str = option("", "The architecture JSON.", required=True, is_input_path=True)
     init_params: str = option(
         "",
-        "Folder of weights to start from, ours or Knover's. Ours also supplies the model, the architecture, "
-        "the tokenizer and the record options.",
-        jobs=ALL_JOBS,
+        "Weights to start from: a checkpoint of ours or Knover's, a Hugging Face folder, or a name on the hub, as "
+        "owner/name[@revision]. All but Knover's also supply the model, the architecture and the tokenizer.",
+        jobs=ALL_JOBS | WEIGHT_TOOLS,
         aliases=("init_pretraining_params",),
         is_input_path=True,
     )
@@ -84,6 +87,40 @@ class HeadOptions:
         jobs=MODEL_JOBS,
         choices=("bidirectional", "unidirectional"),
         is_recorded=True,
+    )
+
+
+@dataclass(frozen=True)
+class LoraOptions:
+    """LoRA"""
+
+    JOBS = TRAIN
+
+    lora_rank: int = option(
+        0,
+        "Train adapters of this rank on the frozen weights of init_params. 0: train everything.",
+        aliases=("lora_r",),
+        at_least=0,
+        is_recorded=True,
+    )
+    lora_alpha: float = option(
+        16.0, "An adapter's output is scaled by this over the rank.", when=_WITH_LORA, above=0, is_recorded=True
+    )
+    lora_dropout: float = option(
+        0.0, "Dropout on an adapter's input.", when=_WITH_LORA, at_least=0, below=1, is_recorded=True
+    )
+    lora_target_modules: str = option(
+        "all",
+        "The layers' matrices to adapt: all, or a comma-separated choice of query, key, value, output, gate, up and "
+        "down. Hugging Face's names, such as q_proj, work too.",
+        when=_WITH_LORA,
+        is_recorded=True,
+    )
+    lora_base: str = option(
+        "",
+        "Where the base of a LoRA checkpoint is now, if it has moved.",
+        jobs=ALL_JOBS | WEIGHT_TOOLS,
+        is_input_path=True,
     )
 
 

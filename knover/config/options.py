@@ -11,6 +11,7 @@ from knover.config.decoding_options import DecodingOptions, InferenceOptions, Ra
 from knover.config.job_options import (
     FileOptions,
     HeadOptions,
+    LoraOptions,
     ModelOptions,
     ParallelOptions,
     PrecisionOptions,
@@ -32,6 +33,7 @@ class Options:
     batches: BatchOptions = field(default_factory=BatchOptions)
     loop: LoopOptions = field(default_factory=LoopOptions)
     step: StepOptions = field(default_factory=StepOptions)
+    lora: LoraOptions = field(default_factory=LoraOptions)
     schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
     saving: SavingOptions = field(default_factory=SavingOptions)
     monitor: MonitorOptions = field(default_factory=MonitorOptions)

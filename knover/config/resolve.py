@@ -1,5 +1,6 @@
 """From settings to options."""
 
+import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,8 @@ def resolve(job: str, sources: Sources, findings: Findings) -> Options:
             findings.problems.append(f"{setting.name} (from {setting.origin}): {error}")
             continue
         if job in spec.jobs:
-            values[name] = str(locate(value, input_folders(sources))) if spec.is_input_path else value
+            found = locate(value, input_folders(sources)) if spec.is_input_path else None
+            values[name] = str(found) if found and os.path.exists(found) else value
     return Options(job, origins=origins).replace(**values)
 
 

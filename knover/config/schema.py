@@ -23,6 +23,7 @@ SCORED_JOBS = TRAIN | EVALUATE
 FILE_JOBS = TRAIN | EVALUATE | INFER
 REPLY_JOBS = INFER | CHATS
 MODEL_JOBS = FILE_JOBS | CHATS
+WEIGHT_TOOLS = frozenset({"merge_lora", "export_hf"})
 ALL_JOBS = MODEL_JOBS | TOOLS
 
 _TRUE = ("true", "t", "yes", "y", "1")

@@ -60,6 +60,11 @@ class StepOptions:
     train_on_inputs: bool = option(
         False, "Also learn to predict the context. Needs causal context_attention.", when={"task": "DialogGeneration"}
     )
+    last_turn_only: bool = option(
+        False,
+        "A chat model learns only a row's tgt, not also its own earlier turns in src.",
+        when={"tokenizer": "HuggingFaceTokenizer", "task": "DialogGeneration", "train_on_inputs": False},
+    )
     max_nonfinite_steps: int = option(
         10, "A step with a non-finite loss or gradient is skipped. Stop after this many in a row.", at_least=1
     )

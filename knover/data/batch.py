@@ -25,9 +25,11 @@ class Sequences:
     lengths: Ints
     context_lengths: Ints
     """Of each sequence, the tokens before the reply."""
+    is_packed: bool = False
+    """Short sequences may share a line of the attention grid."""
 
     @classmethod
-    def of(cls, records: Sequence[Record], drop_last: bool = False) -> "Sequences":
+    def of(cls, records: Sequence[Record], drop_last: bool = False, is_packed: bool = False) -> "Sequences":
         def joined(fields: Iterable[list[int] | None]) -> Ints:
             return as_ints(chain.from_iterable(field[:-1] if drop_last else field for field in fields if field))
 
@@ -38,6 +40,7 @@ class Sequences:
             joined(record.role_ids for record in records) if records[0].role_ids else None,
             as_ints(len(record) - drop_last for record in records),
             as_ints(record.reply_start for record in records),
+            is_packed,
         )
 
     def __len__(self) -> int:
@@ -55,6 +58,22 @@ class Sequences:
     def owners(self) -> Ints:
         """For each token, the index of its sequence."""
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    def placement(self, extra: int = 0) -> tuple[Ints, Ints]:
+        """Each sequence's line and first column, in a grid as wide as the longest. Each needs `extra` more cells."""
+        lines, columns = np.arange(len(self)), np.zeros(len(self), np.int64)
+        if self.is_packed:  # first fit, longest first
+            sizes = self.lengths + extra
+            filled = np.zeros(len(self), np.int64)
+            for index in np.argsort(-sizes, kind="stable"):
+                lines[index] = np.argmax(filled + sizes[index] <= sizes.max())
+                columns[index] = filled[lines[index]]
+                filled[lines[index]] += sizes[index]
+        return lines, columns
+
+    @property
+    def padded_size(self) -> int:
+        return int((self.placement()[0].max() + 1) * self.lengths.max())
 
 
 @dataclass(frozen=True)

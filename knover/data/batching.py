@@ -16,17 +16,19 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def batches(items: Iterable[T], options: BatchOptions, length: Callable[[T], int]) -> Iterator[list[T]]:
-    """In order. By tokens, a batch costs its size times its longest record, and has at least one."""
+    """In order, and never empty. By tokens, a batch costs its size times its longest record, unless it is packed."""
     if not options.in_tokens:
         yield from chunks(items, options.batch_size)
         return
     batch: list[T] = []
-    longest = 0
+    longest = total = 0
     for item in items:
-        if batch and (len(batch) + 1) * max(longest, length(item)) > options.batch_size:
+        size = length(item)
+        cost = total + size if options.sample_packing else (len(batch) + 1) * max(longest, size)
+        if batch and cost > options.batch_size:
             yield batch
-            batch, longest = [], 0
+            batch, longest, total = [], 0, 0
         batch.append(item)
-        longest = max(longest, length(item))
+        longest, total = max(longest, size), total + size
     if batch:
         yield batch

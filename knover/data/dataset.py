@@ -13,9 +13,10 @@ from knover.common.reading import TextFile
 from knover.common.registry import DATA_FORMATS
 from knover.config.architecture import Architecture
 from knover.config.data_options import RecordOptions
+from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue, RowError
 from knover.data.formats.base import DataFormat
-from knover.data.record import Record, RecordBuilder
+from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Reader:
         self._data = data
         self._files = [TextFile(path) for path in paths]
         self._sizes = [path.stat().st_size for path in paths]
-        self._builder = RecordBuilder(data.tokenizer, data.options)
+        self._builder = make_builder(data.tokenizer, data.options)
         self._counts: Counter[str] = Counter()
 
     @property
@@ -140,7 +141,7 @@ def check_ids(record: Record, shape: Architecture, tokenizer: Tokenizer) -> None
     """Raise RowError for an id that the model has no embedding for."""
     for what, ids, size, source in (
         ("token id", record.token_ids, tokenizer.size, "the tokenizer's size"),
-        ("type id", record.type_ids, shape.type_vocab_size, "type_vocab_size"),
+        ("type id", record.type_ids if shape.type_vocab_size else None, shape.type_vocab_size, "type_vocab_size"),
         ("position", record.pos_ids, shape.max_position_embeddings, "max_position_embeddings"),
         ("role", record.role_ids, shape.role_type_size, "role_type_size"),
     ):

@@ -1,5 +1,6 @@
 """A dialogue as text, whatever file or keyboard it came from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ class Turn(NamedTuple):
     """`text` is pieces separated by spaces."""
 
 
+def split_turns(text: str) -> list[str]:
+    return [turn.strip() for turn in text.split(TURN_SEPARATOR)]
+
+
 @dataclass(frozen=True, slots=True)
 class Dialogue:
     context: tuple[Turn, ...]
@@ -25,3 +30,7 @@ class Dialogue:
     knowledge: tuple[Turn, ...] | None = None
     """None is no knowledge column; an empty cell is one empty item."""
     label: int | None = None
+
+
+def chat_dialogue(turns: Iterable[str], persona: str) -> Dialogue:
+    return Dialogue(tuple(map(Turn, turns)), knowledge=tuple(map(Turn, split_turns(persona))) if persona else None)

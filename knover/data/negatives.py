@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from knover.data.dataset import Example
-from knover.data.record import CONTEXT_TYPE
 
 
 def draw_wrong_replies(pool: Sequence[Example], eos_id: int, rng: np.random.Generator) -> None:
@@ -29,5 +28,5 @@ def draw_wrong_replies(pool: Sequence[Example], eos_id: int, rng: np.random.Gene
 
 def _echo(example: Example, eos_id: int) -> list[int]:
     """Where a pool has only one reply, repeating the last turn stands in for a wrong one."""
-    turns = example.record.turns_of_type(CONTEXT_TYPE, eos_id) or [[]]
+    turns = example.record.context_turns(eos_id) or [[]]
     return [*turns[-1][: len(example.record.reply_ids) - 1], eos_id]

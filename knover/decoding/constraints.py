@@ -7,7 +7,7 @@ import numpy as np
 
 from knover.common.errors import UserError
 from knover.config.decoding_options import DecodingOptions
-from knover.data.record import CONTEXT_TYPE, Record
+from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.hypothesis import Hypothesis
 from knover.runtime.tensors import Floats
@@ -25,22 +25,26 @@ def barred_ids(tokenizer: Tokenizer, vocab_size: int, ignore_unk: bool) -> list[
 
 
 class Constraints:
-    def __init__(self, prompts: Sequence[Record], barred: list[int], eos_id: int, options: DecodingOptions) -> None:
+    def __init__(
+        self, prompts: Sequence[Record], barred: list[int], tokenizer: Tokenizer, options: DecodingOptions
+    ) -> None:
         self._prompts = prompts
         self._barred = barred
-        self._eos_id = eos_id
+        self._stop_ids = [ending[0] for ending in tokenizer.endings if len(ending) == 1]
         self._options = options
         size = options.ngram_blocking
-        self._in_context = [
-            _continuations(prompt.turns_of_type(CONTEXT_TYPE, eos_id), size) for prompt in prompts if size
-        ]
+        self._in_context = [_continuations(prompt.context_turns(tokenizer.eos_id), size) for prompt in prompts if size]
 
     def log_probabilities(self, logits: Floats, hypotheses: Sequence[Hypothesis]) -> Floats:
         """`logits` has one row for each hypothesis, and is overwritten."""
         if not np.isfinite(logits).all():
             raise UserError("The model's logits are not finite. Use an earlier checkpoint, or set use_amp=false.")
+        if (penalty := self._options.repetition_penalty) != 1:
+            for scores, hypothesis in zip(logits, hypotheses, strict=True):
+                seen = [*self._prompts[hypothesis.prompt].token_ids, *hypothesis.token_ids]
+                scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         if len(hypotheses[0].token_ids) < self._options.min_dec_len:
-            logits[:, self._eos_id] = _BARRED
+            logits[:, self._stop_ids] = _BARRED
         if self._options.ngram_blocking:
             for row, hypothesis in enumerate(hypotheses):
                 logits[row, self._would_repeat(hypothesis)] = _BARRED

@@ -12,10 +12,11 @@ from knover.config.data_options import BatchOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.batch import Sequences, as_ints
 from knover.data.batching import batches
+from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import Example
-from knover.data.dialogue import Dialogue, Turn
-from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record, RecordBuilder
-from knover.data.tokenizers.base import join_words
+from knover.data.dialogue import Dialogue, Turn, chat_dialogue
+from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record
+from knover.data.tokenizers.base import without_chinese_spaces
 from knover.decoding.constraints import Constraints, barred_ids
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.ranking import DEMOTION, Candidate, RepetitionFilter, best_first
@@ -57,7 +58,7 @@ class ReplyEngine:
 
     def reply(self, chats: Sequence[Sequence[str]], data_ids: Sequence[int]) -> list[Candidate]:
         """The best next turn for each list of turns."""
-        dialogues = [Dialogue(tuple(map(Turn, turns))) for turns in chats]
+        dialogues = [chat_dialogue(turns, self.builder.options.persona) for turns in chats]
         examples = [
             Example(data_id, self.builder.build(dialogue), dialogue)
             for data_id, dialogue in zip(data_ids, dialogues, strict=True)
@@ -87,7 +88,7 @@ class ReplyEngine:
             return [self._scored(example, found) for example, found in zip(examples, decoded, strict=True)]
 
     def _decode(self, prompts: Sequence[_Prompt]) -> list[Hypothesis]:
-        options, eos_id = self._decoding, self._tokenizer.eos_id
+        options, tokenizer = self._decoding, self._tokenizer
         records = [prompt.record for prompt in prompts]
         positions = self._model.shape.max_position_embeddings
         limits = [min(options.max_dec_len, positions - record.pos_ids[-1]) for record in records]
@@ -97,7 +98,7 @@ class ReplyEngine:
             else Sampling([prompt.seed for prompt in prompts], options)
         )
         session = Session(self._model, Sequences.of(records), as_ints(prompt.latent_id for prompt in prompts))
-        found = search(session, strategy, Constraints(records, self._barred, eos_id, options), limits, eos_id)
+        found = search(session, strategy, Constraints(records, self._barred, tokenizer, options), limits, tokenizer)
         return sorted(found, key=lambda item: (item.prompt, item.sample, -item.score(options)))
 
     def _scored(self, example: Example, found: Sequence[tuple[int, Hypothesis]]) -> list[Candidate]:
@@ -119,37 +120,33 @@ class ReplyEngine:
         return candidates
 
     def _candidate(self, latent_id: int, hypothesis: Hypothesis, repetition: RepetitionFilter) -> Candidate:
-        text_ids = self._without_eos(hypothesis.token_ids)
-        words = self._tokenizer.words_of(self._tokenizer.pieces_of(text_ids))
+        text_ids = self._tokenizer.without_ending(hypothesis.token_ids)
+        text = self._tokenizer.decode(text_ids)
         score = hypothesis.score(self._decoding)
         return Candidate(
-            join_words(words, self._ranking.is_cn),
+            without_chinese_spaces(text) if self._ranking.is_cn else text,
             hypothesis.token_ids,
             score,
             score,
             latent_id=latent_id if self._model.num_latents > 1 else None,
-            demoted="unfinished" if text_ids == hypothesis.token_ids else repetition.objection(words, text_ids),
+            demoted="unfinished" if text_ids == hypothesis.token_ids else repetition.objection(text.split(), text_ids),
         )
 
     def _whole_reply(self, record: Record, candidate: Candidate) -> Turn:
         """With any forced prefix, since that is what has to fit the context."""
-        pieces = self._tokenizer.pieces_of([*record.reply_ids, *self._without_eos(candidate.token_ids)])
-        return Turn(" ".join(pieces), record.role_ids[-1] if record.role_ids else None, is_tokenized=True)
-
-    def _without_eos(self, token_ids: tuple[int, ...]) -> tuple[int, ...]:
-        return token_ids[:-1] if token_ids[-1] == self._tokenizer.eos_id else token_ids
+        ids = [*record.reply_ids, *self._tokenizer.without_ending(candidate.token_ids)]
+        return self._tokenizer.turn_of(ids, record.role_ids[-1] if record.role_ids else None)
 
     def _words(self, turn: Turn) -> list[str]:
         """As the model would write them, so that they compare with a candidate's."""
-        pieces = turn.text.split() if turn.is_tokenized else self._tokenizer.pieces(turn.text)
-        return self._tokenizer.words_of(self._tokenizer.pieces_of(self._tokenizer.ids_of(pieces)))
+        return self._tokenizer.decode(self._tokenizer.ids_of_turn(turn)).split()
 
     def _dialogue_of(self, record: Record) -> Dialogue:
         """Numerical data has no text but what its ids spell."""
 
         def turns(type_id: int) -> tuple[Turn, ...]:
             return tuple(
-                Turn(" ".join(self._tokenizer.pieces_of(ids)), role, is_tokenized=True)
+                self._tokenizer.turn_of(ids, role)
                 for ids, role in record.turns_with_roles(type_id, self._tokenizer.eos_id)
             )
 

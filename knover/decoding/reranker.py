@@ -7,10 +7,10 @@ from knover.common.errors import UserError
 from knover.config.data_options import BatchOptions
 from knover.data.batch import Sequences
 from knover.data.batching import batches
+from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import check_ids
 from knover.data.dialogue import Dialogue, RowError, Turn
-from knover.data.record import RecordBuilder
-from knover.data.tokenizers.base import Tokenizer, join_words
+from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
 from knover.models.nsp_model import NSPModel
 
 _BATCHES = BatchOptions(in_tokens=True, batch_size=4096)
@@ -45,9 +45,8 @@ class Reranker:
 
     def _readable(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
         """Another tokenizer's pieces go back to text."""
-        return tuple(
-            Turn(join_words(self._generator_tokenizer.words_of(turn.text.split()), self._is_cn), turn.role)
-            if turn.is_tokenized and not self._shares_pieces
-            else turn
-            for turn in turns
-        )
+        return turns if self._shares_pieces else tuple(Turn(self._text(turn), turn.role) for turn in turns)
+
+    def _text(self, turn: Turn) -> str:
+        text = self._generator_tokenizer.text_of(turn)
+        return without_chinese_spaces(text) if self._is_cn else text

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from knover.common.seeds import random_stream
 from knover.config.decoding_options import DecodingOptions
 from knover.data.batch import Ints, as_ints
+from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.constraints import Constraints
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.session import Session
@@ -24,7 +25,7 @@ class Strategy(Protocol):
 
 
 def search(
-    session: Session, strategy: Strategy, constraints: Constraints, limits: Sequence[int], eos_id: int
+    session: Session, strategy: Strategy, constraints: Constraints, limits: Sequence[int], tokenizer: Tokenizer
 ) -> list[Hypothesis]:
     """Decode until every hypothesis has ended or has reached its prompt's limit."""
     live = strategy.start()
@@ -34,7 +35,8 @@ def search(
         remaining = strategy.step(live, constraints.log_probabilities(session.logits[rows], live), rows, done)
         live, done = [], []
         for hypothesis in remaining:
-            has_ended = hypothesis.token_ids[-1] == eos_id or len(hypothesis.token_ids) >= limits[hypothesis.prompt]
+            ids = hypothesis.token_ids
+            has_ended = len(tokenizer.without_ending(ids)) < len(ids) or len(ids) >= limits[hypothesis.prompt]
             (done if has_ended else live).append(hypothesis)
         if not live:
             return done

@@ -5,8 +5,9 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from knover.config.architecture import Architecture
 from knover.data.batch import Ints, Sequences
-from knover.models.attention import PADDING, HeadGrid, Layout, MaskedAttention, additive_mask
+from knover.models.attention import PADDING, HeadGrid, Layout, MaskedAttention
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import Floats, take, tensor, to_floats
 
@@ -22,9 +23,9 @@ class Session:
         self._prompt_of_row = np.arange(len(prompts))
         self._steps = 0
         embedded, layout = model.prompt(prompts, latent_ids)
-        recorder = _RecordingAttention(layout, model.shape.num_attention_heads)
-        hidden = model.transformer(embedded, recorder)
-        self._cache = _Cache(recorder.recorded, layout, model.shape.num_attention_heads)
+        recorder = _RecordingAttention(layout, model.shape)
+        hidden = model.transformer(embedded, prompts.pos_ids, recorder)
+        self._cache = _Cache(recorder.recorded, layout, model.shape)
         self.logits: Floats = to_floats(model.logits(take(hidden, prompts.ends - 1)))
 
     def advance(self, parents: Ints, token_ids: Ints) -> None:
@@ -42,13 +43,13 @@ class Session:
             lengths=np.ones_like(last),
             context_lengths=np.zeros_like(last),
         )
-        hidden = self._model.transformer(self._model.transformer.embeddings(step), self._cache)
+        hidden = self._model.transformer(self._model.transformer.embeddings(step), step.pos_ids, self._cache)
         self.logits = to_floats(self._model.logits(hidden))
 
 
 class _RecordingAttention(MaskedAttention):
-    def __init__(self, layout: Layout, heads: int) -> None:
-        super().__init__(layout, heads)
+    def __init__(self, layout: Layout, shape: Architecture) -> None:
+        super().__init__(layout, shape)
         self.recorded: KeysAndValues = []
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -63,10 +64,10 @@ class _Cache:
     the queries of those rows are grouped to meet them.
     """
 
-    def __init__(self, shared: KeysAndValues, layout: Layout, heads: int) -> None:
+    def __init__(self, shared: KeysAndValues, layout: Layout, shape: Architecture) -> None:
         self._shared = shared
         self._own: dict[int, tuple[Tensor, Tensor]] = {}
-        self._heads = heads
+        self._heads, self._groups = shape.num_attention_heads, shape.num_key_value_heads
         self._is_token = layout.grid != PADDING
         self._prompts = np.arange(len(layout.grid))
         self._prompt_of_row: Ints = np.empty(0, np.int64)
@@ -89,12 +90,12 @@ class _Cache:
             self._prompts = prompts
         grid = np.full((len(prompts), sizes.max()), PADDING)
         grid[np.arange(sizes.max()) < sizes[:, None]] = np.argsort(prompt_of_row, kind="stable")
-        self._grid = HeadGrid(grid, self._heads)
-        self._mask = additive_mask(self._is_token[prompts, None, :], self._heads, grid.shape[1])
+        self._grid = HeadGrid(grid, self._heads, self._groups)
+        self._mask = self._grid.mask(self._is_token[prompts, None, :])
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        by_head = [len(query), self._heads, 1, -1]
-        own_keys, own_values = key.reshape(by_head), value.reshape(by_head)
+        by_head = [len(query), self._groups, self._heads // self._groups, -1]
+        own_keys, own_values = (new.reshape([len(query), self._groups, 1, -1]) for new in (key, value))
         if layer in self._own:
             own_keys = paddle.concat([self._own[layer][0], own_keys], axis=2)
             own_values = paddle.concat([self._own[layer][1], own_values], axis=2)

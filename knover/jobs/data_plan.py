@@ -10,8 +10,7 @@ from knover.config.architecture import Architecture
 from knover.config.options import Options
 from knover.config.schema import TOOLS
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
-from knover.data.record import KNOWLEDGE_TYPE
-from knover.jobs.option_checks import generates
+from knover.jobs.option_checks import generates, has_room_for_knowledge
 
 MAIN = "train"
 """The key of a job's own data, a name that no validation tag can have."""
@@ -85,7 +84,7 @@ def _check_columns(
             f"{path} has a knowledge column that would be ignored. "
             "Set max_knowledge_len: a budget, or 0 to leave it out."
         )
-    if shape and shape.type_vocab_size <= KNOWLEDGE_TYPE:
+    if shape and not has_room_for_knowledge(options, shape):
         findings.problems.append(
             f"{path} has a knowledge column, but {options.model.config_path} has no type embedding for it. "
             "Use a model whose type_vocab_size is 3."

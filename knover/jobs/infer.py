@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import time
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from knover.jobs.plan import Plan
 from knover.jobs.resolved_conf import write_resolved_conf
 
 logger = logging.getLogger(__name__)
+
+_BREAKS = re.compile("[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]+")
 
 
 def run(plan: Plan) -> None:
@@ -42,5 +45,7 @@ def run(plan: Plan) -> None:
 
 
 def _cell(value: object) -> str:
-    """On one line and without tabs, whatever the value holds."""
-    return " ".join((json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)).split())
+    """On one line and without tabs. JSON escapes them; in plain text each run of them becomes a space."""
+    if isinstance(value, list):
+        return _BREAKS.sub(lambda found: json.dumps(found.group())[1:-1], json.dumps(value, ensure_ascii=False))
+    return _BREAKS.sub(" ", str(value))

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from knover.data.record import LAST_TURN_CUT
+from knover.data.builders.base import LAST_TURN_CUT
 from knover.jobs.building import build_task, report_cuts
 from knover.jobs.plan import Plan
 from knover.tasks.dialog_generation import DialogGeneration

@@ -25,7 +25,7 @@ _MOST_MESSAGES = 30
 def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
-        print(help_text(job, f"python -m knover.{'tools' if job in TOOLS else 'scripts'}.{job}", summary))
+        print(help_text(job, f"python -m knover.{'scripts' if job in MODEL_JOBS else 'tools'}.{job}", summary))
         return 0
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.hugging_face.config import translate
 from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.reading import read_json_object
@@ -14,7 +15,7 @@ from knover.common.registry import MODELS
 from knover.config.architecture import Architecture, parse_architecture
 from knover.config.data_options import TokenizerOptions
 from knover.config.options import Options
-from knover.config.schema import SCORED_JOBS, as_text
+from knover.config.schema import SCORED_JOBS, TOOLS, WEIGHT_TOOLS, as_text
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
 
@@ -24,10 +25,9 @@ _TABLES = {
     "type_vocab_size": "transformer.embeddings.token_type.weight",
     "role_type_size": "transformer.embeddings.role.weight",
 }
-# These change what the weights compute without changing their shapes.
-_INVISIBLE_IN_SHAPES = ("num_attention_heads", "hidden_act", "epsilon", "n_layer_per_block")
 # Token tables are often padded to a multiple of 128 or 256 rows.
 _MOST_PADDING_ROWS = 255
+_CHAT_REPLY_TOKENS = 256
 _TRAINING_HEADS_OFF = {"use_bow": False, "use_nsp": False, "use_mlm": False}
 
 
@@ -40,10 +40,11 @@ class ModelPlan:
 
 
 def plan_tokenizer(options: Options, findings: Findings) -> Tokenizer | None:
-    named = [name for name in ("vocab_path", "spm_model_file", "specials_path") if options[name]]
+    needed = [name for name in ("vocab_path", "spm_model_file") if not options.why_unused(name) or name == "vocab_path"]
+    named = [name for name in (*needed, "specials_path") if options[name]]
     missing = [name for name in named if not os.path.isfile(options[name])]
     findings.problems += [f"{name}: there is no file {options[name]}. Check the path." for name in missing]
-    if not missing and options.tokenizer.vocab_path and options.tokenizer.spm_model_file:
+    if not missing and all(options[name] for name in needed):
         with findings.collecting():
             return load_tokenizer(options.tokenizer)
     return None
@@ -58,13 +59,37 @@ def plan_architecture(
         findings.problems += [f"{option}: there is no file {path}. Check the path."] if path else []
         return options, None
     with findings.collecting():
-        architecture, from_json = parse_architecture(read_json_object(Path(path)), path, findings)
+        architecture, from_json = _read_architecture(path, findings)
         for name, value in from_json.items():
             if options.is_given(name) and options[name] != value:
                 findings.warnings.append(f"{name} is {as_text(value)}: {path} says so, and outranks the option.")
         origins = {**options.origins, **dict.fromkeys(set(from_json) & {"context_attention"}, path)}
         return dataclasses.replace(options.replace(**from_json), origins=origins), architecture
     return options, None
+
+
+def _read_architecture(path: str, findings: Findings) -> tuple[Architecture | None, dict[str, Any]]:
+    content = read_json_object(Path(path))
+    if "model_type" in content:
+        _, content, unread = translate(content, path)
+        if unread:
+            findings.warnings.append(f"{path}: {some_of(unread)} is not a setting of this family, and has no effect.")
+    return parse_architecture(content, path, findings)
+
+
+def with_fitting_budgets(options: Options, shape: Architecture, tokenizer: Tokenizer) -> Options:
+    """A pretrained model's default budgets give way to those that the user sets."""
+    if tokenizer.record_style == "knover":
+        return options
+    for name, least in (("max_knowledge_len", 0), ("max_src_len", 16), ("max_tgt_len", 16)):
+        room = shape.max_position_embeddings
+        if options.is_given("max_seq_len"):
+            room = min(room, options.records.max_seq_len)
+        excess = options.records.total_budget - room
+        if excess > 0:
+            budget = max(options[name] - excess, min(least, options[name]))
+            options = options.underlay({name: 0 if budget == 1 else budget})
+    return options.underlay({"max_dec_len": min(_CHAT_REPLY_TOKENS, options.records.max_tgt_len)})
 
 
 def with_switches(architecture: Architecture, options: Options) -> Architecture:
@@ -74,7 +99,7 @@ def with_switches(architecture: Architecture, options: Options) -> Architecture:
 
 def without_training_heads(options: Options) -> Options:
     """Only a loss needs them, so other jobs do not ask for their weights."""
-    return options if options.job in SCORED_JOBS else options.replace(**_TRAINING_HEADS_OFF)
+    return options if options.job in SCORED_JOBS | WEIGHT_TOOLS else options.replace(**_TRAINING_HEADS_OFF)
 
 
 def check_architecture(options: Options, shape: Architecture, findings: Findings) -> None:
@@ -102,6 +127,24 @@ def check_tokenizer(options: Options, tokenizer: Tokenizer, shape: Architecture 
             f"The tokenizer {vocab_path} has {tokenizer.size} ids, but vocab_size in {options.model.config_path} is "
             f"{shape.vocab_size}. Use the model's own tokenizer, or raise vocab_size for a new model."
         )
+    if tokenizer.record_style not in _facts(options).get("record_styles", [tokenizer.record_style]):
+        fitting = [
+            name for name in MODELS.names() if tokenizer.record_style in MODELS.facts(name).get("record_styles", ())
+        ]
+        findings.problems.append(
+            f"model={options.model.model} cannot start from this kind of model. Set model={fitting[0]}."
+        )
+        return
+    if tokenizer.record_style != "knover" and (
+        options.job in TOOLS or options.batches.data_format in ("tokenized", "numerical")
+    ):
+        findings.problems.append(
+            "A pretrained model's tokenizer reads text, not tokenized or numerical data. Use the raw files."
+        )
+    if tokenizer.record_style != "knover" and options.records.use_role:
+        findings.problems.append("A pretrained model has no role embeddings. Unset use_role.")
+    if tokenizer.record_style == "chat" and options.model.context_attention != "causal":
+        findings.problems.append("A chat model learns its earlier turns, so it needs context_attention=causal.")
     needs_mask = _facts(options).get("needs_mask", False)
     if tokenizer.mask_id is None and (options[needs_mask] if isinstance(needs_mask, str) else needs_mask):
         findings.problems.append(f"{vocab_path} has no [MASK] token, which {options.model.model} needs. Add one.")
@@ -120,33 +163,46 @@ def check_weights(
             _check_vocabulary(options, checkpoint, tokenizer, findings)
     if not shape:
         return
-    found = _table_sizes(checkpoint)
     if "config_path" in checkpoint.options:
-        recorded = read_json_object(Path(checkpoint.options["config_path"]))
-        found |= {key: recorded[key] for key in _INVISIBLE_IN_SHAPES}
-    if not shape.use_role and found.pop("role_type_size", None):
-        findings.warnings.append(f"{checkpoint.path} was trained with roles. Set use_role=true to use them.")
+        recorded = _read_architecture(checkpoint.options["config_path"], Findings())[0] or shape
+        found = {key: getattr(recorded, key) for key in recorded.differences(shape)}
+        has_roles = checkpoint.options.get("use_role")
+    else:
+        found = _table_sizes(checkpoint)
+        has_roles = "role_type_size" in found if shape.use_role else found.pop("role_type_size", None)
+    if has_roles and not shape.use_role:
+        findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
     if differences := [
         f"{key} {value}, not {getattr(shape, key)}" for key, value in found.items() if value != getattr(shape, key)
     ]:
         findings.problems.append(
-            f"{options.model.config_path} does not describe {checkpoint.path}, which has {some_of(differences)}. "
+            f"{options.model.config_path} does not describe {checkpoint}, which has {some_of(differences)}. "
             "Use the JSON that the weights were trained with."
         )
 
 
 def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
     """One of ours brings everything that it needs. One of Knover's borrows from the generator."""
-    checkpoint = open_checkpoint("nsp_init_params", Path(generator.ranking.nsp_init_params))
-    if "nsp_head.classifier.weight" not in checkpoint.shapes or "latent.embedding" in checkpoint.shapes:
-        raise UserError(f"nsp_init_params: {checkpoint.path} is not an NSPModel. Train one with model=NSPModel.")
+    checkpoint = open_checkpoint("nsp_init_params", generator.ranking.nsp_init_params)
+    is_another_model = checkpoint.options.get("model", "NSPModel") != "NSPModel"
+    if (
+        is_another_model
+        or "nsp_head.classifier.weight" not in checkpoint.shapes
+        or "latent.embedding" in checkpoint.shapes
+    ):
+        raise UserError(f"nsp_init_params: {checkpoint} is not an NSPModel. Train one with model=NSPModel.")
     tables = _table_sizes(checkpoint)
     if checkpoint.options:
         options = Options(generator.job).replace(**checkpoint.options)
         if generator.ranking.nsp_config_path:
-            findings.notes.append(f"nsp_config_path does not apply: {checkpoint.path} records its architecture.")
+            findings.notes.append(f"nsp_config_path does not apply: {checkpoint} records its architecture.")
         if generator.is_given("attention_style"):
             options = options.replace(attention_style=generator.heads.attention_style)
+    elif generator.tokenizer.tokenizer != "SentencePieceTokenizer":
+        raise UserError(
+            f"nsp_init_params: {checkpoint} is in Knover's format, and this generator has no tokenizer to lend it. "
+            "Convert it once: python -m knover.scripts.train with lr=0 and max_steps=1 saves it in ours."
+        )
     else:
         options = dataclasses.replace(generator, origins={}).replace(
             model="NSPModel",
@@ -168,7 +224,8 @@ def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
     hint = "" if checkpoint.options else " (The reranker's JSON is nsp_config_path.)"
     findings.problems += [f"nsp_init_params: {problem}{hint}" for problem in own.problems]
     for name in ("max_knowledge_len", "use_role"):
-        if generator[name] and not options[name]:
+        is_in_use = generator.is_given(name) or generator.tokenizer.tokenizer == "SentencePieceTokenizer"
+        if is_in_use and generator[name] and not options[name]:
             findings.warnings.append(
                 f"The reranker was trained without {name}, so it sees less than the generator does."
             )
@@ -193,23 +250,23 @@ def _check_vocabulary(options: Options, checkpoint: Checkpoint, tokenizer: Token
         recorded = TokenizerOptions(**{name: checkpoint.options[name] for name in names})
         if vocab_path != recorded.vocab_path and not _extends(tokenizer, load_tokenizer(recorded)):
             raise UserError(
-                f"The tokenizer {vocab_path} is not the one that {checkpoint.path} was trained with. "
+                f"The tokenizer {vocab_path} is not the one that {checkpoint} was trained with. "
                 "Unset vocab_path and spm_model_file: the checkpoint has its own."
             )
         return
     rows = _table_sizes(checkpoint).get("vocab_size", tokenizer.size)
     if not 0 <= rows - tokenizer.size <= _MOST_PADDING_ROWS:
         raise UserError(
-            f"The tokenizer {vocab_path} has {tokenizer.size} ids, but the weights in {checkpoint.path} have {rows}. "
+            f"The tokenizer {vocab_path} has {tokenizer.size} ids, but the weights in {checkpoint} have {rows}. "
             "Set vocab_path and spm_model_file to the files that came with these weights. "
             "The tokenizer in package/dialog_en is not Knover's."
         )
     if rows > tokenizer.size:
         findings.warnings.append(
-            f"{checkpoint.path} has {rows} token rows and {vocab_path} {tokenizer.size}: the rest are unused."
+            f"{checkpoint} has {rows} token rows and {vocab_path} {tokenizer.size}: the rest are unused."
         )
 
 
 def _extends(tokenizer: Tokenizer, original: Tokenizer) -> bool:
     """New tokens may take spare rows, but every old one must keep its id."""
-    return tokenizer.ids_of(original.tokens.values()) == list(original.tokens)
+    return all(tokenizer.vocabulary.get(token) == token_id for token_id, token in original.tokens.items())

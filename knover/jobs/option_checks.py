@@ -4,17 +4,21 @@ import os
 import re
 from pathlib import Path
 
+from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.base import Checkpoint
 from knover.common.errors import Findings, did_you_mean
 from knover.common.reading import read_entries
 from knover.common.registry import MODELS, TASKS
 from knover.config.architecture import Architecture
+from knover.config.lora_targets import lora_targets
 from knover.config.options import SPECS, Options
-from knover.config.schema import CHATS, FILE_JOBS, REPLY_JOBS
+from knover.config.schema import CHATS, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
 from knover.config.training_options import FROM_THE_DATA
+from knover.data.record import KNOWLEDGE_TYPE
 from knover.jobs.starting_point import StartingPoint
 
 _FINE_TUNING_RATE = 5e-5
+_FEW_TOKENS = 256
 _DATA_OPTIONS = ("train_file", "valid_file", "eval_file", "infer_file")
 
 
@@ -49,10 +53,15 @@ def output_names(options: Options) -> list[str]:
     return [name.strip() for name in options.files.output_name.split(",")]
 
 
+def has_room_for_knowledge(options: Options, shape: Architecture) -> bool:
+    """Only Knover's records give knowledge a type of its own."""
+    return options.tokenizer.tokenizer == "HuggingFaceTokenizer" or not 0 < shape.type_vocab_size <= KNOWLEDGE_TYPE
+
+
 def check_required(options: Options, may_be_recorded: bool, findings: Findings) -> None:
     """`may_be_recorded`: the checkpoint could not be opened, and might have supplied the model's files."""
     for name, spec in SPECS.items():
-        is_missing = spec.required and options.job in spec.jobs and not options[name] and not options.is_given(name)
+        is_missing = spec.required and not options.why_unused(name) and not options[name] and not options.is_given(name)
         if is_missing and not (may_be_recorded and spec.group != "files"):
             others = [other for other in _DATA_OPTIONS if options.is_given(other) and options.why_unused(other)]
             hint = (
@@ -65,6 +74,11 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
     _check_records_and_batches(options, findings)
     _check_parallelism(options, findings)
     _check_outputs(options, findings)
+    target = Path(options.run.save_path)
+    if options.job in WEIGHT_TOOLS and (
+        not options.is_given("save_path") or (target.is_dir() and any(target.iterdir()))
+    ):
+        findings.problems.append("save_path must name a new or empty folder.")
     if options.precision.bf16 == "true" and options.precision.fp16:
         findings.problems.append("bf16=true and fp16=true exclude each other. Keep one.")
     if not options.model.model:
@@ -72,6 +86,15 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
     _check_task(options, start.checkpoint, findings)
     if options.job == "train":
         _check_training(options, start, findings)
+        _check_lora(options, start, shape, findings)
+    if options.records.persona and not options.records.max_knowledge_len:
+        findings.problems.append(
+            "persona would be ignored. Set max_knowledge_len, with a model that was trained on knowledge."
+        )
+    elif options.records.persona and shape and not has_room_for_knowledge(options, shape):
+        findings.problems.append(
+            f"persona needs a model whose type_vocab_size is 3, unlike {options.model.config_path}."
+        )
     if generates(options):
         _check_decoding(options, shape, findings)
     if options.files.in_file:
@@ -89,7 +112,7 @@ def _check_records_and_batches(options: Options, findings: Findings) -> None:
         )
     if records.max_knowledge_len == 1:
         findings.problems.append("max_knowledge_len must be 0, or at least 2 for BOS and EOS.")
-    if options.job in FILE_JOBS and batches.in_tokens and batches.batch_size < records.total_budget:
+    if options.job in FILE_JOBS and batches.in_tokens and batches.batch_size < min(records.total_budget, _FEW_TOKENS):
         findings.warnings.append(
             f"batch_size={batches.batch_size} counts tokens, so many batches will hold one example. "
             "To count examples, set in_tokens=false."
@@ -142,9 +165,7 @@ def _check_task(options: Options, checkpoint: Checkpoint | None, findings: Findi
     trained_as = checkpoint.options.get("context_attention", "bidirectional") if checkpoint else None
     if options.step.train_on_inputs and not options.why_unused("train_on_inputs"):
         if "bidirectional" in (trained_as, options.model.context_attention):
-            culprit = (
-                f"the weights in {checkpoint.path} attend" if checkpoint else "context_attention=bidirectional attends"
-            )
+            culprit = f"the weights in {checkpoint} attend" if checkpoint else "context_attention=bidirectional attends"
             findings.problems.append(
                 f"train_on_inputs needs a causal context, but {culprit} both ways, so each context token sees the one "
                 "that it should predict. Unset train_on_inputs, or train a new model with context_attention=causal."
@@ -205,6 +226,24 @@ def _check_training(options: Options, start: StartingPoint, findings: Findings) 
             f"learning_rate={schedule.learning_rate:g} suits fine-tuning, but this model starts from scratch and will "
             "learn very slowly. Set init_params, or a rate from 1e-4 to 1e-3 with warmup_steps."
         )
+
+
+def _check_lora(options: Options, start: StartingPoint, shape: Architecture | None, findings: Findings) -> None:
+    checkpoint = start.checkpoint
+    if start.resumes and isinstance(checkpoint, AdapterCheckpoint) != bool(options.lora.lora_rank):
+        findings.problems.append(
+            f"lora_rank must stay as it was in {checkpoint}. To change it, start from init_params."
+        )
+    if not options.lora.lora_rank:
+        return
+    if shape:
+        with findings.collecting():
+            lora_targets(options.lora.lora_target_modules, shape)
+    if not (options.model.init_params or options.model.init_checkpoint or checkpoint):
+        findings.problems.append("lora_rank needs trained weights to adapt. Set init_params.")
+    base = checkpoint.base if isinstance(checkpoint, AdapterCheckpoint) else checkpoint
+    if base and base.path.resolve().parent == Path(options.run.save_path).resolve():
+        findings.problems.append(f"save_path holds {base}, which the adapters will need unchanged. Choose another.")
 
 
 def _check_decoding(options: Options, shape: Architecture | None, findings: Findings) -> None:

@@ -9,9 +9,12 @@ from knover.common.errors import Findings
 from knover.config.architecture import Architecture
 from knover.config.options import Options
 from knover.config.resolve import input_folders, report_unused, resolve
-from knover.config.schema import MODEL_JOBS
+from knover.config.schema import CHATS, TOOLS
 from knover.config.sources import Sources
+from knover.data.builders.base import KNOWLEDGE_CUT
+from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet, Reader
+from knover.data.dialogue import RowError, chat_dialogue
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs import model_plan
 from knover.jobs.data_plan import MAIN, needs_replies, plan_files
@@ -60,13 +63,16 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     check_required(options, may_be_recorded=not found, findings=findings)
 
     shape = None
-    if job in MODEL_JOBS:
+    if job not in TOOLS:
         options, shape = model_plan.plan_architecture(options, findings)
     options = model_plan.without_training_heads(with_derived_defaults(options, start.checkpoint))
+    tokenizer = model_plan.plan_tokenizer(options, findings)
+    if shape and tokenizer:
+        options = model_plan.with_fitting_budgets(options, shape, tokenizer)
     if shape:
         shape = model_plan.with_switches(shape, options)
         model_plan.check_architecture(options, shape, findings)
-    if tokenizer := model_plan.plan_tokenizer(options, findings):
+    if tokenizer:
         model_plan.check_tokenizer(options, tokenizer, shape, findings)
     if start.checkpoint:
         model_plan.check_weights(options, start.checkpoint, shape, tokenizer, findings)
@@ -86,6 +92,18 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     for data in data_sets.values():
         with findings.collecting():
             list(islice(Reader(data, data.paths), _ROWS_TRIED))
+    if job in CHATS:
+        _try_a_chat(options, tokenizer, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
     return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources))
+
+
+def _try_a_chat(options: Options, tokenizer: Tokenizer, findings: Findings) -> None:
+    builder = make_builder(tokenizer, options.records)
+    try:
+        builder.build(chat_dialogue(["Hi!"], options.records.persona))
+    except RowError as error:
+        findings.problems.append(f"A chat cannot start: {error}")
+    if builder.tally[KNOWLEDGE_CUT]:
+        findings.warnings.append("persona is longer than max_knowledge_len, and is cut.")

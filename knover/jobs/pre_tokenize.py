@@ -8,16 +8,20 @@ from knover.common.reading import TextFile
 from knover.common.writing import replacing
 from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR
 from knover.data.formats.tsv import open_table
+from knover.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from knover.jobs.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 
 def run(plan: Plan) -> None:
+    tokenizer = plan.tokenizer
+    assert isinstance(tokenizer, SentencePieceTokenizer)
+
     @lru_cache(4096)
     def tokenized(turn: str) -> str:
         text, mark, role = turn.rpartition(ROLE_MARK) if ROLE_MARK in turn else (turn, "", "")
-        return " ".join(plan.tokenizer.pieces(text)) + mark + role.strip()
+        return " ".join(tokenizer.pieces(text)) + mark + role.strip()
 
     def converted(column: str, cell: str) -> str:
         if column in ("src", "knowledge"):

@@ -16,7 +16,7 @@ from knover.data.files import split_tagged
 from knover.jobs.data_plan import MAIN_OPTIONS
 from knover.jobs.plan import Plan
 
-_PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "sentencepiece", "safetensors", "tensorboardX")
+_PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "sentencepiece", "safetensors", "tokenizers", "tensorboardX")
 _OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
 # Repeating a run must not delete or continue the original.
 _NEVER_REPEATED = ("overwrite_save_path", "resume_training")
@@ -37,7 +37,7 @@ def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
 
 
 def _assignments(text: str) -> list[str]:
-    return [line for line in text.splitlines() if not line.startswith("#")]
+    return [line for line in text.splitlines() if not line.startswith(("#", "init_params="))]
 
 
 def _lines(plan: Plan) -> list[str]:
@@ -61,6 +61,7 @@ def _lines(plan: Plan) -> list[str]:
 
 def _assignment(plan: Plan, name: str) -> str:
     options, value = plan.options, as_text(plan.options[name])
+    checkpoint = plan.start.checkpoint
     if name == "valid_file":
         tagged = split_tagged(value, plan.input_folders)
         paths = [os.path.abspath(locate(path, plan.input_folders)) for _, path in tagged]
@@ -71,11 +72,16 @@ def _assignment(plan: Plan, name: str) -> str:
         )
     elif name in MAIN_OPTIONS.values():
         value = os.path.abspath(locate(value, plan.input_folders))
-    elif SPECS[name].is_input_path or name in ("save_path", *_OUTPUT_FOLDERS):
+    elif name == "init_params" and checkpoint and not plan.start.resumes:
+        value = checkpoint.address
+    elif name == "nsp_init_params" and plan.reranker and plan.reranker.checkpoint:
+        value = plan.reranker.checkpoint.address
+    elif (SPECS[name].is_input_path and os.path.exists(value)) or name in ("save_path", *_OUTPUT_FOLDERS):
         value = os.path.abspath(value)
     if name in _OUTPUT_FOLDERS:  # these follow save_path, so that a repeat does not write over them
         root = os.path.abspath(options.run.save_path)
         inside = os.path.relpath(value, root) if Path(value).is_relative_to(root) else name.removesuffix("_dir")
         return f'{name}="$save_path"/{shlex.quote(inside)}'
-    is_comment = name in _NEVER_REPEATED or (name in _ONLY_IF_GIVEN and not options.is_given(name))
+    is_implied = name in _ONLY_IF_GIVEN or SPECS[name].is_input_path  # a path that was not given is the checkpoint's
+    is_comment = name in _NEVER_REPEATED or (is_implied and not options.is_given(name))
     return f"{'# ' * is_comment}{name}={shlex.quote(value)}"

@@ -9,7 +9,7 @@ from knover.common.reading import read_entries
 from knover.common.writing import replacing
 from knover.config.options import Options
 from knover.data.batching import chunks
-from knover.data.dialogue import TURN_SEPARATOR
+from knover.data.dialogue import split_turns
 from knover.jobs.building import build_task, report_cuts
 from knover.jobs.plan import Plan
 from knover.tasks.dialog_generation import DialogGeneration
@@ -45,4 +45,4 @@ def _openings(options: Options) -> list[list[str]]:
     if not options.files.in_file:
         return [[DEFAULT_OPENING] for _ in range(options.self_chat.num_episode)]
     lines = read_entries(Path(options.files.in_file))
-    return [[turn.strip() for turn in line.split(TURN_SEPARATOR)] for _, line in lines]
+    return [split_turns(line) for _, line in lines]

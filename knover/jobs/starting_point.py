@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knover.checkpoint.base import Checkpoint
-from knover.checkpoint.opening import open_checkpoint
+from knover.checkpoint.opening import open_checkpoint, with_its_base
 from knover.checkpoint.store import CheckpointStore
 from knover.common.errors import Findings, UserError, some_of
 from knover.config.options import Options
-from knover.config.schema import FILE_JOBS, REPLY_JOBS
+from knover.config.schema import FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
 from knover.jobs.lock import FolderLock
 
 
@@ -33,11 +33,11 @@ def find_starting_point(options: Options, lock: FolderLock, findings: Findings) 
     if store.root.exists():
         store.recover()
     if options.saving.resume_training and (newest := store.newest_sound(findings)):
-        return StartingPoint(newest, resumes=True, continues_in_place=True)
+        return StartingPoint(with_its_base(newest, options.lora.lora_base), resumes=True, continues_in_place=True)
     checkpoint = _named_checkpoint(options, findings)
     resumes = checkpoint is not None and not options.model.init_params
     if checkpoint and resumes and not checkpoint.can_resume:
-        findings.problems.append(f"init_checkpoint: {checkpoint.path} holds weights only. Set init_params instead.")
+        findings.problems.append(f"init_checkpoint: {checkpoint} holds weights only. Set init_params instead.")
     in_place = checkpoint is not None and resumes and checkpoint.path.resolve().parent == store.root.resolve()
     if not in_place and not options.saving.overwrite_save_path and (folders := store.folders()):
         names = some_of(folder.name for folder in folders)
@@ -58,8 +58,8 @@ def _named_checkpoint(options: Options, findings: Findings) -> Checkpoint | None
     if len(named) == 2:
         findings.warnings.append("init_checkpoint is not used, because init_params wins. To resume, unset init_params.")
     if named:
-        return open_checkpoint(named[0], Path(options[named[0]]))
-    if options.job in REPLY_JOBS:
+        return open_checkpoint(named[0], options[named[0]], options.lora.lora_base)
+    if options.job in REPLY_JOBS | WEIGHT_TOOLS:
         findings.problems.append(f"init_params is required: {options.job} needs trained weights.")
     elif options.job == "evaluate":
         findings.warnings.append("init_params is not set, so the model that is evaluated has random weights.")

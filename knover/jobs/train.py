@@ -77,7 +77,7 @@ def build_trainer(plan: Plan) -> Trainer:
 
 
 def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Callback]:
-    monitor = plan.options.monitor
+    monitor, base = plan.options.monitor, plan.start.checkpoint
     board = TensorBoard(trainer) if monitor.tensorboard_dir else None
     in_order = [
         MetricsFile(trainer, plan.start.continues_in_place),
@@ -87,7 +87,7 @@ def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Cal
         NormMonitor(trainer, board) if monitor.monitor_on else None,
         SkipGuard(trainer),
         Validation(trainer, plan.validation_sets),
-        Saving(trainer, store),
+        Saving(trainer, store, base.reference() if base and plan.options.lora.lora_rank else None),
     ]
     return [callback for callback in in_order if callback]
 

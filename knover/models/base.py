@@ -1,6 +1,6 @@
 """What every model provides."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
@@ -27,6 +27,9 @@ class DialogueModel(nn.Layer):
         self.heads = heads
         self.mask_id = mask_id
         self.transformer = Transformer(shape)
+
+    def trainable(self) -> dict[str, Any]:
+        return {name: weight for name, weight in self.named_parameters() if not weight.stop_gradient}
 
     @property
     def token_embeddings(self) -> Tensor:

@@ -16,15 +16,16 @@ class VocabularyHead(Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self._activation = activation(shape)
-        self.dense = linear(shape.hidden_size, shape.emb_size)
-        self.steps = Steps(shape.post_cls_cmd, shape.emb_size, _HEAD_EPSILON, dropout=0.0)
+        self.dense = linear(shape.hidden_size, shape.emb_size) if shape.head_transform else None
+        if shape.head_transform:
+            self.steps = Steps(shape.post_cls_cmd, shape.emb_size, _HEAD_EPSILON, 0.0, shape.norm_type)
         self.weight = (
             None if shape.weight_sharing else self.create_parameter([shape.emb_size, shape.vocab_size], zeros())
         )
         self.bias = self.create_parameter([shape.vocab_size], is_bias=True) if shape.cls_bias else None
 
     def forward(self, hidden: Tensor, token_embeddings: Tensor) -> Tensor:
-        features = self.steps(self._activation(self.dense(hidden)))
+        features = hidden if self.dense is None else self.steps(self._activation(self.dense(hidden)))
         logits: Tensor = (
             paddle.matmul(features, token_embeddings, transpose_y=True)
             if self.weight is None

@@ -11,13 +11,20 @@ _TRUNCATION = 2.0
 
 
 def initialize(model: DialogueModel, names: Collection[str], seed: int) -> None:
-    """Draw the named matrices from a truncated normal. Biases stay 0 and norm scales 1.
+    """Draw the named matrices from a truncated normal. Biases stay 0, norm scales 1, and an adapter adds nothing yet.
 
     Each has its own stream, so the result does not depend on the device or on what else is drawn.
     """
-    for name, parameter in model.named_parameters():
-        if name in names and parameter.ndim > 1:
-            rng = random_stream(seed, "weights", name)
+    for name, parameter in model.trainable().items():
+        if name not in names:
+            continue
+        parameter.initialize()
+        if parameter.ndim == 1 or name.endswith(".lora_b"):
+            continue
+        rng = random_stream(seed, "weights", name)
+        if name.endswith(".lora_a"):
+            parameter.set_value(rng.uniform(-1, 1, parameter.shape).astype(np.float32) * parameter.shape[0] ** -0.5)
+        else:
             values = rng.standard_normal(int(np.prod(parameter.shape)), np.float32)
             redrawn = np.flatnonzero(np.abs(values) > _TRUNCATION)
             while len(redrawn):

@@ -1,6 +1,7 @@
 """The parts of a transformer layer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -24,28 +25,45 @@ def zeros() -> paddle.ParamAttr:
     return paddle.ParamAttr(initializer=nn.initializer.Constant(0.0))
 
 
-def linear(inputs: int, outputs: int) -> Callable[[Tensor], Tensor]:
-    return nn.Linear(inputs, outputs, weight_attr=zeros())
+def linear(inputs: int, outputs: int, bias: bool = True) -> Callable[[Tensor], Tensor]:
+    return nn.Linear(inputs, outputs, weight_attr=zeros(), bias_attr=None if bias else False)
 
 
 def activation(shape: Architecture) -> Callable[[Tensor], Tensor]:
+    if shape.hidden_act == "gelu_new":
+        return partial(F.gelu, approximate=True)
     function: Callable[[Tensor], Tensor] = getattr(F, shape.hidden_act)
     return function
+
+
+class RMSNorm(Module):
+    """Paddle has no CPU kernel for it."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self._epsilon = epsilon
+        self.weight = self.create_parameter([width], default_initializer=nn.initializer.Constant(1.0))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.astype("float32")
+        normalised: Tensor = hidden * paddle.rsqrt((hidden * hidden).mean(-1, keepdim=True) + self._epsilon)
+        return normalised * self.weight
 
 
 class Steps(Module):
     """One of the architecture's commands: n norm, d dropout, a add the residual."""
 
-    def __init__(self, command: str, width: int, epsilon: float, dropout: float) -> None:
+    def __init__(self, command: str, width: int, epsilon: float, dropout: float, norm_type: str) -> None:
         super().__init__()
         self._command = command
         self._dropout = dropout
         if "n" in command:
-            self.norm = nn.LayerNorm(width, epsilon)
+            self.norm = RMSNorm(width, epsilon) if norm_type == "rms_norm" else nn.LayerNorm(width, epsilon)
 
     @classmethod
-    def of(cls, command: str, shape: Architecture) -> "Steps":
-        return cls(command, shape.hidden_size, shape.epsilon, shape.hidden_dropout_prob)
+    def of(cls, command: str, shape: Architecture, dropout: float | None = None) -> "Steps":
+        dropout = shape.hidden_dropout_prob if dropout is None else dropout
+        return cls(command, shape.hidden_size, shape.epsilon, dropout, shape.norm_type)
 
     def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
         for step in self._command:
@@ -61,12 +79,12 @@ class Steps(Module):
 class SelfAttention(Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        heads = shape.num_attention_heads
+        heads, groups = shape.num_attention_heads, shape.num_key_value_heads
         self._scale = shape.key_size**-0.5
-        self.query = linear(shape.hidden_size, heads * shape.key_size)
-        self.key = linear(shape.hidden_size, heads * shape.key_size)
-        self.value = linear(shape.hidden_size, heads * shape.value_size)
-        self.output = linear(heads * shape.value_size, shape.hidden_size)
+        self.query = linear(shape.hidden_size, heads * shape.key_size, shape.qkv_bias)
+        self.key = linear(shape.hidden_size, groups * shape.key_size, shape.qkv_bias)
+        self.value = linear(shape.hidden_size, groups * shape.value_size, shape.qkv_bias)
+        self.output = linear(heads * shape.value_size, shape.hidden_size, shape.attention_output_bias)
 
     def forward(self, hidden: Tensor, attention: Attention, depth: int) -> Tensor:
         return self.output(attention(depth, self.query(hidden) * self._scale, self.key(hidden), self.value(hidden)))
@@ -76,11 +94,14 @@ class FeedForward(Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self._activation = activation(shape)
-        self.up = linear(shape.hidden_size, shape.inner_hidden_size)
-        self.down = linear(shape.inner_hidden_size, shape.hidden_size)
+        self.gate = linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias) if shape.gated_mlp else None
+        self.up = linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias)
+        self.down = linear(shape.inner_hidden_size, shape.hidden_size, shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.down(self._activation(self.up(hidden)))
+        if self.gate is None:
+            return self.down(self._activation(self.up(hidden)))
+        return self.down(self._activation(self.gate(hidden)) * self.up(hidden))
 
 
 class TransformerLayer(Module):

@@ -17,6 +17,7 @@ from knover.runtime.tensors import Floats, take, to_floats
     "NSPModel",
     task="NextSentencePrediction",
     needs_mask="use_mlm",
+    record_styles=("knover", "pair"),
     metrics={"nsp_loss": "", "nsp_acc": "", "mlm_loss": "use_mlm"},
 )
 class NSPModel(DialogueModel):
@@ -47,5 +48,7 @@ class NSPModel(DialogueModel):
             open_lengths, pooled = sequences.lengths, sequences.starts
         else:
             open_lengths, pooled = sequences.context_lengths, sequences.ends - 1
-        hidden = self.transformer.encode(self.transformer.embeddings(sequences), Layout.of(sequences, open_lengths))
+        hidden = self.transformer.encode(
+            self.transformer.embeddings(sequences), sequences.pos_ids, Layout.of(sequences, open_lengths)
+        )
         return hidden, self.nsp_head(take(hidden, pooled))

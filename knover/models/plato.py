@@ -44,6 +44,7 @@ class Latent(Module):
     task="DialogGeneration",
     needs_keys=("latent_type_size",),
     needs_mask=True,
+    record_styles=("knover",),
     metrics={
         "lm_loss": "",
         "ppl": "",
@@ -90,7 +91,7 @@ class Plato(UnifiedTransformer):
 
     def prompt(self, sequences: Sequences, latent_ids: Ints) -> tuple[Tensor, Layout]:
         one_hot = tensor(np.eye(self.num_latents, dtype=np.float32)[latent_ids])
-        return self._with_slot(sequences, self.latent.embed(one_hot)), self.layout(sequences).with_first_slot()
+        return self._with_slot(sequences, self.latent.embed(one_hot)), self.layout(sequences, with_slot=True)
 
     def _with_slot(self, sequences: Sequences, slot: Tensor) -> Tensor:
         embedded = self.transformer.embeddings(sequences)
@@ -99,15 +100,15 @@ class Plato(UnifiedTransformer):
     def _recognise(self, sequences: Sequences) -> Tensor:
         """The slot's hidden state, with everything in view."""
         mask = take(self.token_embeddings, np.full(len(sequences), self.mask_id))
-        layout = Layout.of(sequences, sequences.lengths).with_first_slot()
-        return self.transformer.encode(self._with_slot(sequences, mask), layout)[-len(sequences) :]
+        layout = Layout.of(sequences, sequences.lengths, with_slot=True)
+        return self.transformer.encode(self._with_slot(sequences, mask), sequences.pos_ids, layout)[-len(sequences) :]
 
     def _generate(self, batch: Batch, latent_logits: Tensor) -> Tensor:
         if self.training:  # without the noise, evaluation and scoring repeat exactly
             latent_logits = latent_logits + self._gumbel_noise(batch.seeds)
         slot = self.latent.embed(F.softmax(latent_logits / _GUMBEL_TEMPERATURE))
-        layout = self.layout(batch.sequences).with_first_slot()
-        return self.transformer.encode(self._with_slot(batch.sequences, slot), layout)
+        layout = self.layout(batch.sequences, with_slot=True)
+        return self.transformer.encode(self._with_slot(batch.sequences, slot), batch.sequences.pos_ids, layout)
 
     def _gumbel_noise(self, seeds: Sequence[int]) -> Tensor:
         return tensor(

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 from paddle import Tensor, nn
 
 from knover.config.architecture import Architecture
-from knover.data.batch import Sequences
+from knover.data.batch import Ints, Sequences
 from knover.models.attention import Attention, Layout, MaskedAttention
 from knover.models.layers import Module, Steps, TransformerLayer, linear, zeros
+from knover.models.rotary import RotaryAttention
 from knover.runtime.tensors import tensor
 
 LayerCalls = Sequence[Callable[[Tensor], Tensor]]
@@ -23,16 +25,24 @@ def run_in_order(layers: LayerCalls, hidden: Tensor) -> Tensor:
 class Embeddings(Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
+
+        def table(rows: int) -> nn.Embedding | None:
+            return nn.Embedding(rows, shape.emb_size, weight_attr=zeros()) if rows else None
+
         self.token = nn.Embedding(shape.vocab_size, shape.emb_size, weight_attr=zeros())
-        self.token_type = nn.Embedding(shape.type_vocab_size, shape.emb_size, weight_attr=zeros())
-        self.position = nn.Embedding(shape.max_position_embeddings, shape.emb_size, weight_attr=zeros())
-        self.role = nn.Embedding(shape.role_type_size, shape.emb_size, weight_attr=zeros()) if shape.use_role else None
+        self.token_type = table(shape.type_vocab_size)
+        self.position = table(shape.max_position_embeddings if shape.position_type == "learned" else 0)
+        self.role = table(shape.role_type_size if shape.use_role else 0)
 
     def forward(self, sequences: Sequences) -> Tensor:
-        summed = self.token(tensor(sequences.token_ids)) + self.token_type(tensor(sequences.type_ids))
-        total: Tensor = summed + self.position(tensor(sequences.pos_ids))
-        if self.role is not None and sequences.role_ids is not None:
-            total = total + self.role(tensor(sequences.role_ids))
+        total: Tensor = self.token(tensor(sequences.token_ids))
+        for table, ids in (
+            (self.token_type, sequences.type_ids),
+            (self.position, sequences.pos_ids),
+            (self.role, sequences.role_ids),
+        ):
+            if table is not None and ids is not None:
+                total = total + table(tensor(ids))
         return total
 
 
@@ -44,14 +54,17 @@ class Transformer(Module):
         self._shape = shape
         self.embeddings = Embeddings(shape)
         self.mapping = linear(shape.emb_size, shape.hidden_size) if shape.emb_mapping_in else None
-        self.before_layers = Steps.of(shape.pre_encoder_cmd, shape)
+        self.before_layers = Steps.of(shape.pre_encoder_cmd, shape, shape.embedding_dropout_prob)
         distinct_layers = shape.num_hidden_layers // shape.n_layer_per_block
         self.layers = nn.LayerList([TransformerLayer(shape) for _ in range(distinct_layers)])
         self.after_layers = Steps.of(shape.preprocess_cmd, shape)
         self.run_layers: Callable[[LayerCalls, Tensor], Tensor] = run_in_order
         """Replaced from outside to recompute activations."""
 
-    def forward(self, embedded: Tensor, attention: Attention) -> Tensor:
+    def forward(self, embedded: Tensor, positions: Ints, attention: Attention) -> Tensor:
+        """Rows beyond `positions`, such as Plato's slots, have none."""
+        if self._shape.position_type == "rotary":
+            attention = RotaryAttention(attention, np.pad(positions, (0, len(embedded) - len(positions))), self._shape)
         hidden = self.before_layers(embedded if self.mapping is None else self.mapping(embedded))
         calls = [
             partial(self.layers[depth // self._shape.n_layer_per_block], attention=attention, depth=depth)
@@ -59,6 +72,6 @@ class Transformer(Module):
         ]
         return self.after_layers(self.run_layers(calls, hidden))
 
-    def encode(self, embedded: Tensor, layout: Layout) -> Tensor:
+    def encode(self, embedded: Tensor, positions: Ints, layout: Layout) -> Tensor:
         dropout = self._shape.attention_probs_dropout_prob if self.training else 0.0
-        return self(embedded, MaskedAttention(layout, self._shape.num_attention_heads, dropout))
+        return self(embedded, positions, MaskedAttention(layout, self._shape, dropout))

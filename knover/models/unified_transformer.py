@@ -13,7 +13,12 @@ from knover.models.heads import VocabularyHead, count_correct, cross_entropies
 from knover.runtime.tensors import take
 
 
-@MODELS.register("UnifiedTransformer", task="DialogGeneration", metrics={"lm_loss": "", "ppl": "", "acc": ""})
+@MODELS.register(
+    "UnifiedTransformer",
+    task="DialogGeneration",
+    record_styles=("knover", "chat"),
+    metrics={"lm_loss": "", "ppl": "", "acc": ""},
+)
 class UnifiedTransformer(DialogueModel):
     def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
         super().__init__(shape, heads, mask_id)
@@ -35,15 +40,20 @@ class UnifiedTransformer(DialogueModel):
         return cross_entropies(self.logits(take(self.hidden_states(batch), batch.label_places)), batch.label_ids)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        return self.transformer.encode(self.transformer.embeddings(batch.sequences), self.layout(batch.sequences))
+        sequences = batch.sequences
+        return self.transformer.encode(
+            self.transformer.embeddings(sequences), sequences.pos_ids, self.layout(sequences)
+        )
 
     def prompt(self, sequences: Sequences, latent_ids: Ints) -> tuple[Tensor, Layout]:
         """The transformer's input for the first step of decoding."""
         return self.transformer.embeddings(sequences), self.layout(sequences)
 
-    def layout(self, sequences: Sequences) -> Layout:
+    def layout(self, sequences: Sequences, with_slot: bool = False) -> Layout:
         is_causal = self.shape.context_attention == "causal"
-        return Layout.of(sequences, np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths)
+        return Layout.of(
+            sequences, np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths, with_slot
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.token_embeddings)

@@ -23,6 +23,7 @@ def start() -> None:
 
     import paddle
 
+    logging.getLogger().setLevel(logging.WARNING)  # Paddle turns on every library's chatter
     paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
     signal.signal(signal.SIGTERM, on_termination)
     paddle.base.core.set_num_threads(threads)

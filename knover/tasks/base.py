@@ -1,5 +1,6 @@
 """What every task provides."""
 
+import dataclasses
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -55,7 +56,11 @@ class Task(ABC, Generic[Model]):
         return example
 
     def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
-        return BatchStream(data, self.options.batches, self.options.run.random_seed, self.augment, shuffled)
+        options = self.options.batches
+        if options.sample_packing and not options.in_tokens:
+            tokens = options.batch_size * self.options.records.total_budget
+            options = dataclasses.replace(options, in_tokens=True, batch_size=tokens)
+        return BatchStream(data, options, self.options.run.random_seed, self.augment, shuffled)
 
     def batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
         if not self._has_shown_a_batch:

@@ -9,9 +9,9 @@ import numpy as np
 
 from knover.common.registry import TASKS
 from knover.data.batch import Batch, Sequences, as_ints
+from knover.data.builders.choice import make_builder
 from knover.data.dataset import Example
 from knover.data.negatives import draw_wrong_replies
-from knover.data.record import RecordBuilder
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
 from knover.decoding.ranking import best_first
@@ -29,7 +29,7 @@ from knover.tasks.totals import perplexity
 class DialogGeneration(Task[UnifiedTransformer]):
     @cached_property
     def engine(self) -> ReplyEngine:
-        builder = RecordBuilder(self.tokenizer, self.options.records)
+        builder = make_builder(self.tokenizer, self.options.records)
         return ReplyEngine(self.model, builder, self.options.decoding, self.options.ranking, self.reranker)
 
     @property
@@ -42,12 +42,17 @@ class DialogGeneration(Task[UnifiedTransformer]):
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
         records = [example.record for example in examples]
-        sequences = Sequences.of(records, drop_last=True)
+        is_packed = self.options.batches.sample_packing
+        sequences = Sequences.of(records, drop_last=True, is_packed=is_packed)
         next_ids = as_ints(token for record in records for token in record.token_ids[1:])
         is_reply = np.arange(len(next_ids)) >= (sequences.starts + sequences.context_lengths)[sequences.owners]
-        is_learnt = is_reply
+        is_learnt = is_reply.copy()
         if for_training and self.options.step.train_on_inputs:
             is_learnt = is_reply | (next_ids != self.tokenizer.bos_id)  # BOS is always given, never predicted
+        elif for_training and not self.options.step.last_turn_only:
+            for record, start in zip(records, sequences.starts, strict=True):
+                for span in record.earlier_replies:  # each token is predicted at the place before it
+                    is_learnt[start + max(span.start - 1, 0) : start + span.stop - 1] = True
         wrong = [item.record.with_reply(item.wrong_reply_ids) for item in examples if item.wrong_reply_ids]
         return Batch(
             sequences,
@@ -55,7 +60,7 @@ class DialogGeneration(Task[UnifiedTransformer]):
             label_ids=next_ids[is_learnt],
             label_is_reply=is_reply[is_learnt],
             seeds=[example.seed for example in examples],
-            wrong_pairs=Sequences.of(wrong, drop_last=True) if wrong else None,
+            wrong_pairs=Sequences.of(wrong, drop_last=True, is_packed=is_packed) if wrong else None,
         )
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:

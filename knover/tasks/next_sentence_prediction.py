@@ -39,7 +39,9 @@ class NextSentencePrediction(Task[NSPModel]):
         return examples
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
-        sequences = Sequences.of([example.record for example in examples])
+        sequences = Sequences.of(
+            [example.record for example in examples], is_packed=self.options.batches.sample_packing
+        )
         seeds = [example.seed for example in examples]
         original = sequences.token_ids
         places = as_ints([])

@@ -1,1 +1,1 @@
-"""Entry points that prepare data."""
+"""Entry points that prepare data and convert checkpoints."""

@@ -13,7 +13,7 @@ class WeightAverage:
 
     def __init__(self, model: DialogueModel, decay: float) -> None:
         self._decay = decay
-        self._parameters = dict(model.named_parameters())
+        self._parameters = model.trainable()
         self.weights = {name: weight.detach().clone() for name, weight in self._parameters.items()}
 
     def update(self) -> None:

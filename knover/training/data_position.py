@@ -45,6 +45,8 @@ def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
     batching = {
         name: options[name] for name in ("batch_size", "in_tokens", "max_src_len", "max_tgt_len", "max_knowledge_len")
     }
+    if options.batches.sample_packing:
+        batching["sample_packing"] = True
     order = {name: options[name] for name in ("random_seed", "neg_pool_size", "mix_negative_sample")}
     order["sort_pool_size"], order["shuffle_pool_size"] = pool_sizes(options.batches)
     return {

@@ -20,7 +20,7 @@ _BELOW_THE_LAYERS = ("transformer.embeddings.", "transformer.mapping.", "transfo
 
 class Optimizer:
     def __init__(self, model: DialogueModel, options: StepOptions) -> None:
-        self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self.parameters: dict[str, Any] = model.trainable()
         for name, parameter in self.parameters.items():
             depth = _depth_from_top(name, len(model.transformer.layers))
             parameter.optimize_attr["learning_rate"] = options.layer_decay**depth

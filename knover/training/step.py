@@ -61,8 +61,8 @@ class Stepper:
             if self.average:
                 self.average.update()
         self.optimizer.clear_gradients()
-        lengths = [batch.sequences.lengths for batch in batches]
-        tokens, padded = sum(int(each.sum()) for each in lengths), sum(len(each) * int(each.max()) for each in lengths)
+        tokens = sum(len(batch.sequences.token_ids) for batch in batches)
+        padded = sum(batch.sequences.padded_size for batch in batches)
         return StepResult(metrics, rate, gradient_norms, global_norm, tokens, padded, skipped)
 
     def _backpropagate(self, batches: Sequence[Batch], scale: float) -> Totals:

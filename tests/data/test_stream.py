@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
 from knover.data.batching import batches
+from knover.data.builders.knover_style import KnoverBuilder
 from knover.data.dataset import DataSet, Example
 from knover.data.dialogue import Dialogue, Turn
 from knover.data.negatives import draw_wrong_replies
-from knover.data.record import Record, RecordBuilder
+from knover.data.record import Record
 from knover.data.stream import BatchStream, Position
 from knover.data.tokenizers.base import load_tokenizer
 from tests.support import EXAMPLE, TOKENIZER
@@ -56,8 +57,8 @@ def test_an_epoch_has_every_row_and_can_be_entered_after_any_batch(batching, poo
 
 def test_resuming_tokenizes_only_the_rest(monkeypatch):
     position = list(stream(batch_size=5, sort_pool_size=20).epoch(Position()))[-2].position_after
-    built, build = [], RecordBuilder.build
-    monkeypatch.setattr(RecordBuilder, "build", lambda self, dialogue: built.append(1) or build(self, dialogue))
+    built, build = [], KnoverBuilder.build
+    monkeypatch.setattr(KnoverBuilder, "build", lambda self, dialogue: built.append(1) or build(self, dialogue))
     assert len(list(stream(batch_size=5, sort_pool_size=20).epoch(position))) == 1
     assert len(built) == 20
 
@@ -126,9 +127,16 @@ record_options = st.builds(
 
 @given(turns, turns, st.text(max_size=30), record_options)
 def test_any_text_fits_its_budgets(context, knowledge, reply, options):
-    record = RecordBuilder(tokenizer, options).build(Dialogue(context, Turn(reply), knowledge))
+    record = KnoverBuilder(tokenizer, options).build(Dialogue(context, Turn(reply), knowledge))
     assert len(record) == len(record.type_ids) == len(record.pos_ids) == len(record.role_ids) <= options.total_budget
     assert max(record.pos_ids) < options.total_budget
     assert record.type_ids.count(2) <= options.max_knowledge_len
     assert record.type_ids.count(0) >= 2
     assert record.token_ids[record.reply_start - 1 : record.reply_start + 1] == [2, 1]
+
+
+def test_a_rows_examples_share_a_batch():
+    found = ids(
+        stream(lambda pool, rng: [example for example in pool for _ in range(2)], batch_size=4).epoch(Position())
+    )
+    assert all(batch[0] == batch[1] != batch[2] == batch[3] for batch in found)

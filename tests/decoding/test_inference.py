@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knover.config.decoding_options import DecodingOptions, RankingOptions
-from knover.data.tokenizers.base import join_words
+from knover.data.tokenizers.base import without_chinese_spaces
 from knover.decoding import session
 from knover.decoding.ranking import RepetitionFilter
 from knover.decoding.search import Sampling, top_p
@@ -195,4 +195,4 @@ def test_repetition(options, reply, objection):
 
 
 def test_chinese_loses_its_spaces():
-    assert join_words(["我", "用", "iPhone", "15", "拍照", "，", "ok"], is_cn=True) == "我用iPhone 15拍照，ok"
+    assert without_chinese_spaces("我 用 iPhone 15 拍照 ， ok") == "我用iPhone 15拍照，ok"

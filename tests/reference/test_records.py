@@ -8,9 +8,10 @@ import pytest
 from knover.common.errors import Findings
 from knover.config.resolve import resolve
 from knover.config.sources import read_sources
+from knover.data.builders.base import LAST_TURN_CUT
+from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet
 from knover.data.dialogue import RowError
-from knover.data.record import LAST_TURN_CUT, RecordBuilder
 from knover.data.tokenizers.base import load_tokenizer
 from tests.support import REFERENCE, needs_reference, run
 
@@ -32,12 +33,12 @@ def build(case):
     options = resolve("infer", read_sources("infer", words, {}, findings), findings)
     findings.raise_problems()
     tokenizer = load_tokenizer(options.tokenizer)
-    builder = RecordBuilder(tokenizer, options.records)
+    builder = make_builder(tokenizer, options.records)
     data_format = DataSet([], options.batches.data_format, tokenizer, options.records).format
     record = builder.build(data_format.parse(case["row"], tokenizer))
     if case["mode"] == "generate":
         record = record.with_reply(record.reply_ids[:-1])
-    fields = {name: value for name, value in dataclasses.asdict(record).items() if value is not None}
+    fields = {name: value for name, value in dataclasses.asdict(record).items() if value not in (None, ())}
     fields["tgt_start_idx"] = fields.pop("reply_start")
     return fields, builder
 

@@ -2,11 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from knover.common.registry import TOKENIZERS
 from knover.config.data_options import TokenizerOptions
+from knover.data.dialogue import Turn
+
+NO_ID = -1
 
 _CHINESE = (
     "[\u3000-\u303f\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002ceaf\U0002f800-\U0002fa1f]"
@@ -20,39 +24,53 @@ class TokenizerFile(NamedTuple):
 
 
 class Tokenizer(ABC):
-    size: int
-    """One more than the highest id."""
+    record_style: str
+    """How its model expects a dialogue: `knover`, `chat` or `pair`. See builders.py."""
+    vocabulary: Mapping[str, int]
     tokens: Mapping[int, str]
     """Every id that stands for something."""
-    bos_id: int
+    bos_id: int = NO_ID
     eos_id: int
-    unk_id: int
-    mask_id: int | None
+    """What ends a turn."""
+    unk_id: int = NO_ID
+    mask_id: int | None = None
     files: Mapping[str, TokenizerFile]
-    """What a checkpoint must hold, by the option that names each file."""
+    """What a checkpoint must hold. A key that is an option's name is set to the file's path."""
 
     @abstractmethod
-    def pieces(self, text: str) -> list[str]: ...
+    def encode(self, text: str) -> list[int]:
+        """Text that spells a control token stays text."""
 
     @abstractmethod
-    def ids_of(self, pieces: Iterable[str]) -> list[int]: ...
+    def decode(self, ids: Iterable[int]) -> str: ...
 
-    @abstractmethod
-    def words_of(self, pieces: Iterable[str]) -> list[str]: ...
+    @cached_property
+    def size(self) -> int:
+        return max(self.tokens) + 1
+
+    @cached_property
+    def endings(self) -> list[tuple[int, ...]]:
+        """The runs of tokens that end a generated reply."""
+        return [(self.eos_id,)]
+
+    def without_ending(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        return next((ids[: -len(ending)] for ending in self.endings if ids[-len(ending) :] == ending), ids)
+
+    def ids_of_turn(self, turn: Turn) -> list[int]:
+        return self.encode(turn.text)
+
+    def turn_of(self, ids: Iterable[int], role: int | None) -> Turn:
+        return Turn(self.decode(ids), role)
+
+    def text_of(self, turn: Turn) -> str:
+        return turn.text
 
     def pieces_of(self, ids: Iterable[int]) -> list[str]:
-        return [self.tokens.get(token_id, self.tokens[self.unk_id]) for token_id in ids]
-
-    def encode(self, text: str) -> list[int]:
-        return self.ids_of(self.pieces(text))
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return join_words(self.words_of(self.pieces_of(ids)))
+        return [self.tokens.get(token_id) or self.tokens.get(self.unk_id, "") for token_id in ids]
 
 
-def join_words(words: Sequence[str], is_cn: bool = False) -> str:
-    text = " ".join(words)
-    return _SPACE_BY_CHINESE.sub("", text) if is_cn else text
+def without_chinese_spaces(text: str) -> str:
+    return _SPACE_BY_CHINESE.sub("", text)
 
 
 def load_tokenizer(options: TokenizerOptions) -> Tokenizer:

@@ -11,6 +11,7 @@ from knover.common.errors import UserError, excerpt
 from knover.common.reading import TextFile, read_entries
 from knover.common.registry import TOKENIZERS
 from knover.config.data_options import TokenizerOptions
+from knover.data.dialogue import Turn
 from knover.data.tokenizers.base import Tokenizer, TokenizerFile
 
 WORD_START = "\u2581"
@@ -27,23 +28,26 @@ _LATER_EMOJI = re.compile(
 
 @TOKENIZERS.register("SentencePieceTokenizer")
 class SentencePieceTokenizer(Tokenizer):
+    record_style = "knover"
+
     def __init__(self, options: TokenizerOptions) -> None:
         self._options = options
-        self._ids = read_vocabulary(Path(options.vocab_path))
-        self.tokens = {token_id: token for token, token_id in self._ids.items()}
-        self.size = max(self.tokens) + 1
+        self.vocabulary = read_vocabulary(Path(options.vocab_path))
+        self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
         self._model = _read_model(Path(options.spm_model_file))
         self._check_that_files_match()
         self.bos_id = self._special_id("BOS", self._model.bos_id())
         self.eos_id = self._special_id("EOS", self._model.eos_id())
         self.unk_id = self._special_id("UNK", self._model.unk_id())
-        self.mask_id = self._ids.get("[MASK]")
+        self.mask_id = self.vocabulary.get("[MASK]")
 
         self._specials = self._read_specials()
         longest_first = sorted(self._specials, key=lambda special: (-len(special), special))
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if self._specials else None
         self.files = {
-            "vocab_path": _lines_file("vocab.txt", (f"{token}\t{token_id}" for token, token_id in self._ids.items())),
+            "vocab_path": _lines_file(
+                "vocab.txt", (f"{token}\t{token_id}" for token, token_id in self.vocabulary.items())
+            ),
             "spm_model_file": TokenizerFile("spm.model", self._model.serialized_model_proto()),
         }
         if self._specials:
@@ -60,12 +64,28 @@ class SentencePieceTokenizer(Tokenizer):
             pieces += [part] if part in self._specials else self._model.encode(self._cleaned(part), out_type=str)
         return pieces
 
-    def ids_of(self, pieces: Iterable[str]) -> list[int]:
-        return [self._ids.get(piece, self.unk_id) for piece in pieces]
+    def encode(self, text: str) -> list[int]:
+        return self._ids_of(self.pieces(text))
 
-    def words_of(self, pieces: Iterable[str]) -> list[str]:
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._merged(self.pieces_of(ids))
+
+    def ids_of_turn(self, turn: Turn) -> list[int]:
+        return self._ids_of(turn.text.split()) if turn.is_tokenized else self.encode(turn.text)
+
+    def turn_of(self, ids: Iterable[int], role: int | None) -> Turn:
+        """As pieces, because a model can spell a word in a way that encoding its text would not."""
+        return Turn(" ".join(self.pieces_of(ids)), role, is_tokenized=True)
+
+    def text_of(self, turn: Turn) -> str:
+        return self._merged(turn.text.split()) if turn.is_tokenized else turn.text
+
+    def _ids_of(self, pieces: Iterable[str]) -> list[int]:
+        return [self.vocabulary.get(piece, self.unk_id) for piece in pieces]
+
+    def _merged(self, pieces: Iterable[str]) -> str:
         text = "".join(f" {piece}" if piece in self._specials else piece for piece in pieces)
-        return text.replace(WORD_START, " ").split()
+        return " ".join(text.replace(WORD_START, " ").split())
 
     def _cleaned(self, text: str) -> str:
         if not self._options.do_normalization or (text.isascii() and text.isprintable()):
@@ -74,21 +94,21 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _is_kept(self, char: str) -> bool:
         if _LATER_EMOJI.match(char):
-            return char in self._ids
+            return char in self.vocabulary
         return char != "\ufffd" and not unicodedata.category(char).startswith("C")
 
     def _special_id(self, role: str, model_id: int) -> int:
         piece = self._model.id_to_piece(model_id) if model_id >= 0 else ""
-        if piece not in self._ids:
+        if piece not in self.vocabulary:
             raise UserError(
                 f"The tokenizer has no {role} token: {self._options.spm_model_file} must define one, "
                 f"and {self._options.vocab_path} must list it."
             )
-        return self._ids[piece]
+        return self.vocabulary[piece]
 
     def _check_that_files_match(self) -> None:
         pieces = self._model.id_to_piece(list(range(len(self._model))))
-        unlisted = sum(piece not in self._ids for piece in pieces)
+        unlisted = sum(piece not in self.vocabulary for piece in pieces)
         if unlisted > _MOST_PIECES_WITHOUT_AN_ID * len(pieces):
             raise UserError(
                 f"vocab_path {self._options.vocab_path} lacks {unlisted} of the {len(pieces)} pieces of spm_model_file "
@@ -101,7 +121,7 @@ class SentencePieceTokenizer(Tokenizer):
         specials = set()
         for number, line in read_entries(Path(self._options.specials_path)):
             special = line.split("\t")[0]
-            if special not in self._ids:
+            if special not in self.vocabulary:
                 raise UserError(
                     f"{self._options.specials_path}, line {number}: {excerpt(special)} is not in "
                     f"{self._options.vocab_path}. Add it there, or remove it here."

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 from paddle import Tensor
 
-from knover.checkpoint.base import Array
+from knover.checkpoint.base import Array, Reference
 from knover.checkpoint.native import Snapshot
 from knover.checkpoint.store import BEST, LATEST, CheckpointStore, step_name
 from knover.common.errors import UserError
@@ -24,8 +24,9 @@ _EMBEDDINGS = "transformer.embeddings.token.weight"
 class Saving(Callback):
     """Comes after Validation, so that a checkpoint knows the result of its own step."""
 
-    def __init__(self, trainer: Trainer, store: CheckpointStore) -> None:
+    def __init__(self, trainer: Trainer, store: CheckpointStore, base: Reference | None) -> None:
         super().__init__(trainer)
+        self._base = base
         self._store = store
         self._due: list[str] = []
         self._last_timed_save = time.monotonic()
@@ -48,7 +49,10 @@ class Saving(Callback):
     def after_step(self, result: StepResult) -> None:
         options = self.options.saving
         if options.use_checkpoint_health_monitor:
-            self._is_healthy = result.gradient_norms[_EMBEDDINGS] <= options.embedding_local_norm_threshold
+            # Under LoRA the embeddings are frozen, and the whole gradient stands in.
+            self._is_healthy = (
+                result.gradient_norms.get(_EMBEDDINGS, result.global_norm) <= options.embedding_local_norm_threshold
+            )
         if options.save_checkpoint_seconds:
             is_due = time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds
         else:
@@ -103,6 +107,7 @@ class Saving(Callback):
             step=self.state.step,
             saved_at=time.time(),
             is_healthy=self._is_healthy,
+            base=self._base,
             training_state=self.state.to_json() if resumable else None,
             training_tensors=_copied(tensors) if resumable else {},
         )

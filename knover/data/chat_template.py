@@ -1,0 +1,120 @@
+"""A chat template, run in a sandbox: it arrives with a download, and is a program."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple, NoReturn
+
+from knover.data.dialogue import RowError
+
+SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
+
+# For a model without a template. Exported models carry it, so that transformers builds the same input.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ message.content + '\\n\\n' }}"
+    "{% elif message.role == 'user' %}{{ 'User: ' + message.content + '\\n' }}"
+    "{% else %}{{ 'Assistant: ' + message.content + eos_token + '\\n' }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"
+)
+PLAIN_NEXT_TURN = "\nUser:"
+
+# Unicode sets these two aside for a program's own use. They show where the template puts each text.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_MARK = re.compile(f"[{_OPEN}{_CLOSE}]")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_MOST_ADDED_CHARACTERS = 1_000_000
+_MOST_LOOP_STEPS = 100_000
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[range]
+    """Where each message's own text is."""
+
+
+class EncodedChat(NamedTuple):
+    ids: list[int]
+    spans: list[range]
+    """Which tokens hold each message's own text."""
+
+
+class TemplateRefusal(RowError):
+    """The template does not accept these turns."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment  # slow to import, and Knover's models do without
+
+        self.source = source
+        self._loop_steps = 0
+        # The settings and helpers that templates are written against.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.intercepted_binops = frozenset({"*", "**"})
+        environment.binop_table.update({"*": _bounded_product, "**": lambda *_: _refuse("it raises to a power")})
+        environment.filters["tojson"] = lambda value, **settings: json.dumps(
+            value, **{"ensure_ascii": False} | settings
+        )
+        environment.globals.update(special_tokens, raise_exception=_refuse, range=self._bounded_range)
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(
+                _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+            )
+        except Exception as error:
+            raise RowError(f"the chat template is not valid: {error}.") from None
+
+    def render(self, messages: Sequence[Message], for_reply: bool) -> Rendered:
+        texts = [_MARK.sub("\ufffd", message.text.strip()) for message in messages]
+        marked = [
+            {"role": message.role, "content": _OPEN + text + _CLOSE}
+            for message, text in zip(messages, texts, strict=True)
+        ]
+        output = self._run(marked, for_reply, limit=sum(map(len, texts)) + _MOST_ADDED_CHARACTERS)
+        marks = list(_MARK.finditer(output))
+        if [mark.group() for mark in marks] != [_OPEN, _CLOSE] * len(messages):
+            raise TemplateRefusal(
+                "the chat template drops or repeats a turn. If it has no system turn, unset system_prompt."
+            )
+        places = [mark.start() - earlier for earlier, mark in enumerate(marks)]
+        return Rendered(_MARK.sub("", output), list(map(range, places[::2], places[1::2])))
+
+    def _run(self, messages: list[dict[str, str]], for_reply: bool, limit: int) -> str:
+        self._loop_steps = 0
+        parts, size = [], 0
+        try:
+            for part in self._template.generate(
+                messages=messages, add_generation_prompt=for_reply, tools=None, documents=None
+            ):
+                parts.append(part)
+                if (size := size + len(part)) > limit:
+                    _refuse("its output is too long")
+        except TemplateRefusal:
+            raise
+        except Exception as error:  # whatever it is, the template did it
+            raise RowError(f"the chat template failed: {error}.") from None
+        return "".join(parts)
+
+    def _bounded_range(self, *bounds: int) -> range:
+        steps = range(*bounds)
+        self._loop_steps += len(steps) + 1
+        return steps if self._loop_steps <= _MOST_LOOP_STEPS else _refuse("it loops too long")
+
+
+def _bounded_product(left: Any, right: Any) -> Any:
+    sizes = [abs(operand) if isinstance(operand, int | float) else len(operand) for operand in (left, right)]
+    return left * right if sizes[0] * sizes[1] <= _MOST_ADDED_CHARACTERS else _refuse("it multiplies too much")
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateRefusal(f"the chat template refuses these turns: {reason}.")

@@ -1,0 +1,191 @@
+"""A pretrained model's tokenizer.json, with the settings and the chat template that lie beside it."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from knover.common.errors import UserError
+from knover.common.reading import TextFile, read_json_object
+from knover.common.registry import TOKENIZERS
+from knover.config.data_options import TokenizerOptions
+from knover.data.chat_template import (
+    ASSISTANT,
+    PLAIN_NEXT_TURN,
+    PLAIN_TEMPLATE,
+    USER,
+    ChatTemplate,
+    EncodedChat,
+    Message,
+    Rendered,
+)
+from knover.data.dialogue import RowError
+from knover.data.tokenizers.base import NO_ID, Tokenizer, TokenizerFile
+
+_SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
+# Older models leave these to their tokenizer's class.
+_USUAL_TOKENS = {"eos_token": ("<|endoftext|>", "</s>"), "mask_token": ("[MASK]", "<mask>")}
+
+
+@TOKENIZERS.register("HuggingFaceTokenizer")
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, options: TokenizerOptions) -> None:
+        self._path = Path(options.vocab_path)
+        try:
+            self._content = self._path.read_bytes()
+            definition = json.loads(self._content)
+            self._tokenizer = tokenizers.Tokenizer.from_str(self._content.decode("utf-8-sig"))
+        except Exception:  # the library raises nothing more specific
+            raise UserError(
+                f"vocab_path: {self._path} is not a tokenizer.json. To use the model's own, unset vocab_path."
+            ) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.vocabulary = self._tokenizer.get_vocab()
+        self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
+        self._settings = self._beside("special_tokens_map.json") | self._beside(_SETTINGS)
+        self._named = self._named_tokens()
+        self._register_control_tokens()
+        model = definition["model"]
+        self.unk_id = self.vocabulary.get(
+            model.get("unk_token"), NO_ID if model.get("unk_id") is None else model["unk_id"]
+        )
+
+        frame = self._tokenizer.encode("").ids
+        pair = self._tokenizer.encode("", "").ids
+        if len(frame) == 2 and len(pair) > 2 and not self._template_source():
+            self.record_style = "pair"
+            self.bos_id, self.eos_id = frame
+            self.mask_id = self.vocabulary.get(self._named.get("mask_token", ""))
+        else:
+            self.record_style = "chat"
+            try:
+                self._start_chat(adds_bos=bool(frame) and "bos_token" in self._named)
+            except RowError as error:
+                raise UserError(f"{self._path.parent}: {error} Mend it, or use another model.") from None
+        self.files = self._files()
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._encoding(text, as_text=True).ids
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text.strip()
+
+    def shorten(self, text: str, tokens: int, keep_end: bool) -> str:
+        """About that many tokens of the text, cut between characters."""
+        offsets = self._encoding(text, as_text=True).offsets
+        if len(offsets) <= tokens:
+            return text
+        return (text[offsets[-tokens - 1][1] :] if keep_end else text[: offsets[tokens][0]]).strip()
+
+    def encode_chat(self, messages: Sequence[Message], for_reply: bool) -> EncodedChat:
+        rendered = self.template.render(messages, for_reply)
+        ids: list[int] = []
+        starts: list[int] = []
+        ends: list[int] = []
+        for run, as_text in self._runs(rendered):
+            encoding = self._encoding(rendered.text[run.start : run.stop], as_text)
+            ids += encoding.ids
+            starts += [run.start + start for start, _ in encoding.offsets]
+            ends += [run.start + end for _, end in encoding.offsets]
+        spans = []
+        for span in rendered.spans:
+            first = bisect_right(ends, span.start)
+            if self._has_plain_format and first and self.tokens[ids[first - 1]] in ("\u0120", "\u2581"):
+                first -= 1  # the space after "Assistant:" is the reply's, even where it is a token of its own
+            spans.append(range(first, max(first, bisect_left(starts, span.stop))))
+        return EncodedChat(ids, spans)
+
+    @cached_property
+    def endings(self) -> list[tuple[int, ...]]:
+        endings: list[tuple[int, ...]] = [(token_id,) for token_id in self._stop_ids]
+        if self._has_plain_format:  # until it is fine-tuned, such a model goes on to write the user's turn
+            endings.append(tuple(self.encode("." + PLAIN_NEXT_TURN)[len(self.encode(".")) :]))
+        return endings
+
+    def _encoding(self, text: str, as_text: bool) -> Any:
+        self._tokenizer.encode_special_tokens = as_text
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _runs(self, rendered: Rendered) -> list[tuple[range, bool]]:
+        """The whole text at once, unless a message spells a control token: then only the template's are such."""
+        found = list(self._control_pattern.finditer(rendered.text))
+        markers = [
+            match
+            for match in found
+            if not any(match.start() < span.stop and span.start < match.end() for span in rendered.spans)
+        ]
+        if len(markers) == len(found):
+            return [(range(len(rendered.text)), False)]
+        edges = [0, *(edge for match in markers for edge in match.span()), len(rendered.text)]
+        return [(range(edges[index], edges[index + 1]), index % 2 == 0) for index in range(len(edges) - 1)]
+
+    def _beside(self, name: str) -> dict[str, Any]:
+        path = self._path.with_name(name)
+        return read_json_object(path) if path.is_file() else {}
+
+    def _named_tokens(self) -> dict[str, str]:
+        named = {}
+        for role in _ROLES:
+            given = self._settings.get(role)
+            candidates = (given.get("content") if isinstance(given, dict) else given, *_USUAL_TOKENS.get(role, ()))
+            if token := next((token for token in candidates if token in self.vocabulary), None):
+                named[role] = token
+        return named
+
+    def _register_control_tokens(self) -> None:
+        controls = {token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special}
+        unregistered = sorted(set(self._named.values()) - controls)
+        self._tokenizer.add_special_tokens(unregistered)
+        self._controls = controls.union(unregistered)
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _template_source(self) -> str:
+        path = self._path.with_name("chat_template.jinja")
+        if path.is_file():
+            return "\n".join(line for _, line in TextFile(path))
+        source = self._settings.get("chat_template") or ""
+        if isinstance(source, list):
+            return next((str(item["template"]) for item in source if item.get("name") == "default"), "")
+        return str(source)
+
+    def _start_chat(self, adds_bos: bool) -> None:
+        source = self._template_source() or "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
+        self._has_plain_format = source.endswith(PLAIN_TEMPLATE)
+        self.template = ChatTemplate(source, self._named)
+        listed = self._beside(_GENERATION).get("eos_token_id", self._beside("config.json").get("eos_token_id"))
+        stop_ids = [
+            self.vocabulary.get(self._named.get("eos_token", "")),
+            *(listed if isinstance(listed, list) else [listed]),
+        ]
+        probe = self.encode_chat(
+            [Message(USER, "Hi"), Message(ASSISTANT, "Hello"), Message(USER, "Bye")], for_reply=True
+        )
+        between = probe.ids[probe.spans[1].stop : probe.spans[2].start]
+        # The end of a turn is the control token that follows the assistant's text.
+        closing = next((token_id for token_id in between if self.tokens[token_id] in self._controls), None)
+        candidates: list[Any] = [closing, *stop_ids]
+        self._stop_ids: list[int] = [token_id for token_id in dict.fromkeys(candidates) if token_id in self.tokens]
+        if not self._stop_ids:
+            raise RowError(f"nothing ends a turn: {_SETTINGS} names no eos_token.")
+        self.eos_id = self._stop_ids[0]
+
+    def _files(self) -> dict[str, TokenizerFile]:
+        def json_file(name: str, content: dict[str, Any]) -> TokenizerFile:
+            return TokenizerFile(name, json.dumps(content, indent=2).encode() + b"\n")
+
+        files = {"vocab_path": TokenizerFile("tokenizer.json", self._content)}
+        settings = self._settings | self._named
+        if self.record_style == "chat":
+            settings["chat_template"] = self.template.source
+            files["generation"] = json_file(_GENERATION, self._beside(_GENERATION) | {"eos_token_id": self._stop_ids})
+        return files | {"settings": json_file(_SETTINGS, settings)}

@@ -1,0 +1,34 @@
+"""Low-rank adapters, added to a finished model from outside."""
+
+import paddle.nn.functional as F
+from paddle import Tensor, nn
+
+from knover.config.job_options import LoraOptions
+from knover.config.lora_targets import lora_targets
+from knover.models.base import DialogueModel
+from knover.models.layers import Module, zeros
+
+
+class LoraLinear(Module):
+    """The wrapped layer's weights keep their names."""
+
+    def __init__(self, wrapped: nn.Linear, options: LoraOptions) -> None:
+        super().__init__()
+        inputs, outputs = wrapped.weight.shape
+        self.weight, self.bias = wrapped.weight, wrapped.bias
+        self.lora_a = self.create_parameter([inputs, options.lora_rank], zeros())
+        self.lora_b = self.create_parameter([options.lora_rank, outputs], zeros())
+        self._scale = options.lora_alpha / options.lora_rank
+        self._dropout = options.lora_dropout
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        dropped = F.dropout(hidden, self._dropout) if self.training and self._dropout else hidden
+        change: Tensor = (dropped @ self.lora_a * self._scale) @ self.lora_b
+        return F.linear(hidden, self.weight, self.bias) + change
+
+
+def add_adapters(model: DialogueModel, options: LoraOptions) -> None:
+    for layer in model.transformer.layers:
+        for path in lora_targets(options.lora_target_modules, model.shape):
+            block, name = path.split(".")
+            setattr(getattr(layer, block), name, LoraLinear(getattr(getattr(layer, block), name), options))

@@ -1,0 +1,11 @@
+"""Write a Llama-family or GPT-2 checkpoint (init_params) as a Hugging Face folder (save_path)."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    if not __package__:  # started by its path
+        sys.path[0] = str(Path(__file__).resolve().parents[2])
+    from knover.jobs.launch import main
+
+    sys.exit(main("export_hf", __doc__))

@@ -1,0 +1,141 @@
+"""transformers as the judge, and tiny random models made with it. Importing this skips where it is not installed."""
+
+import json
+
+import numpy as np
+import paddle
+import pytest
+import tokenizers
+
+from knover.data.batch import Batch, Sequences, as_ints
+from knover.jobs.building import build_task
+from knover.runtime.tensors import to_floats
+from tests.support import EXAMPLE, output_rows, plan, run, write
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+torch.set_num_threads(1)
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content | trim }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": 420,
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+LLAMA = SIZES | {"intermediate_size": 40, "max_position_embeddings": 256, "num_key_value_heads": 2}
+BERT = SIZES | {"intermediate_size": 40, "max_position_embeddings": 130}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TINY_MODELS = {
+    "llama": ("LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True}),
+    "llama 3": (
+        "LlamaForCausalLM",
+        LLAMA | {"head_dim": 16, "rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 32}},
+    ),
+    "llama with biases": (
+        "LlamaForCausalLM",
+        LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
+    ),
+    "qwen2": ("Qwen2ForCausalLM", LLAMA),
+    "gpt2": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "n_inner": 40}),
+    "gpt2 untied": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "tie_word_embeddings": False}),
+    "bert": ("BertForPreTraining", BERT),
+    "cross-encoder": ("BertForSequenceClassification", BERT | {"num_labels": 1}),
+    "roberta": ("RobertaForMaskedLM", BERT | {"type_vocab_size": 1, "pad_token_id": 0}),
+    "distilbert": ("DistilBertForMaskedLM", SIZES | {"hidden_dim": 40, "max_position_embeddings": 130}),
+}
+DECODERS = list(TINY_MODELS)[:6]
+
+
+def train_tokenizer(for_bert):
+    lines = (EXAMPLE / "dialogues.txt").read_text().splitlines()
+    if for_bert:
+        tokenizer = tokenizers.BertWordPieceTokenizer()
+        tokenizer.train_from_iterator(lines, vocab_size=400, show_progress=False)
+        tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        named = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "cls", "mask", "pad")}
+    else:
+        tokenizer = tokenizers.ByteLevelBPETokenizer()
+        tokenizer.train_from_iterator(
+            lines, 420, show_progress=False, special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+        )
+        named = {"eos_token": "<|endoftext|>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.to_str()), **named
+    )
+
+
+def save_tiny(folder, name, template=CHATML, dtype="float32", **saving):
+    kind, settings = TINY_MODELS[name]
+    torch.manual_seed(0)
+    model_class = getattr(transformers, kind)
+    model = model_class(model_class.config_class(**settings, bos_token_id=None, eos_token_id=0))
+    with torch.no_grad():  # biases and norms start as zeros and ones, which would hide a mix-up
+        for weight in model.parameters():
+            weight += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **saving)
+    tokenizer = train_tokenizer(for_bert=name not in DECODERS)
+    tokenizer.chat_template = template if name in DECODERS else None
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load(name, kind="AutoModelForCausalLM"):
+    return getattr(transformers, kind).from_pretrained(str(name), dtype=torch.float32).eval()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_messages(turns, system=None):
+    messages = [
+        {"role": "user" if (len(turns) - index) % 2 else "assistant", "content": turn}
+        for index, turn in enumerate(turns)
+    ]
+    return [{"role": "system", "content": system}, *messages] if system else messages
+
+
+def write_chats(path, chats):
+    return write(path, "src\ttgt\n" + "".join(f"{' [SEP] '.join(turns)}\tIt is fine.\n" for turns in chats))
+
+
+def assert_same_logits(name, rows):
+    job = plan("evaluate", init_params=name, eval_file=rows)
+    ours, theirs = build_task(job).model, load(name)
+    records = [example.record for example in job.data]
+    sequences = Sequences.of(records)
+    with paddle.no_grad(), torch.no_grad():
+        logits = to_floats(ours.logits(ours.hidden_states(Batch(sequences, *[as_ints([])] * 3, []))))
+        expected = torch.cat([theirs(torch.tensor([record.token_ids])).logits[0] for record in records])
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+
+
+def our_replies(name, rows, length, **options):
+    run(
+        "infer",
+        init_params=name,
+        infer_file=rows,
+        topk=1,
+        min_dec_len=0,
+        max_dec_len=length,
+        output_name="candidates",
+        **options,
+    ).ok()
+    return [json.loads(row[0])[0] for row in output_rows("output")]
+
+
+def their_replies(name, chats, length, system=None, **options):
+    model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(str(name), padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = tokenizer.apply_chat_template(
+        [as_messages(turns, system) for turns in chats], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    stops = np.atleast_1d(options.get("eos_token_id", model.generation_config.eos_token_id)).tolist()
+    generated = model.generate(**prompts, do_sample=False, max_new_tokens=length, pad_token_id=stops[0], **options)
+    replies = generated[:, prompts["input_ids"].shape[1] :].tolist()
+    return [ids[: next((place + 1 for place, token in enumerate(ids) if token in stops), length)] for ids in replies]

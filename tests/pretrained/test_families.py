@@ -1,0 +1,158 @@
+"""Tiny random models of each family, against transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+
+from knover.data.batch import Sequences
+from knover.jobs.building import build_task
+from knover.models.attention import Layout
+from tests.pretrained.oracle import (
+    DECODERS,
+    TINY_MODELS,
+    assert_same_logits,
+    edit_json,
+    load,
+    our_replies,
+    save_tiny,
+    their_replies,
+    torch,
+    transformers,
+    write_chats,
+)
+from tests.support import EXAMPLE, TOKENIZER, losses, output_rows, plan, run, write
+
+CHATS = [
+    ["Hi!"],
+    ["Is it raining?", "Not yet.", "Then let us walk to the café, all the way round the lake."],
+    ["你好 🙂", "Yes?"],
+]
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_chats(tmp_path / "rows.tsv", CHATS)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_logits_and_cached_greedy_replies(name, rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", name)
+    assert_same_logits(folder, rows)
+    if name == "qwen2":  # for this family transformers puts its own rules in place of our test tokenizer's
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    for penalty in (1.0, 1.5):
+        ours = [reply["response_token_ids"] for reply in our_replies(folder, rows, 12, repetition_penalty=penalty)]
+        assert ours == their_replies(folder, CHATS, 12, repetition_penalty=penalty, eos_token_id=[0, 2])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sharded_half_precision_weights(dtype, rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama 3", dtype=dtype, max_shard_size="20KB")
+    shards = sorted(folder.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    assert_same_logits(folder, rows)
+    shards[1].write_bytes(shards[1].read_bytes()[:-5])
+    run("evaluate", init_params=folder, eval_file=rows).refused(shards[1].name, "damaged")
+    shards[1].unlink()
+    run("evaluate", init_params=folder, eval_file=rows).refused(f"lacks {shards[1].name}")
+
+
+def test_rotary_settings_as_earlier_releases_wrote_them(rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama 3")
+    expected = plan("interact", init_params=folder).architecture
+    scaling = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    edit_json(folder / "config.json", rope_parameters=None, rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
+    assert plan("interact", init_params=folder).architecture == expected
+
+
+@pytest.mark.parametrize("name", [name for name in TINY_MODELS if name not in DECODERS])
+def test_encoders(name, rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", name)
+    has_mlm = name != "cross-encoder"
+    job = plan("train", init_params=folder, train_file=rows, valid_file=rows, use_mlm=has_mlm)
+    ours, theirs = build_task(job).model, load(folder, TINY_MODELS[name][0])
+    for example in job.data:
+        record, sequences = example.record, Sequences.of([example.record])
+        inputs = {"input_ids": torch.tensor([record.token_ids])}
+        if name in ("bert", "cross-encoder"):
+            inputs["token_type_ids"] = torch.tensor([record.type_ids])
+        with paddle.no_grad(), torch.no_grad():
+            expected = theirs(**inputs)
+            embedded, layout = ours.transformer.embeddings(sequences), Layout.of(sequences, sequences.lengths)
+            if has_mlm:
+                logits = ours.lm_head(
+                    ours.transformer.encode(embedded, sequences.pos_ids, layout), ours.token_embeddings
+                )
+                np.testing.assert_allclose(logits.numpy(), expected[0][0], atol=1e-3)
+            if name == "bert":
+                assert ours.scores(sequences)[0] == pytest.approx(expected[1].softmax(-1)[0, 0].item(), abs=1e-4)
+            if name == "cross-encoder":
+                assert ours.scores(sequences)[0] == pytest.approx(expected[0].sigmoid().item(), abs=1e-4)
+
+
+def test_an_encoders_record_is_its_tokenizers_own_pair(tmp_path):
+    folder = save_tiny(tmp_path / "model", "bert")
+    rows = write(tmp_path / "rows.tsv", "src\tknowledge\ttgt\nHi! [SEP] Who?\tI cook.\tMe, [CLS].\n")
+    (example,) = plan("evaluate", init_params=folder, eval_file=rows).data
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(
+        "I cook. [SEP] Hi! [SEP] Who?", "Me, [ CLS ].", return_token_type_ids=True
+    )
+    assert (example.record.token_ids, example.record.type_ids) == (expected["input_ids"], expected["token_type_ids"])
+
+
+def test_any_reranker_ranks_any_generator(trained, rows, tmp_path):
+    training = {"train_file": EXAMPLE / "valid.tsv", "valid_file": rows, "max_steps": 2, "log_steps": 1, "lr": 1e-3}
+    assert (
+        "nsp_head.classifier"
+        in run("train", init_params=save_tiny(tmp_path / "encoder", "roberta"), **training, save_path="r").ok().out
+    )
+    assert len(losses("r")) == 2
+    shutil.rmtree("encoder")
+    generators = (save_tiny(tmp_path / "llama", "llama"), trained["Plato"])
+    for generator in generators:
+        for reranker in ("r/latest", trained["NSPModel"]):
+            (best,) = our_replies(generator, write_chats(tmp_path / "one.tsv", CHATS[:1]), 8, nsp_init_params=reranker)
+            if (generator, reranker) != (trained["Plato"], trained["NSPModel"]):  # those two share their pieces
+                pair = write(tmp_path / "pair.tsv", f"src\ttgt\nHi!\t{' '.join(best['response'].split())}\n")
+                run("infer", init_params=reranker, infer_file=pair).ok()
+                assert best["nsp_score"] == pytest.approx(float(output_rows("output")[0][0]), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "words"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "rope_type='yarn'"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"model_type": "gemma2"}, "model_type='gemma2'"),
+        ("llama", {"num_hidden_layers": 1}, "layers.1."),
+        ("llama", {"tie_word_embeddings": False}, "lacks lm_head.weight"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_would_change_the_logits_is_refused_by_name(name, setting, words, rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", name)
+    edit_json(folder / "config.json", **setting)
+    run("evaluate", init_params=folder, eval_file=rows).refused(words)
+
+
+def test_wrong_confs(rows, tmp_path):
+    llama, bert = save_tiny(tmp_path / "llama", "llama"), save_tiny(tmp_path / "bert", "bert")
+    run("evaluate", init_params=llama, eval_file=rows, model="Plato").refused("Set model=UnifiedTransformer")
+    run("evaluate", init_params=bert, eval_file=rows, model="UnifiedTransformer").refused("Set model=NSPModel")
+    run("evaluate", init_params=llama, eval_file=rows, **TOKENIZER).refused("unset vocab_path")
+    run("evaluate", init_params=llama, eval_file=rows, max_src_len=300).refused("max_position_embeddings")
+    run("pre_numericalize", init_params=llama, input_file=rows, output_file="ids").refused("reads text")
+    run("interact", init_params=llama, system_prompt="Be brief. " * 200).refused("shorten system_prompt")
+    edit_json(llama / "config.json", logit_cap=30)
+    assert "logit_cap" in run("evaluate", init_params=llama, eval_file=rows).ok().err
+    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
+    run("evaluate", init_params=llama, eval_file=rows).refused("Only safetensors")
