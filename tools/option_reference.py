@@ -17,6 +17,10 @@ LETTERS = {
     "pre_numericalize": "N",
     "merge_lora": "M",
     "export_hf": "X",
+    "expand_embedding": "G",
+    "build_tokenizer": "B",
+    "split_data": "P",
+    "convert_data": "V",
 }
 INTRODUCTION = """# Options
 
@@ -26,7 +30,7 @@ Each name is a conf variable (`name=value`) and a flag (`--name value`). Switche
 `false f no n 0`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
 
 Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **K** pre_tokenize, **N** pre_numericalize,
-**M** merge_lora, **X** export_hf.
+**M** merge_lora, **X** export_hf, **G** expand_embedding, **B** build_tokenizer, **P** split_data, **V** convert_data.
 A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
 
 

@@ -12,7 +12,8 @@ from knover.checkpoint.base import Array
 from knover.common.errors import UserError
 
 _BFLOAT16 = "<u2"
-_DTYPES = {4: "<f2", 5: "<f4", 6: "<f8", 22: _BFLOAT16}
+_FLOAT32 = 5
+_DTYPES = {4: "<f2", _FLOAT32: "<f4", 6: "<f8", 22: _BFLOAT16}
 _DTYPE_TAG, _DIMENSION_TAG = 0x08, 0x10
 _HEADER = struct.Struct("<IQIi")
 
@@ -59,3 +60,14 @@ def _varints(data: bytes) -> Iterator[int]:
         if byte < 0x80:
             yield value
             value = shift = 0
+
+
+def write_variable(path: Path, values: Array) -> None:
+    descriptor = bytearray([_DTYPE_TAG, _FLOAT32])
+    for size in values.shape:
+        descriptor.append(_DIMENSION_TAG)
+        while size >= 0x80:
+            descriptor.append(size & 0x7F | 0x80)
+            size >>= 7
+        descriptor.append(size)
+    path.write_bytes(_HEADER.pack(0, 0, 0, len(descriptor)) + descriptor + values.astype("<f4").tobytes())

@@ -6,11 +6,13 @@ from knover.common.registry import DATA_FORMATS, TOKENIZERS
 from knover.config.schema import (
     ALL_JOBS,
     CHATS,
+    DATA_JOBS,
     FILE_JOBS,
     MODEL_JOBS,
     NUMERICALIZE,
     SCORED_JOBS,
     SELF_CHAT,
+    TOOLS,
     TRAIN,
     option,
 )
@@ -94,13 +96,27 @@ class BatchOptions:
 
     JOBS = FILE_JOBS
 
-    data_format: str = option("raw", "What the rows hold.", jobs=FILE_JOBS | NUMERICALIZE, choices=DATA_FORMATS)
+    data_format: str = option(
+        "raw", "What the files hold. raw tells the text formats apart by itself.", jobs=DATA_JOBS, choices=DATA_FORMATS
+    )
     file_format: str = option(
         "file",
         "What a data path names: one file, a list of files, or a pattern.",
-        jobs=FILE_JOBS | NUMERICALIZE,
+        jobs=DATA_JOBS,
         choices=("file", "filelist", "glob"),
     )
+    encoding: str = option(
+        "",
+        "Of data files, file lists and openers that are not Unicode, such as gbk, shift_jis or cp1252.",
+        jobs=DATA_JOBS | TOOLS | SELF_CHAT,
+    )
+    reply_turns: str = option(
+        "auto",
+        "Which of a conversation's turns are replies. auto: the assistant's, or all where speakers have no roles.",
+        jobs=DATA_JOBS,
+        choices=("auto", "assistant", "all"),
+    )
+    skip_bad_rows: bool = option(False, "Skip and count bad rows, instead of stopping at the first.", jobs=DATA_JOBS)
     in_tokens: bool = option(
         False, "batch_size counts padded tokens, not examples.", conf_defaults={"train": True, "evaluate": True}
     )

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from knover.common.registry import MODELS, TASKS
 from knover.config.schema import (
     ALL_JOBS,
+    BUILD_TOKENIZER,
+    CONVERT,
     EVALUATE,
+    EXPAND,
     FILE_JOBS,
     INFER,
     MODEL_JOBS,
     SCORED_JOBS,
     SELF_CHAT,
+    SPLIT,
+    TEXT_TOOLS,
     TOOLS,
     TRAIN,
     WEIGHT_TOOLS,
@@ -26,13 +31,23 @@ class RunOptions:
 
     JOBS = MODEL_JOBS
 
-    save_path: str = option("output", "Folder for checkpoints, metrics and outputs.", jobs=FILE_JOBS | WEIGHT_TOOLS)
+    save_path: str = option(
+        "output",
+        "Folder for checkpoints, metrics and outputs.",
+        jobs=FILE_JOBS | WEIGHT_TOOLS | EXPAND | BUILD_TOKENIZER | SPLIT,
+    )
     log_dir: str = option("", "Folder for workerlog.0, a copy of the log.")
     log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
     random_seed: int = option(
-        11, "Seeds initialisation, dropout, data order, negatives and masking.", jobs=SCORED_JOBS, aliases=("seed",)
+        11,
+        "Seeds initialisation, dropout, data order, negatives and masking.",
+        jobs=SCORED_JOBS | EXPAND | BUILD_TOKENIZER | SPLIT,
+        aliases=("seed",),
     )
     debug: bool = option(False, "Log the first batch as the model sees it, or every context with its candidates.")
+    inspect_data: bool = option(
+        False, "Describe the job's data as the model would see it, and run nothing.", jobs=FILE_JOBS
+    )
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,8 @@ class ModelOptions:
         "",
         "Weights to start from: a checkpoint of ours or Knover's, a Hugging Face folder, or a name on the hub, as "
         "owner/name[@revision]. All but Knover's also supply the model, the architecture and the tokenizer.",
-        jobs=ALL_JOBS | WEIGHT_TOOLS,
-        aliases=("init_pretraining_params",),
+        jobs=ALL_JOBS | WEIGHT_TOOLS | EXPAND,
+        aliases=("init_pretraining_params", "param_path"),
         is_input_path=True,
     )
     init_checkpoint: str = option(
@@ -119,7 +134,7 @@ class LoraOptions:
     lora_base: str = option(
         "",
         "Where the base of a LoRA checkpoint is now, if it has moved.",
-        jobs=ALL_JOBS | WEIGHT_TOOLS,
+        jobs=ALL_JOBS | WEIGHT_TOOLS | EXPAND,
         is_input_path=True,
     )
 
@@ -145,8 +160,10 @@ class FileOptions:
     )
     in_file: str = option("", "One opening line for each episode.", jobs=SELF_CHAT, is_input_path=True)
     out_file: str = option("", "Where the episodes go, as JSON. Unset: they are printed.", jobs=SELF_CHAT)
-    input_file: str = option("", "The raw file to convert.", jobs=TOOLS, required=True)
-    output_file: str = option("", "The file to write; compressed if it ends in .gz.", jobs=TOOLS, required=True)
+    input_file: str = option("", "The data to read.", jobs=TOOLS | TEXT_TOOLS, required=True)
+    output_file: str = option(
+        "", "The file to write; compressed if it ends in .gz.", jobs=TOOLS | CONVERT, required=True
+    )
 
 
 @dataclass(frozen=True)

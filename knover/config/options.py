@@ -18,6 +18,7 @@ from knover.config.job_options import (
     RunOptions,
 )
 from knover.config.schema import Spec, as_text, specs_of
+from knover.config.tool_options import ToolOptions
 from knover.config.training_options import LoopOptions, MonitorOptions, SavingOptions, ScheduleOptions, StepOptions
 
 
@@ -43,6 +44,7 @@ class Options:
     self_chat: SelfChatOptions = field(default_factory=SelfChatOptions)
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    tools: ToolOptions = field(default_factory=ToolOptions)
     origins: Mapping[str, str] = field(default_factory=dict)
     """For each option that the user set: where."""
 

@@ -24,6 +24,12 @@ FILE_JOBS = TRAIN | EVALUATE | INFER
 REPLY_JOBS = INFER | CHATS
 MODEL_JOBS = FILE_JOBS | CHATS
 WEIGHT_TOOLS = frozenset({"merge_lora", "export_hf"})
+EXPAND = frozenset({"expand_embedding"})
+BUILD_TOKENIZER = frozenset({"build_tokenizer"})
+SPLIT = frozenset({"split_data"})
+CONVERT = frozenset({"convert_data"})
+TEXT_TOOLS = BUILD_TOKENIZER | SPLIT | CONVERT
+DATA_JOBS = FILE_JOBS | NUMERICALIZE | TEXT_TOOLS
 ALL_JOBS = MODEL_JOBS | TOOLS
 
 _TRUE = ("true", "t", "yes", "y", "1")

@@ -17,6 +17,8 @@ class Turn(NamedTuple):
     role: int | None = None
     is_tokenized: bool = False
     """`text` is pieces separated by spaces."""
+    is_learnt: bool = True
+    """False for an assistant's turn that its file excludes from training."""
 
 
 def split_turns(text: str) -> list[str]:
@@ -30,6 +32,12 @@ class Dialogue:
     knowledge: tuple[Turn, ...] | None = None
     """None is no knowledge column; an empty cell is one empty item."""
     label: int | None = None
+    system: str = ""
+
+    def background(self) -> tuple[Turn, ...]:
+        """For a model or a format without a system turn: its lines, then the knowledge."""
+        lines = (Turn(line.strip()) for line in self.system.split("\n") if line.strip())
+        return (*lines, *(self.knowledge or ()))
 
 
 def chat_dialogue(turns: Iterable[str], persona: str) -> Dialogue:

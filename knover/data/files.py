@@ -14,7 +14,7 @@ DEFAULT_TAG = "valid"
 _MOST_MISSING_FILES_NAMED = 5
 
 
-def expand(option: str, value: str, file_format: str, folders: Sequence[Path]) -> list[Path]:
+def expand(option: str, value: str, file_format: str, folders: Sequence[Path], encoding: str) -> list[Path]:
     if file_format == "glob":
         return _matching_files(option, value, folders)
     path = locate(value, folders)
@@ -25,7 +25,7 @@ def expand(option: str, value: str, file_format: str, folders: Sequence[Path]) -
         raise UserError(f"{option}: {path} does not exist. {hint}")
     if not path.is_file():
         raise UserError(f"{option}: {path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    return _listed_files(option, path, folders) if file_format == "filelist" else [path]
+    return _listed_files(option, path, folders, encoding) if file_format == "filelist" else [path]
 
 
 def split_tagged(valid_file: str, folders: Sequence[Path]) -> list[tuple[str, str]]:
@@ -52,15 +52,15 @@ def _matching_files(option: str, pattern: str, folders: Sequence[Path]) -> list[
     raise UserError(f"{option}: no file matches {pattern}. Check the pattern.")
 
 
-def _listed_files(option: str, list_path: Path, folders: Sequence[Path]) -> list[Path]:
+def _listed_files(option: str, list_path: Path, folders: Sequence[Path], encoding: str) -> list[Path]:
     folders = [folders[0], list_path.parent, *folders[1:]]
     paths, problems = [], []
-    for number, entry in read_entries(list_path):
+    for number, entry in read_entries(list_path, encoding):
         # Windows copies a path with quote marks and backslashes.
         spellings = (locate(name, folders) for name in (entry, entry.strip('"').replace("\\", "/")))
         if path := next(filter(os.path.isfile, spellings), None):
             paths.append(path)
-        elif "\t" in entry or entry.lower() == "src":
+        elif "\t" in entry or entry.lower() == "src" or entry[0] in "[{":
             raise UserError(f"{option}: {list_path} holds data, not file names. Set file_format=file.")
         elif not entry.startswith("#"):
             problems.append(

@@ -38,6 +38,17 @@ class Record:
             role_ids=self.role_ids and self.role_ids[:kept] + [self.role_ids[self.reply_start]] * added,
         )
 
+    def as_prompt(self, reply_is_prefix: bool, eos_id: int) -> "Record":
+        """What is fed when generating. The row's own reply is a reference, unless it is to be continued."""
+        prefix = self.reply_ids if reply_is_prefix else []
+        return self.with_reply(prefix[:-1] if prefix[-1:] == [eos_id] else prefix)
+
+    def learnt_places(self, inputs_too: bool, earlier_replies_too: bool, bos_id: int) -> list[int]:
+        """The tokens before the reply that training also predicts. BOS is always given, never predicted."""
+        if inputs_too:
+            return [place for place in range(1, self.reply_start + 1) if self.token_ids[place] != bos_id]
+        return [place for span in self.earlier_replies if earlier_replies_too for place in span if place]
+
     def context_turns(self, eos_id: int) -> list[list[int]]:
         """Those that the model sees, without their markers."""
         if self.turn_spans is not None:

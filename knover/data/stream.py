@@ -10,7 +10,8 @@ import numpy as np
 from knover.common.seeds import derive_seed, random_stream
 from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
-from knover.data.dataset import Cursor, DataSet, Example, Reader
+from knover.data.dataset import DataSet, Example, Reader
+from knover.data.rows import Cursor
 
 Augment = Callable[[list[Example], np.random.Generator], list[Example]]
 """Turns a pool of examples into those to learn from, for instance by adding negatives."""
@@ -91,7 +92,7 @@ class BatchStream:
         position = start
         while examples := list(islice(rows, self._window_size or _UNPOOLED_WINDOW)):
             groups = self._ordered(examples, position)
-            share_after = reader.share_read
+            share_after = reader.rows.share_read
             share_before = share_after * position.window.data_id / reader.cursor.data_id
             yield _placed(groups, position, share_before, share_after)
             position = Position(start.epoch, reader.cursor)

@@ -7,32 +7,42 @@ from itertools import chain, islice
 
 from knover.common.errors import UserError, excerpt
 from knover.common.reading import MAX_LINE_LENGTH, TextFile
+from knover.data.dialogue import RowError
 
 Lines = Iterator[tuple[int, str]]
 Rows = Iterator[tuple[int, list[str]]]
 
 _DELIMITERS = "\t,;|"
-_LINES_SEARCHED_FOR_HEADER = 20
+LINES_SEARCHED_FOR_HEADER = 20
 _LINES_SAMPLED_FOR_QUOTING = 1000
 _CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^"\t\n]*))(?P<end>[\t\n])')
 
 csv.field_size_limit(MAX_LINE_LENGTH)
 
 
+def read_header(line: str, key_columns: tuple[str, ...]) -> tuple[str, list[str]] | None:
+    """The delimiter and the columns, if the line names one of `key_columns`."""
+    for delimiter in _DELIMITERS:
+        columns = [name.strip(' "\xa0').lower() for name in line.split(delimiter)]
+        if set(columns) & set(key_columns):
+            return delimiter, columns
+    return None
+
+
 class Table:
     """The header is the first line that names one of `key_columns`, in any case."""
 
-    def __init__(self, file: TextFile, key_columns: tuple[str, ...]) -> None:
+    def __init__(self, file: TextFile, key_columns: tuple[str, ...], is_csv: bool = False) -> None:
         self._path = file.path
+        self._is_csv = is_csv or ".csv" in file.path.suffixes
         self._lines = iter(file)
         self.title_lines: list[int] = []
-        for number, line in islice((entry for entry in self._lines if entry[1].strip()), _LINES_SEARCHED_FOR_HEADER):
-            for self._delimiter in _DELIMITERS:
-                self.columns = [name.strip(' "\xa0').lower() for name in line.split(self._delimiter)]
-                if set(self.columns) & set(key_columns):
-                    self._header_is_quoted = line.startswith('"')
-                    self._check_header(number)
-                    return
+        for number, line in islice((entry for entry in self._lines if entry[1].strip()), LINES_SEARCHED_FOR_HEADER):
+            if header := read_header(line, key_columns):
+                self._delimiter, self.columns = header
+                self._header_is_quoted = line.startswith('"')
+                self._check_header(number)
+                return
             if not self.title_lines:
                 first_line = line
             self.title_lines.append(number)
@@ -42,17 +52,21 @@ class Table:
         raise UserError(
             f"{self._path}, line {self.title_lines[0]}: expected a header that names {' or '.join(key_columns)}, "
             f"found {excerpt(first_line)}. "
-            + ("Set data_format=numerical." if is_numerical else "Add one, or set file_format if this is a file list.")
+            + (
+                "Set data_format=numerical."
+                if is_numerical
+                else "Add one; set file_format for a file list, or data_format if the format was not recognised."
+            )
         )
 
     def _check_header(self, number: int) -> None:
         named = [name for name in self.columns if name]
         if len(set(named)) < len(named):
             raise UserError(f"{self._path}, line {number}: the header names a column twice. Rename one.")
-        if len(self.columns) == 1 and ".csv" in self._path.suffixes:
+        if len(self.columns) == 1 and self._is_csv:
             self._delimiter = ","
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
+    def __iter__(self) -> Iterator[tuple[int, dict[str, str] | RowError]]:
         width = len(self.columns)
         named_width = max(index for index, name in enumerate(self.columns, 1) if name)
         for number, cells in self._tab_separated() if self._delimiter == "\t" else self._quoted(self._lines):
@@ -60,12 +74,11 @@ class Table:
             if cells == self.columns or not any(cell.strip() for cell in cells):
                 continue
             if len(cells) < named_width or any(cell.strip() for cell in cells[width:]):
-                raise UserError(
-                    f"{self._path}, line {number}: expected {named_width} cells ({', '.join(self.columns)}), "
-                    f"found {len(cells)}. Separate cells with {self._delimiter!r}, and keep it and line breaks "
-                    "out of the text."
-                )
-            yield number, dict(zip(self.columns, cells, strict=False))
+                expected = f"expected {named_width} cells ({', '.join(self.columns)}), found {len(cells)}."
+                remedy = f"Separate cells with {self._delimiter!r}, and keep it and line breaks out of the text."
+                yield number, RowError(f"{expected} {remedy}")
+            else:
+                yield number, dict(zip(self.columns, cells, strict=False))
 
     def _tab_separated(self) -> Rows:
         """A quote mark is text, unless the lines from the first one on are quoted as a spreadsheet would."""

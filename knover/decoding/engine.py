@@ -63,6 +63,8 @@ class ReplyEngine:
             Example(data_id, self.builder.build(dialogue), dialogue)
             for data_id, dialogue in zip(data_ids, dialogues, strict=True)
         ]
+        for example in examples:
+            self.builder.count(example.record)
         return [best_first(candidates)[0] for candidates in self.candidates(examples)]
 
     def candidates(self, examples: Sequence[Example]) -> list[list[Candidate]]:

@@ -34,6 +34,7 @@ class Reranker:
         records = [self.builder.build(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]
         try:
             for record in records:
+                self.builder.count(record)
                 check_ids(record, self._model.shape, self.builder.tokenizer)
         except RowError as error:
             raise UserError(f"nsp_init_params: the reranker {error} Use one that was trained on such data.") from None

@@ -68,6 +68,7 @@ def build_task(plan: Plan) -> Task[Any]:
 
 def report_cuts(task: Task[Any], own_builder: RecordBuilder | None = None) -> None:
     """For the records that were made outside a data set, which reports its own."""
-    for what, builder in (("contexts", own_builder), ("reranker's inputs", task.reranker and task.reranker.builder)):
-        if builder and builder.tally:
-            logger.info(f"Of the {what}, {builder.describe_cuts()}.")
+    if own_builder:
+        own_builder.report("The generator", "contexts")
+    if task.reranker:
+        task.reranker.builder.report("The reranker", "pairs")

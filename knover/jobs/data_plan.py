@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from knover.common.errors import Findings
-from knover.common.registry import DATA_FORMATS, TASKS
+from knover.common.reading import read_entries
+from knover.common.registry import TASKS
 from knover.config.architecture import Architecture
 from knover.config.options import Options
-from knover.config.schema import TOOLS
+from knover.config.schema import BUILD_TOKENIZER, TEXT_TOOLS, TOOLS
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
+from knover.data.formats.base import Reading
+from knover.data.formats.detection import open_format
 from knover.jobs.option_checks import generates, has_room_for_knowledge
 
 MAIN = "train"
 """The key of a job's own data, a name that no validation tag can have."""
 MAIN_OPTIONS = {"train": "train_file", "evaluate": "eval_file", "infer": "infer_file"} | dict.fromkeys(
-    TOOLS, "input_file"
+    TOOLS | TEXT_TOOLS, "input_file"
 )
 
 
@@ -35,19 +38,39 @@ def plan_files(
                     f"valid_file has no set tagged {DEFAULT_TAG}, so {tagged[0][0]} picks the best model."
                 )
     files: dict[str, list[Path]] = defaultdict(list)
+    reading = reading_of(options)
+    try:
+        "".encode(reading.encoding or "utf-8")
+    except (LookupError, ValueError):
+        findings.problems.append(f"encoding: there is none called {reading.encoding!r}. Try gbk, shift_jis or cp1252.")
+        return files
+    if options.files.in_file:
+        with findings.collecting():
+            if not read_entries(Path(options.files.in_file), reading.encoding):
+                findings.problems.append(f"in_file: {options.files.in_file} is empty. Write one opening on each line.")
     for option, tag, value in named:
         with findings.collecting():
-            files[tag] += expand(option, value, options.batches.file_format, folders)
+            files[tag] += expand(option, value, options.batches.file_format, folders, reading.encoding)
     output = Path(options.files.output_file)
     if output.is_file() and any(output.samefile(path) for path in files.get(MAIN, ())):
         findings.problems.append(f"output_file: {output} is the input, which would be lost. Choose another path.")
-    data_format = DATA_FORMATS.load(options.batches.data_format)(
-        options.records.use_role or options.job == "pre_tokenize"
-    )
     for path in dict.fromkeys(path for paths in files.values() for path in paths):
         with findings.collecting():
-            _check_columns(path, data_format.inspect(path, findings), options, shape, findings)
+            _check_columns(path, open_format(path, reading).inspect(findings), options, shape, findings)
     return files
+
+
+def reading_of(options: Options) -> Reading:
+    batches = options.batches
+    return Reading(
+        batches.data_format,
+        batches.encoding,
+        use_role=options.records.use_role or options.job in TEXT_TOOLS | {"pre_tokenize"},
+        reply_turns=batches.reply_turns,
+        skip_bad_rows=batches.skip_bad_rows,
+        numbers_bad_rows=options.job == "infer",
+        allows_open_end=generates(options) or options.job in BUILD_TOKENIZER,
+    )
 
 
 def needs_replies(options: Options) -> bool:
@@ -57,7 +80,7 @@ def needs_replies(options: Options) -> bool:
 def _check_columns(
     path: Path, columns: set[str], options: Options, shape: Architecture | None, findings: Findings
 ) -> None:
-    if options.job == "pre_tokenize":
+    if options.job in TEXT_TOOLS | {"pre_tokenize"}:
         return
     needed = {"src"} if generates(options) else set()
     if options.model.task and (needs_replies(options) or options.inference.tgt_as_prefix):

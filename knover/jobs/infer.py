@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import paddle
@@ -11,6 +12,7 @@ import paddle
 from knover.common.progress import progress_bar
 from knover.common.writing import replacing
 from knover.data.batching import batches
+from knover.data.dataset import Reader
 from knover.data.stream import record_length
 from knover.jobs.building import build_task, report_cuts
 from knover.jobs.option_checks import output_names
@@ -28,20 +30,28 @@ def run(plan: Plan) -> None:
     names = output_names(options)
     path = Path(options.run.save_path) / "inference_output.txt"
     began, rows = time.monotonic(), 0
+    reader = Reader(plan.data, plan.data.paths)
     with replacing(path) as file, progress_bar("infer", unit="row") as bar, paddle.no_grad(), task.precision.autocast():
-        for step, examples in enumerate(batches(map(task.prompt, plan.data), options.batches, record_length), 1):
+        for step, examples in enumerate(batches(map(task.prompt, reader), options.batches, record_length), 1):
             for example, prediction in zip(examples, task.predict(examples), strict=True):
-                prediction["data_id"] = example.data_id
-                file.write("\t".join(_cell(prediction[name]) for name in names) + "\n")
-            rows += len(examples)
+                file.writelines(_line(names, skipped, {}) for skipped in range(rows, example.data_id))
+                file.write(_line(names, example.data_id, prediction))
+                rows = example.data_id + 1
             bar.update(len(examples))
             if step % options.run.log_steps == 0:
                 logger.info(
                     f"[infer] step: {step}, rows: {rows}, speed: {rows / (time.monotonic() - began):.2f} rows/s"
                 )
+        file.writelines(_line(names, skipped, {}) for skipped in range(rows, reader.cursor.data_id))
+    reader.report()
     report_cuts(task)
     write_resolved_conf(plan)
-    logger.info(f"Wrote {rows:,} rows to {path} in {time.monotonic() - began:.1f} s.")
+    logger.info(f"Wrote {reader.cursor.data_id:,} rows to {path} in {time.monotonic() - began:.1f} s.")
+
+
+def _line(names: Sequence[str], data_id: int, prediction: Mapping[str, object]) -> str:
+    """A row that was skipped has no prediction, and gets empty cells."""
+    return "\t".join(_cell(data_id if name == "data_id" else prediction.get(name, "")) for name in names) + "\n"
 
 
 def _cell(value: object) -> str:

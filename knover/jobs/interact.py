@@ -28,9 +28,10 @@ def run(plan: Plan) -> None:
             print("A new conversation starts.", flush=True)
         elif line:
             turns.append(line)
+            cuts_before = engine.builder.tally[LAST_TURN_CUT]
             with task.precision.autocast():
                 turns.append(engine.reply([turns], [0])[0].text)
-            if engine.builder.tally.pop(LAST_TURN_CUT, 0):
+            if engine.builder.tally[LAST_TURN_CUT] > cuts_before:
                 logger.warning("That turn is longer than max_src_len, so the model saw only its end.")
             print(f"[Bot]: {turns[-1]}", flush=True)
     report_cuts(task, engine.builder)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from knover.common.errors import Findings, Interrupted, UserError
 from knover.config.describe import help_text
-from knover.config.schema import CHATS, FILE_JOBS, MODEL_JOBS, TOOLS
-from knover.config.sources import read_sources
+from knover.config.schema import CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
+from knover.config.sources import Sources, read_sources
 from knover.jobs.lock import FolderLock
 from knover.jobs.logs import log_to_folder, log_to_terminal, logger
-from knover.jobs.plan import make_plan
+from knover.jobs.plan import Plan, ToolPlan, make_plan, make_tool_plan
 from knover.runtime import device
 
 USER_ERROR_STATUS = 2
@@ -30,7 +30,7 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    log_to_terminal(keep_stdout_free=job in CHATS or job in TOOLS)
+    log_to_terminal(keep_stdout_free=job in CHATS | TOOLS | CONVERT)
     previous_handler = signal.signal(signal.SIGTERM, _interrupt)
     lock = FolderLock()
     try:
@@ -57,19 +57,29 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
 def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> None:
     findings = Findings()
     try:
-        plan = make_plan(job, read_sources(job, arguments, os.environ, findings), lock, findings)
-        if job in FILE_JOBS:
-            lock.acquire(Path(plan.options.run.save_path))
-        if plan.options.run.log_dir:
-            log_to_folder(Path(plan.options.run.log_dir), continues=plan.start.continues_in_place)
+        plan = _prepare(job, read_sources(job, arguments, os.environ, findings), lock, findings)
     finally:
         _log_each(logging.WARNING, findings.warnings)
     _log_each(logging.INFO, findings.notes)
     if plan.options.run.debug:
         logger.setLevel(logging.DEBUG)
+    if plan.options.run.inspect_data:
+        job = "inspect_data"
     if job in MODEL_JOBS:
         device.start()
     importlib.import_module(f"knover.jobs.{job}").run(plan)
+
+
+def _prepare(job: str, sources: Sources, lock: FolderLock, findings: Findings) -> Plan | ToolPlan:
+    if job in TEXT_TOOLS | EXPAND:
+        return make_tool_plan(job, sources, findings)
+    plan = make_plan(job, sources, lock, findings)
+    run = plan.options.run
+    if job in FILE_JOBS and not run.inspect_data:
+        lock.acquire(Path(run.save_path))
+    if run.log_dir and not run.inspect_data:
+        log_to_folder(Path(run.log_dir), continues=plan.start.continues_in_place)
+    return plan
 
 
 def _log_each(level: int, messages: Iterable[str]) -> None:

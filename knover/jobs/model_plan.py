@@ -19,7 +19,7 @@ from knover.config.schema import SCORED_JOBS, TOOLS, WEIGHT_TOOLS, as_text
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
 
-_TABLES = {
+TABLES = {
     "vocab_size": "transformer.embeddings.token.weight",
     "max_position_embeddings": "transformer.embeddings.position.weight",
     "type_vocab_size": "transformer.embeddings.token_type.weight",
@@ -44,6 +44,8 @@ def plan_tokenizer(options: Options, findings: Findings) -> Tokenizer | None:
     named = [name for name in (*needed, "specials_path") if options[name]]
     missing = [name for name in named if not os.path.isfile(options[name])]
     findings.problems += [f"{name}: there is no file {options[name]}. Check the path." for name in missing]
+    if "vocab_path" in missing:
+        findings.problems[-1] += " python -m knover.tools.build_tokenizer makes a tokenizer from your data."
     if not missing and all(options[name] for name in needed):
         with findings.collecting():
             return load_tokenizer(options.tokenizer)
@@ -217,7 +219,7 @@ def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
     if not (tokenizer and shape):
         return None
     options = without_training_heads(options)
-    shape = dataclasses.replace(with_switches(shape, options), **{key: tables[key] for key in _TABLES if key in tables})
+    shape = dataclasses.replace(with_switches(shape, options), **{key: tables[key] for key in TABLES if key in tables})
     own = Findings()
     check_architecture(options, shape, own)
     check_weights(options, checkpoint, shape, tokenizer, own)
@@ -237,9 +239,9 @@ def _facts(options: Options) -> dict[str, Any]:
 
 
 def _table_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
-    sizes = {key: checkpoint.shapes[name][0] for key, name in _TABLES.items() if checkpoint.shapes.get(name)}
+    sizes = {key: checkpoint.shapes[name][0] for key, name in TABLES.items() if checkpoint.shapes.get(name)}
     if "vocab_size" in sizes:
-        sizes["emb_size"] = checkpoint.shapes[_TABLES["vocab_size"]][-1]
+        sizes["emb_size"] = checkpoint.shapes[TABLES["vocab_size"]][-1]
     return sizes
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.base import Checkpoint
 from knover.common.errors import Findings, did_you_mean
-from knover.common.reading import read_entries
 from knover.common.registry import MODELS, TASKS
 from knover.config.architecture import Architecture
 from knover.config.lora_targets import lora_targets
 from knover.config.options import SPECS, Options
-from knover.config.schema import CHATS, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
+from knover.config.schema import CHATS, EXPAND, FILE_JOBS, REPLY_JOBS
 from knover.config.training_options import FROM_THE_DATA
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.jobs.starting_point import StartingPoint
@@ -67,6 +66,8 @@ def check_required(options: Options, may_be_recorded: bool, findings: Findings) 
             hint = (
                 f" {others[0]} is set, but {options.job} does not read it." if others and name in _DATA_OPTIONS else ""
             )
+            if name == "vocab_path":
+                hint = " For a new model, make a tokenizer from your data with python -m knover.tools.build_tokenizer."
             findings.problems.append(f"{name} is required. {spec.help}{hint}")
 
 
@@ -74,11 +75,6 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
     _check_records_and_batches(options, findings)
     _check_parallelism(options, findings)
     _check_outputs(options, findings)
-    target = Path(options.run.save_path)
-    if options.job in WEIGHT_TOOLS and (
-        not options.is_given("save_path") or (target.is_dir() and any(target.iterdir()))
-    ):
-        findings.problems.append("save_path must name a new or empty folder.")
     if options.precision.bf16 == "true" and options.precision.fp16:
         findings.problems.append("bf16=true and fp16=true exclude each other. Keep one.")
     if not options.model.model:
@@ -97,10 +93,17 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
         )
     if generates(options):
         _check_decoding(options, shape, findings)
-    if options.files.in_file:
-        with findings.collecting():
-            if not read_entries(Path(options.files.in_file)):
-                findings.problems.append(f"in_file: {options.files.in_file} is empty. Write one opening on each line.")
+    for name in ("system_prompt", "persona"):
+        if re.search("[\udc80-\udcff]", options[name]):
+            findings.problems.append(f"{name} is not UTF-8 text. Save the conf as UTF-8.")
+
+
+def check_tool_options(options: Options, findings: Findings) -> None:
+    _check_outputs(options, findings)
+    if options.job in EXPAND and not options.model.init_params:
+        findings.problems.append("param_path is required: the checkpoint whose table is to be resized.")
+    if options.tools.valid_share + options.tools.test_share >= 1:
+        findings.problems.append("valid_share and test_share leave nothing to train on. Lower them.")
 
 
 def _check_records_and_batches(options: Options, findings: Findings) -> None:
@@ -131,6 +134,10 @@ def _check_parallelism(options: Options, findings: Findings) -> None:
 
 def _check_outputs(options: Options, findings: Findings) -> None:
     """Now, rather than when the work is done."""
+    target = Path(options.run.save_path)
+    makes_a_folder = options.job not in FILE_JOBS and not options.why_unused("save_path")
+    if makes_a_folder and (not options.is_given("save_path") or (target.is_dir() and any(target.iterdir()))):
+        findings.problems.append("save_path must be set to a new or empty folder, so that nothing is overwritten.")
     for name in ("save_path", "log_dir", "tensorboard_dir", "profile_output", "out_file", "output_file"):
         if not options[name] or options.why_unused(name):
             continue

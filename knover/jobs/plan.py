@@ -1,5 +1,6 @@
 """Everything that a job needs, worked out and checked before Paddle loads."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -17,10 +18,16 @@ from knover.data.dataset import DataSet, Reader
 from knover.data.dialogue import RowError, chat_dialogue
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs import model_plan
-from knover.jobs.data_plan import MAIN, needs_replies, plan_files
+from knover.jobs.data_plan import MAIN, needs_replies, plan_files, reading_of
 from knover.jobs.lock import FolderLock
 from knover.jobs.model_plan import ModelPlan
-from knover.jobs.option_checks import check_options, check_required, generates, with_derived_defaults
+from knover.jobs.option_checks import (
+    check_options,
+    check_required,
+    check_tool_options,
+    generates,
+    with_derived_defaults,
+)
 from knover.jobs.starting_point import StartingPoint, find_starting_point
 
 _ROWS_TRIED = 20
@@ -67,6 +74,11 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         options, shape = model_plan.plan_architecture(options, findings)
     options = model_plan.without_training_heads(with_derived_defaults(options, start.checkpoint))
     tokenizer = model_plan.plan_tokenizer(options, findings)
+    if tokenizer and any(options[name] != value for name, value in tokenizer.option_defaults.items()):
+        for name in filter(options.is_given, tokenizer.option_defaults):
+            findings.warnings.append(f"{name} is set against what the tokenizer was built with. Unset it.")
+        options = options.underlay(tokenizer.option_defaults)
+        tokenizer = model_plan.plan_tokenizer(options, findings)
     if shape and tokenizer:
         options = model_plan.with_fitting_budgets(options, shape, tokenizer)
     if shape:
@@ -85,18 +97,45 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     findings.raise_problems()
 
     assert tokenizer
+    reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)
+    in_one_pass = job == "train" and tokenizer.record_style == "chat" and not options.step.last_turn_only
     data_sets = {
-        tag: DataSet(paths, options.batches.data_format, tokenizer, options.records, shape, needs_replies(options))
+        tag: DataSet(
+            paths,
+            dataclasses.replace(reading, in_one_pass=in_one_pass and tag == MAIN),
+            tokenizer,
+            options.records,
+            shape,
+            needs_replies(options),
+        )
         for tag, paths in files.items()
     }
     for data in data_sets.values():
         with findings.collecting():
-            list(islice(Reader(data, data.paths), _ROWS_TRIED))
+            list(islice(Reader(data, data.paths, is_quiet=True), _ROWS_TRIED))
     if job in CHATS:
         _try_a_chat(options, tokenizer, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
     return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources))
+
+
+@dataclass(frozen=True)
+class ToolPlan:
+    """For the tools that need no tokenizer and no model."""
+
+    options: Options
+    paths: list[Path]
+
+
+def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
+    options = resolve(job, sources, findings)
+    check_required(options, may_be_recorded=False, findings=findings)
+    check_tool_options(options, findings)
+    files = plan_files(options, None, input_folders(sources), findings)
+    findings.raise_problems()
+    report_unused(options, sources, findings)
+    return ToolPlan(options, files.get(MAIN, []))
 
 
 def _try_a_chat(options: Options, tokenizer: Tokenizer, findings: Findings) -> None:

@@ -44,5 +44,5 @@ def run(plan: Plan) -> None:
 def _openings(options: Options) -> list[list[str]]:
     if not options.files.in_file:
         return [[DEFAULT_OPENING] for _ in range(options.self_chat.num_episode)]
-    lines = read_entries(Path(options.files.in_file))
+    lines = read_entries(Path(options.files.in_file), options.batches.encoding)
     return [split_turns(line) for _, line in lines]

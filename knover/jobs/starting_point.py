@@ -22,6 +22,9 @@ class StartingPoint:
 
 
 def find_starting_point(options: Options, lock: FolderLock, findings: Findings) -> StartingPoint:
+    if options.run.inspect_data:  # nothing is written, so save_path may be busy or full
+        is_named = options.model.init_params or options.model.init_checkpoint
+        return StartingPoint(_named_checkpoint(options, findings) if is_named else None)
     store = CheckpointStore(Path(options.run.save_path))
     if options.job in FILE_JOBS and store.root.exists():
         if not store.root.is_dir():

@@ -4,10 +4,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from knover.common.seeds import random_stream
+from knover.common.seeds import random_stream, truncated_normal
 from knover.models.base import DialogueModel
-
-_TRUNCATION = 2.0
 
 
 def initialize(model: DialogueModel, names: Collection[str], seed: int) -> None:
@@ -25,9 +23,4 @@ def initialize(model: DialogueModel, names: Collection[str], seed: int) -> None:
         if name.endswith(".lora_a"):
             parameter.set_value(rng.uniform(-1, 1, parameter.shape).astype(np.float32) * parameter.shape[0] ** -0.5)
         else:
-            values = rng.standard_normal(int(np.prod(parameter.shape)), np.float32)
-            redrawn = np.flatnonzero(np.abs(values) > _TRUNCATION)
-            while len(redrawn):
-                values[redrawn] = rng.standard_normal(len(redrawn), np.float32)
-                redrawn = redrawn[np.abs(values[redrawn]) > _TRUNCATION]
-            parameter.set_value(values.reshape(parameter.shape) * np.float32(model.shape.initializer_range))
+            parameter.set_value(truncated_normal(rng, parameter.shape, model.shape.initializer_range))

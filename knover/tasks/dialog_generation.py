@@ -47,12 +47,11 @@ class DialogGeneration(Task[UnifiedTransformer]):
         next_ids = as_ints(token for record in records for token in record.token_ids[1:])
         is_reply = np.arange(len(next_ids)) >= (sequences.starts + sequences.context_lengths)[sequences.owners]
         is_learnt = is_reply.copy()
-        if for_training and self.options.step.train_on_inputs:
-            is_learnt = is_reply | (next_ids != self.tokenizer.bos_id)  # BOS is always given, never predicted
-        elif for_training and not self.options.step.last_turn_only:
+        if for_training:
+            step, bos_id = self.options.step, self.tokenizer.bos_id
             for record, start in zip(records, sequences.starts, strict=True):
-                for span in record.earlier_replies:  # each token is predicted at the place before it
-                    is_learnt[start + max(span.start - 1, 0) : start + span.stop - 1] = True
+                places = as_ints(record.learnt_places(step.train_on_inputs, not step.last_turn_only, bos_id))
+                is_learnt[start + places - 1] = True  # each token is predicted at the place before it
         wrong = [item.record.with_reply(item.wrong_reply_ids) for item in examples if item.wrong_reply_ids]
         return Batch(
             sequences,
@@ -73,13 +72,10 @@ class DialogGeneration(Task[UnifiedTransformer]):
         ]
 
     def prompt(self, example: Example) -> Example:
-        """The row's tgt is a reference, and is fed only if the user asks for a forced prefix."""
         if not self.options.inference.do_generation:
             return example
-        prefix = example.record.reply_ids if self.options.inference.tgt_as_prefix else []
-        if prefix[-1:] == [self.tokenizer.eos_id]:
-            prefix = prefix[:-1]
-        return dataclasses.replace(example, record=example.record.with_reply(prefix))
+        prompt = example.record.as_prompt(self.options.inference.tgt_as_prefix, self.tokenizer.eos_id)
+        return dataclasses.replace(example, record=prompt)
 
     def _score(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         batch = self.batch(examples, for_training=False)

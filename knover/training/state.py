@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from knover.data.dataset import Cursor
+from knover.data.rows import Cursor
 from knover.data.stream import Position
 
 

@@ -4,7 +4,8 @@
 
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
-knover_job=$1
+knover_entry=$knover_root/knover/scripts/$1.py
+[[ -f $knover_entry ]] || knover_entry=$knover_root/knover/tools/$1.py
 shift
 knover_conf=
 knover_overrides=()
@@ -13,7 +14,7 @@ knover_own_variables=()
 if [[ ${1:-} == -h || ${1:-} == --help ]]; then
     knover_need_python requirements.txt
     printf 'usage: %s [CONF [name=value ...]]\nEvery flag below is also a conf variable.\n\n' "$0"
-    exec "$KNOVER_PYTHON" -m "knover.scripts.$knover_job" --help
+    exec "$KNOVER_PYTHON" "$knover_entry" --help
 fi
 
 if (($#)); then
@@ -40,4 +41,4 @@ export KNOVER_CONF_VARIABLES="${knover_own_variables[*]}"
 export KNOVER_OVERRIDES="${knover_overrides[*]%%=*}"
 knover_need_python requirements.txt
 # By its path, because -m would prefer a knover folder in the working directory, such as Knover's own.
-exec "$KNOVER_PYTHON" "$knover_root/knover/scripts/$knover_job.py"
+exec "$KNOVER_PYTHON" "$knover_entry"

@@ -11,6 +11,7 @@ from knover.data.batching import batches
 from knover.data.builders.knover_style import KnoverBuilder
 from knover.data.dataset import DataSet, Example
 from knover.data.dialogue import Dialogue, Turn
+from knover.data.formats.base import Reading
 from knover.data.negatives import draw_wrong_replies
 from knover.data.record import Record
 from knover.data.stream import BatchStream, Position
@@ -27,7 +28,9 @@ def doubled(pool, rng):
 
 
 def stream(augment=None, seed=1, **options):
-    return BatchStream(DataSet(FILES, "raw", tokenizer, RecordOptions()), BatchOptions(**options), seed, augment, True)
+    return BatchStream(
+        DataSet(FILES, Reading(), tokenizer, RecordOptions()), BatchOptions(**options), seed, augment, True
+    )
 
 
 def ids(placed_batches):

@@ -1,5 +1,8 @@
 """What a chat model is fed, and which tokens it learns."""
 
+import json
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +13,7 @@ from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, Turn
 from knover.jobs.building import build_task
 from tests.pretrained.oracle import CHATML, as_messages, save_tiny, transformers
-from tests.support import EXAMPLE, MODELS, NO_DROPOUT, metrics, plan, run, write_architecture
+from tests.support import EXAMPLE, MODELS, NO_DROPOUT, metrics, plan, run, write, write_architecture
 
 END, START = "<|im_end|>", "<|im_start|>"
 
@@ -172,3 +175,22 @@ def test_packed_dialogues_do_not_see_each_other(model, llama, training):
     for apart, packed in zip(metrics("apart"), metrics("packed"), strict=True):
         assert [packed["loss"], packed["grad_norm"]] == pytest.approx([apart["loss"], apart["grad_norm"]], rel=1e-3)
         assert packed["padding_share"] < apart["padding_share"] / 2
+
+
+def test_a_conversation_is_learnt_in_one_pass_with_its_own_system_turn(llama, tmp_path):
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        *as_messages(["A", "B", "C", "D", "E"]),
+        {"role": "assistant", "content": "F"},
+    ]
+    chat[2]["weight"] = 0
+    data = write(tmp_path / "chat.jsonl", json.dumps({"messages": chat}))
+    out = (
+        run("train", init_params=llama, train_file=data, valid_file=data, system_prompt="Unused", inspect_data=True)
+        .ok()
+        .out
+    )
+    training, validation = out.split("== valid_file")
+    assert re.findall("⟦(.*?)⟧", training)[1:] == [f"D {END}", f"F {END}"]
+    assert ("read 1 rows" in training, "read 2 rows" in validation) == (True, True)
+    assert "U n" not in out

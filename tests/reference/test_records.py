@@ -10,8 +10,9 @@ from knover.config.resolve import resolve
 from knover.config.sources import read_sources
 from knover.data.builders.base import LAST_TURN_CUT
 from knover.data.builders.choice import make_builder
-from knover.data.dataset import DataSet
 from knover.data.dialogue import RowError
+from knover.data.formats.base import Reading
+from knover.data.formats.detection import open_format
 from knover.data.tokenizers.base import load_tokenizer
 from tests.support import REFERENCE, needs_reference, run
 
@@ -34,8 +35,8 @@ def build(case):
     findings.raise_problems()
     tokenizer = load_tokenizer(options.tokenizer)
     builder = make_builder(tokenizer, options.records)
-    data_format = DataSet([], options.batches.data_format, tokenizer, options.records).format
-    record = builder.build(data_format.parse(case["row"], tokenizer))
+    name = "tsv" if options.batches.data_format == "raw" else options.batches.data_format
+    record = builder.build(open_format(REFERENCE, Reading(name, use_role=options.records.use_role)).parse(case["row"]))
     if case["mode"] == "generate":
         record = record.with_reply(record.reply_ids[:-1])
     fields = {name: value for name, value in dataclasses.asdict(record).items() if value not in (None, ())}

@@ -1,5 +1,6 @@
 """What every record builder provides."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 
@@ -7,6 +8,12 @@ from knover.config.data_options import RecordOptions
 from knover.data.dialogue import Dialogue
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_HIGH_UNKNOWN_RATE = 0.05
+_HIGH_CUT_RATE = 0.2
+_HIGH_RATE_OF_LOST_TURNS = 0.9  # a long dialogue loses them as a matter of course
 
 OLD_TURNS_LOST = "lost their oldest turns (max_src_len)"
 LAST_TURN_CUT = "had the last turn cut from the left (max_src_len)"
@@ -24,9 +31,29 @@ class RecordBuilder(ABC):
         self.tokenizer = tokenizer
         self.options = options
         self.tally: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
 
     @abstractmethod
     def build(self, dialogue: Dialogue) -> Record: ...
 
-    def describe_cuts(self) -> str:
-        return "; ".join(f"{count:,} {what}" for what, count in self.tally.most_common()) or "none were cut"
+    def count(self, record: Record) -> None:
+        self._counts["records"] += 1
+        self._counts["tokens"] += len(record)
+        self._counts["unknown"] += record.token_ids.count(self.tokenizer.unk_id)
+
+    def report(self, subject: str, noun: str) -> None:
+        """Log what the counted records lost, and warn where that is much."""
+        records = self._counts["records"]
+        if not records:
+            return
+        unknown_rate = self._counts["unknown"] / self._counts["tokens"]
+        cuts = "; ".join(f"{count:,} {what}" for what, count in self.tally.most_common()) or "none were cut"
+        logger.info(f"{subject}: read {records:,} {noun}, {unknown_rate:.2%} unknown tokens; {cuts}.")
+        if unknown_rate > _HIGH_UNKNOWN_RATE:
+            logger.warning(
+                f"{subject}: {unknown_rate:.0%} of the tokens are unknown, so the tokenizer does not suit this text. "
+                "For a new model, make one with python -m knover.tools.build_tokenizer."
+            )
+        for what, count in self.tally.items():
+            if count / records > (_HIGH_RATE_OF_LOST_TURNS if what == OLD_TURNS_LOST else _HIGH_CUT_RATE):
+                logger.warning(f"{subject}: {count / records:.0%} of the {noun} {what}. Consider a larger budget.")

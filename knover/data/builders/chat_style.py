@@ -33,15 +33,16 @@ class ChatBuilder(RecordBuilder):
     def build(self, dialogue: Dialogue) -> Record:
         options = self.options
         knowledge = self._knowledge(dialogue.knowledge or ())
-        system_text = "\n\n".join(filter(None, (options.system_prompt.strip(), knowledge)))
+        system_text = "\n\n".join(filter(None, (dialogue.system or options.system_prompt.strip(), knowledge)))
         system = [Message(SYSTEM, system_text)] if system_text else []
         texts = [turn.text for turn in dialogue.context] or [""]
         turns = [Message(USER if (len(texts) - index) % 2 else ASSISTANT, text) for index, text in enumerate(texts)]
         turns, prompt = self._fit(system, turns, options.max_src_len + options.max_knowledge_len)
 
         spans = prompt.spans[len(system) :]
+        kept = zip(turns, dialogue.context[-len(turns) :], spans, strict=False)
         earlier_replies = (
-            self._with_end(prompt, span) for turn, span in zip(turns, spans, strict=True) if turn.role == ASSISTANT
+            self._with_end(prompt, span) for turn, given, span in kept if turn.role == ASSISTANT and given.is_learnt
         )
         size = len(prompt.ids)
         record = Record(

@@ -1,33 +1,63 @@
 """What a data format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from knover.common.errors import Findings
 from knover.common.reading import TextFile
-from knover.data.dialogue import Dialogue
+from knover.data.dialogue import Dialogue, RowError
 from knover.data.record import Record
-from knover.data.tokenizers.base import Tokenizer
 
 Row = TypeVar("Row")
 
 
-class DataFormat(ABC, Generic[Row]):
-    """Finding rows and parsing them are separate, so that resuming passes over rows cheaply."""
+@dataclass(frozen=True)
+class Reading:
+    """How a job wants its files read."""
 
-    def __init__(self, use_role: bool) -> None:
-        self.use_role = use_role
+    data_format: str = "raw"
+    encoding: str = ""
+    use_role: bool = False
+    reply_turns: str = "auto"
+    skip_bad_rows: bool = False
+    numbers_bad_rows: bool = False
+    """A skipped row keeps its data_id, so that the output lines up with the input."""
+    allows_open_end: bool = False
+    """A conversation that ends with the user's turn gives a row without a reply."""
+    in_one_pass: bool = False
+    """The model learns its earlier turns too, so a speaker's last reply stands for all of them."""
+    bos_id: int = -1
+
+
+class DataFormat(ABC, Generic[Row]):
+    """One file. Finding rows and parsing them are separate, so that resuming passes over rows cheaply."""
+
+    def __init__(self, file: TextFile, reading: Reading, remarks: Counter[str]) -> None:
+        self.file = file
+        self.reading = reading
+        self.remarks = remarks
+
+    @classmethod
+    def recognises(cls, start: str) -> bool:
+        """Whether data_format=raw should take a file that starts so for this format."""
+        return False
 
     @abstractmethod
-    def inspect(self, path: Path, findings: Findings) -> set[str]:
+    def inspect(self, findings: Findings) -> set[str]:
         """Which of src, tgt, knowledge and label the file has, from a quick look at its start."""
 
     @abstractmethod
-    def rows(self, file: TextFile) -> Iterator[tuple[int, Row]]:
-        """Each row with its line number."""
+    def rows(self) -> Iterator[tuple[int, Row | RowError]]:
+        """Each row with its line number. A bad one is its error, so that reading can go on."""
 
     @abstractmethod
-    def parse(self, row: Row, tokenizer: Tokenizer) -> Dialogue | Record:
+    def parse(self, row: Row) -> Dialogue | Record:
         """Raises RowError."""
+
+    @classmethod
+    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
+        """A file of these rows, for the formats that can be written."""
+        raise NotImplementedError

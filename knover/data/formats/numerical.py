@@ -1,29 +1,26 @@
 """Finished records: `token_ids;type_ids;pos_ids[;role_ids]` on each line."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from knover.common.errors import Findings, excerpt
-from knover.common.reading import TextFile
 from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import RowError
 from knover.data.formats.base import DataFormat
 from knover.data.record import Record
-from knover.data.tokenizers.base import Tokenizer
 
 
 @DATA_FORMATS.register("numerical")
 class NumericalFormat(DataFormat[str]):
-    def inspect(self, path: Path, findings: Findings) -> set[str]:
-        first = next(self.rows(TextFile(path)), None)
-        if first and first[1].count(";") == 3 and not self.use_role:
-            findings.warnings.append(f"{path} has role ids, which are not used without use_role=true.")
+    def inspect(self, findings: Findings) -> set[str]:
+        first = next(self.rows(), None)
+        if first and first[1].count(";") == 3 and not self.reading.use_role:
+            findings.warnings.append(f"{self.file.path} has role ids, which are not used without use_role=true.")
         return {"src", "tgt"}
 
-    def rows(self, file: TextFile) -> Iterator[tuple[int, str]]:
-        return ((number, line) for number, line in file if line.strip("; \t"))
+    def rows(self) -> Iterator[tuple[int, str]]:
+        return ((number, line) for number, line in self.file if line.strip("; \t"))
 
-    def parse(self, row: str, tokenizer: Tokenizer) -> Record:
+    def parse(self, row: str) -> Record:
         try:
             fields = [list(map(int, field.split())) for field in row.strip('; \t"').split(";")]
         except ValueError:
@@ -37,15 +34,15 @@ class NumericalFormat(DataFormat[str]):
             raise RowError(f"expected fields of equal length, found {', '.join(str(len(f)) for f in fields)} numbers.")
         if min(map(min, fields)) < 0:
             raise RowError(f"expected no negative ids, found {min(map(min, fields))}.")
-        if self.use_role and len(fields) == 3:
+        if self.reading.use_role and len(fields) == 3:
             raise RowError("use_role=true needs a fourth field. Run pre_numericalize with --use_role true.")
         tokens = fields[0]
-        if tokenizer.bos_id not in tokens:
+        if self.reading.bos_id not in tokens:
             raise RowError(
-                f"expected a BOS (id {tokenizer.bos_id}) to start the reply. Was it made with this tokenizer?"
+                f"expected a BOS (id {self.reading.bos_id}) to start the reply. Was it made with this tokenizer?"
             )
-        reply_start = len(tokens) - 1 - tokens[::-1].index(tokenizer.bos_id)
-        return Record(tokens, fields[1], fields[2], fields[3] if self.use_role else None, reply_start)
+        reply_start = len(tokens) - 1 - tokens[::-1].index(self.reading.bos_id)
+        return Record(tokens, fields[1], fields[2], fields[3] if self.reading.use_role else None, reply_start)
 
 
 def format_record(record: Record) -> str:

@@ -1,33 +1,40 @@
-"""Knover's tables of src, tgt, knowledge and label: as text, or as pieces."""
+"""Tables of src, tgt, knowledge and label: Knover's TSV as text or as pieces, and CSV."""
 
-from collections.abc import Iterator
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 
 from knover.common.errors import Findings, UserError, did_you_mean, excerpt, some_of
-from knover.common.reading import TextFile
 from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR, Dialogue, RowError, Turn
 from knover.data.formats.base import DataFormat
-from knover.data.table import Table
-from knover.data.tokenizers.base import Tokenizer
+from knover.data.table import LINES_SEARCHED_FOR_HEADER, Table, read_header
 from knover.data.tokenizers.sentence_piece import WORD_START
 
 COLUMNS = ("src", "tgt", "knowledge", "label")
+_KEY_COLUMNS = COLUMNS[:2]
 _LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
 _ROWS_INSPECTED = 20
 
 
-def open_table(file: TextFile) -> Table:
-    return Table(file, key_columns=("src", "tgt"))
-
-
 @DATA_FORMATS.register("raw")
-class RawFormat(DataFormat[dict[str, str]]):
+@DATA_FORMATS.register("tsv")
+class TableFormat(DataFormat[dict[str, str]]):
     is_tokenized = False
+    is_csv = False
 
-    def inspect(self, path: Path, findings: Findings) -> set[str]:
-        table = open_table(TextFile(path))
+    @classmethod
+    def recognises(cls, start: str) -> bool:
+        lines = start.split("\n", LINES_SEARCHED_FOR_HEADER)[:LINES_SEARCHED_FOR_HEADER]
+        return any(read_header(line, _KEY_COLUMNS) for line in lines if not line.lstrip().startswith(("{", "[")))
+
+    def table(self) -> Table:
+        return Table(self.file, _KEY_COLUMNS, self.is_csv)
+
+    def inspect(self, findings: Findings) -> set[str]:
+        path, table = self.file.path, self.table()
         if table.title_lines:
             findings.warnings.append(
                 f"{path}: line {some_of(map(str, table.title_lines))} is above the header: not read."
@@ -37,44 +44,90 @@ class RawFormat(DataFormat[dict[str, str]]):
                 findings.warnings.append(
                     f"{path}: the column {excerpt(name)} is not used.{did_you_mean(name, COLUMNS)}"
                 )
-        rows = islice(table, _ROWS_INSPECTED)
+        rows = [(line, row) for line, row in islice(table, _ROWS_INSPECTED) if isinstance(row, dict)]
         texts = [text for _, row in rows if (text := (row.get("src", "") + row.get("tgt", "")).strip())]
         if not self.is_tokenized and texts and all(text.startswith(WORD_START) for text in texts):
-            raise UserError(f"{path} holds pieces, not text. Set data_format=tokenized.")
+            raise UserError(
+                f"{path}, line {rows[0][0]}: expected text, found pieces: {excerpt(texts[0])}. "
+                "Set data_format=tokenized."
+            )
         if self.is_tokenized and texts and not any(WORD_START in text for text in texts):
-            raise UserError(f"{path} holds text, not pieces. Set data_format=raw.")
-        if not self.use_role and any(ROLE_MARK in text for text in texts):
+            raise UserError(
+                f"{path}, line {rows[0][0]}: expected pieces, found text: {excerpt(texts[0])}. Set data_format=raw."
+            )
+        if not self.reading.use_role and any(ROLE_MARK in text for text in texts):
             findings.warnings.append(f"{path} has roles after its turns. Without use_role=true they are read as text.")
         return set(table.columns) & set(COLUMNS)
 
-    def rows(self, file: TextFile) -> Iterator[tuple[int, dict[str, str]]]:
-        return iter(open_table(file))
+    def rows(self) -> Iterator[tuple[int, dict[str, str] | RowError]]:
+        return iter(self.table())
 
-    def parse(self, row: dict[str, str], tokenizer: Tokenizer) -> Dialogue:
+    def parse(self, row: dict[str, str]) -> Dialogue:
         label = row.get("label")
         if label is not None and label.strip().lower() not in _LABELS:
             raise RowError(f"expected the label 0 or 1, found {excerpt(label)}.")
         return Dialogue(
-            context=self.turns(row["src"]) if "src" in row else (),
-            reply=self._turn(row["tgt"]) if "tgt" in row else None,
-            knowledge=self.turns(row["knowledge"]) if "knowledge" in row else None,
-            label=None if label is None else _LABELS[label.strip().lower()],
+            self._turns(row["src"]) if "src" in row else (),
+            _turn(row["tgt"], self.reading.use_role, self.is_tokenized) if "tgt" in row else None,
+            self._turns(row["knowledge"]) if "knowledge" in row else None,
+            None if label is None else _LABELS[label.strip().lower()],
         )
 
-    def turns(self, cell: str) -> tuple[Turn, ...]:
-        return tuple(map(self._turn, cell.split(TURN_SEPARATOR)))
+    def _turns(self, cell: str) -> tuple[Turn, ...]:
+        return tuple(
+            [_turn(text.strip(" "), self.reading.use_role, self.is_tokenized) for text in cell.split(TURN_SEPARATOR)]
+        )
 
-    def _turn(self, text: str) -> Turn:
-        if self.use_role and ROLE_MARK in text:
-            text, _, role = text.rpartition(ROLE_MARK)
-            if not role.strip().isdecimal() or len(role.strip()) > 9:
-                raise RowError(f"expected a role number after byte 0x01, found {excerpt(role)}.")
-            return Turn(text.strip(), int(role), self.is_tokenized)
-        if self.is_tokenized:
-            text = text.replace(ROLE_MARK, " ")
-        return Turn(text.strip(), None, self.is_tokenized)
+    @classmethod
+    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
+        return ("\t".join(" ".join(cell.split()) for cell in cells) for cells in _cells(rows))
+
+
+@DATA_FORMATS.register("csv")
+class CsvFormat(TableFormat):
+    is_csv = True
+
+    @classmethod
+    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
+        for cells in _cells(rows):
+            line = io.StringIO()
+            csv.writer(line).writerow(cells)
+            yield line.getvalue().removesuffix("\r\n")
 
 
 @DATA_FORMATS.register("tokenized")
-class TokenizedFormat(RawFormat):
+class TokenizedFormat(TableFormat):
     is_tokenized = True
+
+
+@lru_cache(4096)  # neighbouring rows repeat each other's turns
+def _turn(text: str, use_role: bool, is_tokenized: bool) -> Turn:
+    if use_role and ROLE_MARK in text:
+        text, _, role = text.rpartition(ROLE_MARK)
+        if not role.strip().isdecimal() or len(role.strip()) > 9:
+            raise RowError(f"expected a role number after byte 0x01, found {excerpt(role)}.")
+        return Turn(text.strip(), int(role), is_tokenized)
+    return Turn((text.replace(ROLE_MARK, " ") if is_tokenized else text).strip(), None, is_tokenized)
+
+
+def _cells(rows: Sequence[Dialogue]) -> Iterator[list[str]]:
+    """The header, then the rows, with only the columns that some row needs."""
+
+    def joined(turns: Sequence[Turn]) -> str:
+        return f" {TURN_SEPARATOR} ".join(
+            turn.text + (f"{ROLE_MARK}{turn.role}" * (turn.role is not None)) for turn in turns
+        )
+
+    def every_cell(row: Dialogue) -> list[str | None]:
+        has_knowledge = row.knowledge is not None or row.system
+        return [
+            joined(row.context) if row.context else None,
+            joined([row.reply]) if row.reply else None,
+            joined(row.background()) if has_knowledge else None,
+            None if row.label is None else str(row.label),
+        ]
+
+    used = sorted({index for row in rows for index, cell in enumerate(every_cell(row)) if cell is not None})
+    yield [COLUMNS[index] for index in used]
+    for cells in map(every_cell, rows):
+        yield [cells[index] or "" for index in used]

@@ -4,7 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from knover.common.registry import TOKENIZERS
 from knover.config.data_options import TokenizerOptions
@@ -36,6 +37,8 @@ class Tokenizer(ABC):
     mask_id: int | None = None
     files: Mapping[str, TokenizerFile]
     """What a checkpoint must hold. A key that is an option's name is set to the file's path."""
+    option_defaults: Mapping[str, Any] = MappingProxyType({})
+    """What its files say about how it is to be used."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:

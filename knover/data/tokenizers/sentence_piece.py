@@ -15,6 +15,9 @@ from knover.data.dialogue import Turn
 from knover.data.tokenizers.base import Tokenizer, TokenizerFile
 
 WORD_START = "\u2581"
+# A piece that no text produces. A model that has it was trained on text that was not normalised.
+VERBATIM_MARK = "<knover:verbatim>"
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _STRAIGHTENED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "-"})
 _MOST_PIECES_WITHOUT_AN_ID = 0.1
 # Knover's Python knew Unicode 11, and dropped later emoji along with the control characters.
@@ -40,6 +43,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.eos_id = self._special_id("EOS", self._model.eos_id())
         self.unk_id = self._special_id("UNK", self._model.unk_id())
         self.mask_id = self.vocabulary.get("[MASK]")
+
+        if self._model.is_control(self._model.piece_to_id(VERBATIM_MARK)):
+            self.option_defaults = {"do_normalization": False}
 
         self._specials = self._read_specials()
         longest_first = sorted(self._specials, key=lambda special: (-len(special), special))
@@ -84,8 +90,13 @@ class SentencePieceTokenizer(Tokenizer):
         return [self.vocabulary.get(piece, self.unk_id) for piece in pieces]
 
     def _merged(self, pieces: Iterable[str]) -> str:
-        text = "".join(f" {piece}" if piece in self._specials else piece for piece in pieces)
+        text = b"".join(map(self._bytes_of, pieces)).decode(errors="replace")
         return " ".join(text.replace(WORD_START, " ").split())
+
+    def _bytes_of(self, piece: str) -> bytes:
+        if byte := _BYTE_PIECE.fullmatch(piece):  # a character without a piece of its own is spelt in bytes
+            return bytes.fromhex(byte[1])
+        return (f" {piece}" if piece in self._specials else piece).encode()
 
     def _cleaned(self, text: str) -> str:
         if not self._options.do_normalization or (text.isascii() and text.isprintable()):

@@ -1,0 +1,56 @@
+"""A corpus in memory, for the tools that rewrite one."""
+
+import logging
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from knover.common.errors import UserError
+from knover.common.registry import DATA_FORMATS
+from knover.common.writing import replacing
+from knover.data.dialogue import Dialogue
+from knover.data.formats.base import Reading
+from knover.data.rows import RowReader
+from knover.jobs.data_plan import reading_of
+from knover.jobs.plan import ToolPlan
+
+logger = logging.getLogger(__name__)
+
+
+def read_corpus(plan: ToolPlan) -> Iterator[tuple[Hashable, Dialogue]]:
+    """Each row after its source: the file and line, which the rows of one conversation share."""
+    if plan.options.batches.data_format in ("numerical", "tokenized"):
+        raise UserError(f"data_format={plan.options.batches.data_format}: this tool reads text. Give it the raw files.")
+    reader = RowReader(plan.paths, reading_of(plan.options))
+    for row in reader.read(lambda _, row: row):
+        yield (reader.cursor.file, reader.line), row
+    reader.report()
+
+
+def write_corpus(rows: Sequence[Dialogue], data_format: str, path: Path) -> None:
+    """Then read it back, and say if the format could not hold the rows as they were."""
+    with replacing(path) as file:
+        file.writelines(f"{line}\n" for line in DATA_FORMATS.load(data_format).lines(rows))
+    if not path.is_file():
+        return
+    reader = RowReader([path], Reading(data_format, use_role=True, skip_bad_rows=True), is_quiet=True)
+    try:
+        written = Counter(reader.read(lambda _, row: _essence(row)))
+    except UserError:
+        written = Counter()
+    given = Counter(map(_essence, rows))
+    if lost := (given - written).total():
+        logger.warning(
+            f"{path}: {lost:,} of the {len(rows):,} rows do not read back as they were. "
+            f"{data_format} may have no place "
+            "for their knowledge, roles or labels, or their replies are the user's: for those, set reply_turns=all."
+        )
+    if added := max(written.total() - given.total(), 0):
+        logger.warning(
+            f"{path} gives {added:,} more rows than its source, since {data_format} cannot mark a turn as context."
+        )
+
+
+def _essence(row: Dialogue) -> int:
+    parts = (row.context, [row.reply], [item for item in row.background() if item.text])
+    return hash((row.label, *(tuple((*turn.text.split(), turn.role) for turn in part if turn) for part in parts)))

@@ -1,0 +1,11 @@
+"""Convert data (input_file) to another format (output_file)."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    if not __package__:  # started by its path
+        sys.path[0] = str(Path(__file__).resolve().parents[2])
+    from knover.jobs.launch import main
+
+    sys.exit(main("convert_data", __doc__))

@@ -1,0 +1,11 @@
+"""Split a corpus (input_file) by dialogue into train, valid and test files (in save_path)."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    if not __package__:  # started by its path
+        sys.path[0] = str(Path(__file__).resolve().parents[2])
+    from knover.jobs.launch import main
+
+    sys.exit(main("split_data", __doc__))
