@@ -27,14 +27,15 @@ def resolve(job: str, sources: Sources, findings: Findings) -> Options:
         if not setting.text:  # an empty value unsets the option
             continue
         origins[name] = setting.origin
+        if job not in spec.jobs:  # it may be the user's own variable, with any value
+            continue
         try:
             value = spec.parse(setting.text)
         except ValueError as error:
             findings.problems.append(f"{setting.name} (from {setting.origin}): {error}")
             continue
-        if job in spec.jobs:
-            found = locate(value, input_folders(sources)) if spec.is_input_path else None
-            values[name] = str(found) if found and os.path.exists(found) else value
+        found = locate(value, input_folders(sources)) if spec.is_input_path else None
+        values[name] = str(found) if found and os.path.exists(found) else value
     return Options(job, origins=origins).replace(**values)
 
 

@@ -84,6 +84,7 @@ class Spec:
             return word in _TRUE
         if self.kind in (int, float):
             return self._parse_number(text)
+        text = text.strip() if self.allowed else text
         if self.allowed and text not in self.allowed:
             if text in _NOT_SUPPORTED_YET.get(self.name, ()):
                 raise ValueError(f"{text} is not supported yet. Choose from {', '.join(self.allowed)}.")

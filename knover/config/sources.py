@@ -127,7 +127,8 @@ class _Conf:
                 continue
             match = nearest(name, known, _LOOKS_MISSPELT)
             if name not in self._override_names:
-                if match:
+                # Beside batch_size, dial_batch_size is another setting and not a slip.
+                if match and not (match in self._own_names and f"_{match}_" in f"_{name}_"):
                     self._findings.warnings.append(f"{self.path}: {name} is not an option. Did you mean {match}?")
             elif match or not (name.isupper() or re.search(rf"\b{name}=", self._text)):
                 self._findings.problems.append(

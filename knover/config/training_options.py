@@ -51,8 +51,13 @@ class StepOptions:
         1, "Layers in each recomputed segment.", when={"use_recompute": True}, at_least=1
     )
     layer_decay: float = option(
-        1.0, "Each layer's rate is this times the rate of the layer above it.", above=0, at_most=1
+        1.0,
+        "Each layer's rate is this times the rate of the layer above it.",
+        when={"layer_scale": (None, True)},
+        above=0,
+        at_most=1,
     )
+    layer_scale: bool | None = option(None, "false switches layer_decay off. true makes its default 0.65.")
     ema_decay: float = option(
         0.0, "Validate and save a moving average of the weights, with this decay. 0: off.", at_least=0, below=1
     )
@@ -70,12 +75,17 @@ class StepOptions:
     )
     check_for_nan_in_loss_and_grad: bool = option(False, "Stop at the first such step.")
     use_skip_data_by_global_norm: bool = option(False, "Also skip a step whose gradient norm spikes.")
+    check_for_global_norm: bool = option(False, "Without that, stop at the first spike.")
     global_norm_spike_threshold: float = option(
-        3.0, "A spike is a norm above this, before clipping.", when={"use_skip_data_by_global_norm": True}, above=0
+        3.0, "A spike is a norm above this, before clipping, for either option.", above=0
     )
     global_norm_spike_count_threshold: int = option(
         10, "Stop after this many spikes in a row.", when={"use_skip_data_by_global_norm": True}, at_least=1
     )
+
+    @property
+    def watches_for_spikes(self) -> bool:
+        return self.use_skip_data_by_global_norm or self.check_for_global_norm
 
     @property
     def average_decay(self) -> float:
@@ -163,10 +173,15 @@ class MonitorOptions:
     )
     monitor_on: bool = option(False, "Record the norms of single parameters.")
     monitor_target: str = option(
-        ".*", "Regular expression: watch the parameters whose names contain a match.", when=_MONITORED
+        ".*",
+        "Regular expression: watch the parameters whose names contain a match.",
+        aliases=("target",),
+        when=_MONITORED,
     )
-    monitor_invert: bool = option(False, "Watch the other parameters instead.", when=_MONITORED)
-    monitor_step_interval: int = option(1, "Steps between records.", when=_MONITORED, at_least=1)
+    monitor_invert: bool = option(False, "Watch the other parameters instead.", aliases=("invert",), when=_MONITORED)
+    monitor_step_interval: int = option(
+        1, "Steps between records.", aliases=("step_interval",), when=_MONITORED, at_least=1
+    )
     local_norm_format: str = option(
         "", "Where gradient norms go. Unset: tensorboard if it is on, else log.", when=_MONITORED, choices=_DESTINATIONS
     )

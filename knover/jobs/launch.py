@@ -1,5 +1,6 @@
 """What every entry point does: plan the job, then run it, and turn its end into an exit status."""
 
+import codecs
 import importlib
 import io
 import logging
@@ -29,7 +30,8 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
         return 0
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+            is_ascii = codecs.lookup(stream.encoding).name == "ascii"  # a locale that was never set
+            stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="replace")
     log_to_terminal(keep_stdout_free=job in CHATS | TOOLS | CONVERT)
     previous_handler = signal.signal(signal.SIGTERM, _interrupt)
     lock = FolderLock()

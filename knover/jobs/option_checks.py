@@ -17,6 +17,7 @@ from knover.data.record import KNOWLEDGE_TYPE
 from knover.jobs.starting_point import StartingPoint
 
 _FINE_TUNING_RATE = 5e-5
+_USUAL_LAYER_DECAY = 0.65
 _FEW_TOKENS = 256
 _DATA_OPTIONS = ("train_file", "valid_file", "eval_file", "infer_file")
 
@@ -26,6 +27,8 @@ def with_derived_defaults(options: Options, checkpoint: Checkpoint | None) -> Op
     derived: dict[str, object] = {}
     if options.loop.max_steps:
         derived["num_epochs"] = 0
+    if options.step.layer_scale:
+        derived["layer_decay"] = _USUAL_LAYER_DECAY
     if options.schedule.warmup_ratio:
         derived["max_decay_steps"] = FROM_THE_DATA
     if options.model.model:
@@ -219,11 +222,15 @@ def _check_training(options: Options, start: StartingPoint, findings: Findings) 
         and monitor.profile_stop_step < monitor.profile_start_step,
     }
     findings.problems += [problem for problem, holds in is_wrong.items() if holds]
+    if options.is_given("global_norm_spike_threshold") and not options.step.watches_for_spikes:
+        findings.notes.append(
+            "global_norm_spike_threshold does not apply: not used without use_skip_data_by_global_norm."
+        )
     for name in ("local_norm_format", "weight_state_format", "optimizer_state_format"):
         if monitor.monitor_on and "tensorboard" in options[name] and not monitor.tensorboard_dir:
             findings.problems.append(f"{name}={options[name]} needs tensorboard_dir.")
     try:
-        re.compile(monitor.monitor_target)
+        re.compile(monitor.monitor_target if monitor.monitor_on else "")
     except re.error as error:
         findings.problems.append(f"monitor_target is not a regular expression: {error}.")
     if not (start.checkpoint or options.model.init_params or options.model.init_checkpoint) and (

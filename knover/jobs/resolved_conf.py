@@ -21,7 +21,7 @@ _OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
 # Repeating a run must not delete or continue the original.
 _NEVER_REPEATED = ("overwrite_save_path", "resume_training")
 # Setting these, even to their defaults, means something.
-_ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style")
+_ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style", "global_norm_spike_threshold")
 
 
 def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:

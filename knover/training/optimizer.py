@@ -23,7 +23,9 @@ class Optimizer:
         self.parameters: dict[str, Any] = model.trainable()
         for name, parameter in self.parameters.items():
             depth = _depth_from_top(name, len(model.transformer.layers))
-            parameter.optimize_attr["learning_rate"] = options.layer_decay**depth
+            parameter.optimize_attr["learning_rate"] = (
+                1.0 if options.layer_scale is False else options.layer_decay**depth
+            )
         decayed = {
             weight.name for name, weight in self.parameters.items() if weight.ndim > 1 or name in _DECAYED_BIASES
         }

@@ -85,8 +85,4 @@ class Stepper:
         if not is_finite:
             return NOT_FINITE
         options = self._options.step
-        return (
-            SPIKE
-            if options.use_skip_data_by_global_norm and global_norm > options.global_norm_spike_threshold
-            else None
-        )
+        return SPIKE if options.watches_for_spikes and global_norm > options.global_norm_spike_threshold else None

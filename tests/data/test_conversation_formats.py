@@ -150,6 +150,7 @@ BAD_ROWS = {
     'expected an object with "messages"': f'\n{{"text": 1}}\n{GOOD}',
     'expected a "role"': f'\n{{"messages": [{{"role": "narrator"}}]}}\n{GOOD}',
     'expected "content" to be text, found .null': f'\n{{"messages": [{{"role": "user"}}]}}\n{GOOD}',
+    'whose "type" is text': f'\n{{"messages": [{{"role": " User", "content": [{{"type": "txet"}}]}}]}}\n{GOOD}',
     "surrogate": f'\n{{"messages": [{{"role": "user", "content": "\\ud83d"}}]}}\n{GOOD}',
     "nested at most 100": f'\n{{"messages": {"[" * 150}{"]" * 150}}}\n{GOOD}',
     "nested at most 100 deep": f'\n{{"messages": {"[" * 500_000}\n{GOOD}',

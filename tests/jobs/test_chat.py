@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import environment, job_command, job_sh, output_rows, run, write, write_conf
+from tests.support import environment, job_command, job_sh, output_rows, run, shell, write, write_conf
 
 
 @pytest.fixture
@@ -71,3 +71,8 @@ def test_bars_are_drawn_on_a_terminal_and_nowhere_else(training, tmp_path):
     os.close(terminal)
     assert "0/6 [" not in (tmp_path / "log" / "workerlog.0").read_text()
     assert job_sh(conf).ok().err == ""
+
+
+def test_an_ascii_locale_does_not_mangle_text(talking, tmp_path):
+    conf = write_conf(tmp_path / "chat.conf", "interact", **talking)
+    assert "[Human]: Café 你好" in shell(*job_command(conf), stdin="Café 你好\n", PYTHONIOENCODING="ascii").ok().out

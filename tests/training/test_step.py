@@ -83,13 +83,17 @@ def test_start_step_moves_the_counter_and_not_the_schedule(training):
     assert "step_102" in checkpoint_names("out")
 
 
-def test_layer_decay_scales_each_layers_update(training):
+@pytest.mark.parametrize(
+    ("options", "decay"),
+    [({"layer_decay": 0.5}, 0.5), ({"layer_scale": True}, 0.65), ({"layer_decay": 0.5, "layer_scale": False}, 1)],
+)
+def test_layer_decay_scales_each_layers_update(options, decay, training):
     run("train", **training | {"max_steps": 1, "lr": 0, "save_path": "before"}).ok()
-    run("train", **training | {"max_steps": 1}, layer_decay=0.5).ok()
+    run("train", **training | {"max_steps": 1}, **options).ok()
     before, after = weights("before/latest"), weights("out/latest")
     names = ("lm_head.dense.weight", "transformer.layers.1.mlp.up.weight", "transformer.layers.0.mlp.up.weight", TOKENS)
     moved = [np.abs(after[name] - before[name]).max() for name in names]  # Adam's first update is the rate itself
-    assert moved == pytest.approx([0.01, 0.005, 0.0025, 0.00125], rel=1e-3)
+    assert moved == pytest.approx([0.01 * decay**depth for depth in range(4)], rel=1e-3)
 
 
 @pytest.mark.parametrize("option", [{"ema_decay": 0.75}, {"ema_alpha": 0.25}])
@@ -145,6 +149,7 @@ def test_an_unfit_step_reaches_neither_the_weights_nor_the_moments(factor, gradi
     ("factor", "options", "message"),
     [
         (math.nan, {"max_nonfinite_steps": 3}, "Stopped at step 5"),
+        (1e3, {"global_norm_spike_threshold": 50, "check_for_global_norm": True}, "Stopped at step 3"),
         (math.nan, {"check_for_nan_in_loss_and_grad": True}, "Stopped at step 3"),
         (
             1e3,

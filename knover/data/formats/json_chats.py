@@ -20,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "tool calls"),
 }
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = re.compile("image|audio|video|file|document|tool|reasoning|thinking|refusal")
 _TELLING_KEY = re.compile(r'"(messages|conversations|instruction)"\s*:')
 
 
@@ -74,7 +75,7 @@ class MessagesFormat(JsonFormat):
             raise RowError(f'expected "{self.key}" to be a list, found {_found(record[self.key])}.')
         for message in record[self.key]:
             name = message.get("role", message.get("from")) if isinstance(message, dict) else None
-            role = _ROLES.get(str(name).lower())
+            role = _ROLES.get(str(name).strip().lower())
             if not role:
                 raise RowError(
                     f'expected a "{self.role_key}" of system, {", ".join(self.speakers)} or tool, '
@@ -104,12 +105,17 @@ class MessagesFormat(JsonFormat):
 
     def _parts(self, content: list[Any]) -> Iterator[str]:
         for part in content:
-            if not isinstance(part, dict):
+            kind = str(part.get("type", "text")).strip().lower() if isinstance(part, dict) else None
+            if kind is None:
                 yield _text(part, "a part of the content")
-            elif part.get("type", "text") in ("text", "input_text", "output_text"):
+            elif kind in ("text", "input_text", "output_text"):
                 yield _text(part.get("text", part.get("value")), "a text part")
-            else:
+            elif _NOT_TEXT.search(kind):
                 self.remarks["parts that are not text, such as images, are left out"] += 1
+            else:
+                raise RowError(
+                    f'expected a part whose "type" is text, or a medium such as image, found {_found(part)}.'
+                )
 
     @classmethod
     def conversation_lines(cls, conversations: Iterable[Conversation]) -> Iterator[str]:

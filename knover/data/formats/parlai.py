@@ -112,7 +112,7 @@ class ConvAI2Format(_EpisodeFormat):
         return start.startswith("1 ") and "\t" in start
 
     def _read(self, line: str) -> _Line:
-        number, _, rest = line.strip(" ").partition(" ")
+        number, _, rest = line.replace("\xa0", " ").strip(" ").partition(" ")
         text, *others = rest.rstrip("\t").split("\t")
         is_persona = text.startswith((_PERSONA, _PARTNERS_PERSONA))
         if not number.isdecimal() or not (others or is_persona or self.reading.allows_open_end):

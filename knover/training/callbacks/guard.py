@@ -33,9 +33,11 @@ class SkipGuard(Callback):
                 f"{state.nonfinite_in_a_row} step(s) in a row ({option}). None of them reached the weights. "
                 "Lower learning_rate or raise warmup_steps, and resume from the last checkpoint."
             )
-        if state.spikes_in_a_row >= options.global_norm_spike_count_threshold:
+        may_skip = options.use_skip_data_by_global_norm
+        if state.spikes_in_a_row >= (options.global_norm_spike_count_threshold if may_skip else 1):
+            option = "global_norm_spike_count_threshold" if may_skip else "check_for_global_norm"
             raise UserError(
                 f"Stopped at step {state.step}: the gradient norm was above global_norm_spike_threshold="
-                f"{options.global_norm_spike_threshold:g} for {state.spikes_in_a_row} steps in a row "
-                "(global_norm_spike_count_threshold). Raise the threshold or lower learning_rate, and resume."
+                f"{options.global_norm_spike_threshold:g} for {state.spikes_in_a_row} step(s) in a row ({option}). "
+                "Raise the threshold or lower learning_rate, and resume."
             )
