@@ -1,8 +1,8 @@
 """Records as arrays. Sequences lie end to end, without padding."""
 
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,12 @@ class Sequences:
     @classmethod
     def of(cls, records: Sequence[Record], drop_last: bool = False, is_packed: bool = False) -> "Sequences":
         def joined(fields: Iterable[list[int] | None]) -> Ints:
-            return as_ints(chain.from_iterable(field[:-1] if drop_last else field for field in fields if field))
+            values: list[int] = []
+            for field in filter(None, fields):
+                values += field
+                if drop_last:
+                    values.pop()
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)  # twice as fast as np.array
 
         return cls(
             joined(record.token_ids for record in records),

@@ -73,7 +73,9 @@ class Reader:
             example = Example(data_id, content)
         if self._data.needs_replies and not example.record.reply_ids:
             raise RowError("expected a reply after the last BOS, found none.")
-        if self._data.architecture:
+        # From plain text, a builder makes no id that the conf's checks have not allowed for.
+        may_be_out_of_range = example.dialogue is None or example.dialogue.knowledge or example.record.role_ids
+        if may_be_out_of_range and self._data.architecture:
             check_ids(example.record, self._data.architecture, self._data.tokenizer)
         self._builder.count(example.record)
         return example

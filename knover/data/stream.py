@@ -1,6 +1,8 @@
 """The batches of an epoch, in an order that depends on the seed alone and can be entered anywhere."""
 
+import gc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -90,8 +92,12 @@ class BatchStream:
         self._reader = reader = Reader(self.data, paths, start.window)
         rows = iter(reader)
         position = start
-        while examples := list(islice(rows, self._window_size or _UNPOOLED_WINDOW)):
-            groups = self._ordered(examples, position)
+        while True:
+            with _without_garbage_collection():
+                examples = list(islice(rows, self._window_size or _UNPOOLED_WINDOW))
+                groups = self._ordered(examples, position)
+            if not examples:
+                return
             share_after = reader.rows.share_read
             share_before = share_after * position.window.data_id / reader.cursor.data_id
             yield _placed(groups, position, share_before, share_after)
@@ -101,14 +107,15 @@ class BatchStream:
     def _ordered(self, examples: list[Example], position: Position) -> list[list[Example]]:
         """Whole batches where pools are sorted; otherwise runs of examples, to be batched later."""
         rng = random_stream(self._seed, "window", position.epoch, position.window.data_id)
+        first_seed = derive_seed(self._seed, "examples", position.epoch)
         for example in examples:
-            example.seed = derive_seed(self._seed, "example", position.epoch, example.data_id)
+            example.seed = first_seed + example.data_id  # whoever draws from it hashes it
             example.dialogue = None  # the text is not needed again, and would double a pool's memory
         if self._augment:
             pools = chunks(examples, self._options.neg_pool_size)
             examples = [example for pool in pools for example in self._augment(pool, rng)]
         groups = []
-        for pool in chunks(examples, self._sort_pool or self._shuffle_pool or len(examples)):
+        for pool in chunks(examples, self._sort_pool or self._shuffle_pool or len(examples) or 1):
             if self._sort_pool or self._shuffle_pool:
                 pool = self._rearranged(pool, rng)
             if self._sort_pool:
@@ -127,8 +134,20 @@ class BatchStream:
         return [example for examples in rows for example in examples]
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A window is many small objects without cycles. The collector would walk it again and again as it grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def record_length(example: Example) -> int:
-    return len(example.record)
+    return len(example.record.token_ids)
 
 
 def _placed(
@@ -138,7 +157,7 @@ def _placed(
     done = 0
     for group in groups:
         placed = [
-            _Placed(example, position._replace(examples_done=count), share_before + count * share_of_one)
+            _Placed(example, Position(position.epoch, position.window, count), share_before + count * share_of_one)
             for count, example in enumerate(group, done + 1)
             if count > position.examples_done
         ]

@@ -71,9 +71,9 @@ class Table:
         named_width = max(index for index, name in enumerate(self.columns, 1) if name)
         for number, cells in self._tab_separated() if self._delimiter == "\t" else self._quoted(self._lines):
             # Files joined with cat repeat their header.
-            if cells == self.columns or not any(cell.strip() for cell in cells):
+            if cells == self.columns or not any(map(str.strip, cells)):
                 continue
-            if len(cells) < named_width or any(cell.strip() for cell in cells[width:]):
+            if len(cells) < named_width or (len(cells) > width and any(map(str.strip, cells[width:]))):
                 expected = f"expected {named_width} cells ({', '.join(self.columns)}), found {len(cells)}."
                 remedy = f"Separate cells with {self._delimiter!r}, and keep it and line breaks out of the text."
                 yield number, RowError(f"{expected} {remedy}")

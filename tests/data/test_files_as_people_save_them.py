@@ -128,6 +128,15 @@ def test_a_bad_numerical_row_is_named_with_its_line(line, message, read):
         read(f"1 2 1 2;0 0 1 1;0 1 2 3\n{line}\n", data_format="numerical", valid_file=EXAMPLE / "train.numerical.tsv")
 
 
+def test_a_vocabulary_that_a_spreadsheet_has_quoted(training, tmp_path):
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t").writerows(
+        line.split("\t") for line in TOKENIZER["vocab_path"].read_text().splitlines()
+    )
+    quoted = plan("train", **training | {"vocab_path": write(tmp_path / "vocab.txt", text.getvalue())})
+    assert quoted.tokenizer.vocabulary == plan("train", **training).tokenizer.vocabulary
+
+
 def as_windows_saves(text):
     return "\ufeff" + text.replace("\n", "\r\n") + "\r\n\r\n"
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -143,3 +144,23 @@ def test_a_rows_examples_share_a_batch():
         stream(lambda pool, rng: [example for example in pool for _ in range(2)], batch_size=4).epoch(Position())
     )
     assert all(batch[0] == batch[1] != batch[2] == batch[3] for batch in found)
+
+
+@given(
+    st.lists(st.text(max_size=8) | st.sampled_from(["[SEP]", "Hello", "\u00a8", "ΟΔΟΣ", " ", "\u200b"])).map("".join),
+    st.booleans(),
+    st.booleans(),
+)
+def test_remembering_words_gives_the_ids_of_the_whole_text(text, normalises, lowers):
+    assert (found := tokenizer_with(normalises, lowers)).encode(text) == [
+        found.vocabulary.get(piece, 0) for piece in found.pieces(text)
+    ]
+
+
+@cache
+def tokenizer_with(normalises, lowers):
+    files = {name: str(path) for name, path in TOKENIZER.items()}
+    specials = str(TOKENIZER["vocab_path"].with_name("specials.txt"))
+    return load_tokenizer(
+        TokenizerOptions(**files, specials_path=specials, do_normalization=normalises, do_lower_case=lowers)
+    )

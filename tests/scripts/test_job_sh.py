@@ -113,7 +113,8 @@ def test_a_conf_as_people_save_it(save, resolved):
 
 
 def test_helper_variables_are_fine_and_misspelt_ones_are_named(resolved):
-    conf = 'corpus=x\nMODEL=Plato\nmodel=$MODEL\nmy_note=$corpus\nvocab_size=big\nbatch_size=1\ndial_batch_size=2\nexport num_epoch=3\ntrain_arg="--lr 1"'
+    conf = "corpus=x\nMODEL=Plato\nmodel=$MODEL\nmy_note=$corpus\nvocab_size=big\nbatch_size=1\ndial_batch_size=2\n"
+    conf += 'export num_epoch=3\ntrain_arg="--lr 1"'
     options = resolved(conf, "CUDA_VISIBLE_DEVICES=0", "my_note=2")
     assert [warning.split(": ")[1] for warning in options["warnings"]] == [
         "train_arg is not an option. Did you mean train_args?",

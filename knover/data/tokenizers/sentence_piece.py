@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import sentencepiece
@@ -20,6 +21,7 @@ VERBATIM_MARK = "<knover:verbatim>"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _STRAIGHTENED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "-"})
 _MOST_PIECES_WITHOUT_AN_ID = 0.1
+_REMEMBERED_WORDS = 32768
 # Knover's Python knew Unicode 11, and dropped later emoji along with the control characters.
 # We do the same, but only where the vocabulary has no piece for them.
 _LATER_EMOJI = re.compile(
@@ -35,9 +37,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def __init__(self, options: TokenizerOptions) -> None:
         self._options = options
-        self.vocabulary = read_vocabulary(Path(options.vocab_path))
-        self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
         self._model = _read_model(Path(options.spm_model_file))
+        self._pieces = frozenset(self._model.id_to_piece(list(range(len(self._model)))))
+        self.vocabulary = read_vocabulary(Path(options.vocab_path), self._pieces)
+        self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
         self._check_that_files_match()
         self.bos_id = self._special_id("BOS", self._model.bos_id())
         self.eos_id = self._special_id("EOS", self._model.eos_id())
@@ -50,6 +53,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._specials = self._read_specials()
         longest_first = sorted(self._specials, key=lambda special: (-len(special), special))
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if self._specials else None
+        self._encode_word = lru_cache(_REMEMBERED_WORDS)(self._encode_whole)
         self.files = {
             "vocab_path": _lines_file(
                 "vocab.txt", (f"{token}\t{token_id}" for token, token_id in self.vocabulary.items())
@@ -71,7 +75,24 @@ class SentencePieceTokenizer(Tokenizer):
         return pieces
 
     def encode(self, text: str) -> list[int]:
+        if not self._words_are_independent:
+            return self._encode_whole(text)
+        ids: list[int] = []
+        for word_ids in map(self._encode_word, text.split()):
+            ids += word_ids
+        return ids
+
+    def _encode_whole(self, text: str) -> list[int]:
         return self._ids_of(self.pieces(text))
+
+    @cached_property
+    def _words_are_independent(self) -> bool:
+        """True of nearly every model, and then each word is cut once and remembered."""
+        spans_words = any(WORD_START in piece[1:] for piece in self._pieces) or any(
+            " " in item for item in self._specials
+        )
+        joins_plainly = self._model.encode(" a  b ") == self._model.encode("a") + self._model.encode("b")
+        return joins_plainly and WORD_START in self._pieces and not spans_words
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._merged(self.pieces_of(ids))
@@ -118,7 +139,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self.vocabulary[piece]
 
     def _check_that_files_match(self) -> None:
-        pieces = self._model.id_to_piece(list(range(len(self._model))))
+        pieces = self._pieces
         unlisted = sum(piece not in self.vocabulary for piece in pieces)
         if unlisted > _MOST_PIECES_WITHOUT_AN_ID * len(pieces):
             raise UserError(
@@ -141,7 +162,7 @@ class SentencePieceTokenizer(Tokenizer):
         return frozenset(specials)
 
 
-def read_vocabulary(path: Path) -> dict[str, int]:
+def read_vocabulary(path: Path, pieces: Collection[str]) -> dict[str, int]:
     """Tokens in file order. A token without an id gets its place in that order."""
     ids: dict[str, int] = {}
     entries = ((number, line.strip(" ").rstrip("\t ")) for number, line in TextFile(path))
@@ -149,6 +170,8 @@ def read_vocabulary(path: Path) -> dict[str, int]:
         token, tab, given_id = (part.strip(" ") for part in line.partition("\t"))
         if tab and not (given_id.isdecimal() and len(given_id) < 9):
             raise UserError(f"{path}, line {number}: expected a token, a tab and its id, found {excerpt(line)}.")
+        if token not in pieces and token[:1] + token[-1:] == '""' and token[1:-1].replace('""', '"') in pieces:
+            token = token[1:-1].replace('""', '"')  # a spreadsheet has quoted it
         ids.pop(token, None)
         ids[token] = int(given_id) if tab else place
     if not ids:
