@@ -168,3 +168,4 @@ def checkpoint_names(save_path):
 def restore_sigint():
     """For a child process: a test run that was started in the background hands SIGINT down as ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)

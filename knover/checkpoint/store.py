@@ -37,8 +37,8 @@ class CheckpointStore:
         partial = self._scratch(name, "partial")
         try:
             write_snapshot(snapshot, partial)
-            if name == LATEST and not snapshot.is_healthy:
-                self._spare_healthy_latest()
+            if not snapshot.is_healthy:
+                self._spare_if_healthy(self.root / name)
             self._publish(partial, self.root / name)
             sync_to_disk(self.root)
         except OSError as error:
@@ -99,11 +99,11 @@ class CheckpointStore:
                     findings.warnings += error.problems
         return None
 
-    def _spare_healthy_latest(self) -> None:
+    def _spare_if_healthy(self, folder: Path) -> None:
         """It may be the only checkpoint that is worth resuming from, so it becomes a step_N."""
-        manifest = _manifest_or_none(self.root / LATEST)
+        manifest = _manifest_or_none(folder)
         if manifest and manifest["healthy"] and not (self.root / step_name(manifest["step"])).exists():
-            (self.root / LATEST).rename(self.root / step_name(manifest["step"]))
+            folder.rename(self.root / step_name(manifest["step"]))
 
     def _scratch(self, name: str, purpose: str) -> Path:
         return self.root / f".{name}.{purpose}"

@@ -35,27 +35,32 @@ _END_OF_FILE_MARK = "\x1a"
 class TextFile:
     """Iterates over numbered lines without their endings. Only LF, CRLF and CR end a line."""
 
+    may_be_joined = True
+    """Files joined with cat keep their byte order marks, which are then dropped from any line."""
+
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         """`encoding` is the option of that name, or None for a file that the option does not cover."""
         self.path = path
         self._encoding = encoding
         self._raw: IO[bytes] | None = None
         self._lines_read = 0
+        self._position = 0
         self._read_as = "utf-8"
 
     @property
     def bytes_read(self) -> int:
         """How far into the file on disk reading has got, give or take a buffer."""
-        if self._raw is None:
-            return 0
-        return self.path.stat().st_size if self._raw.closed else self._raw.tell()
+        if self._raw is not None and not self._raw.closed:
+            self._position = self._raw.tell()
+        return self._position
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         with self._opened() as text:
             while line := text.readline(MAX_LINE_LENGTH + 1):
                 self._lines_read += 1
-                # Files joined with cat keep their byte order marks.
-                line = line.removesuffix("\n").removeprefix("\ufeff")
+                line = line.removesuffix("\n")
+                if self._lines_read == 1 or self.may_be_joined:
+                    line = line.removeprefix("\ufeff")
                 if len(line) > MAX_LINE_LENGTH:
                     raise UserError(
                         f"{self.path}, line {self._lines_read}: longer than the limit of {MAX_LINE_LENGTH:,} "
@@ -81,6 +86,7 @@ class TextFile:
         try:
             with self.path.open("rb", buffering=_SAMPLE_BYTES) as self._raw, self._decoded(self._raw) as text:
                 yield text
+                self._position = self._raw.tell()
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UserError(
                 f"{self.path} is a damaged or truncated gzip file after line {self._lines_read} ({error}). "
@@ -103,7 +109,13 @@ class TextFile:
         for mark, encoding in _BYTE_ORDER_MARKS:
             if self._start.startswith(mark):
                 return io.TextIOWrapper(stream, encoding=encoding)
-        self._read_as = "utf-8" if not self._encoding or is_plainly_utf8(self._start) else self._encoding
+        telling = self._start
+        if self._encoding and telling.isascii() and b"\0" not in telling:
+            telling = next(
+                (block for block in iter(lambda: stream.read(_SAMPLE_BYTES), b"") if not block.isascii()), b""
+            )
+            stream.seek(0)
+        self._read_as = "utf-8" if not self._encoding or is_plainly_utf8(telling) else self._encoding
         return io.TextIOWrapper(stream, encoding=self._read_as, errors="surrogateescape")
 
     def _check(self, text: str, first_line: int) -> None:

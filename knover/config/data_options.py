@@ -116,7 +116,9 @@ class BatchOptions:
         jobs=DATA_JOBS,
         choices=("auto", "assistant", "all"),
     )
-    skip_bad_rows: bool = option(False, "Skip and count bad rows, instead of stopping at the first.", jobs=DATA_JOBS)
+    skip_bad_rows: bool = option(
+        False, "Skip and count bad rows, instead of stopping at the first.", jobs=DATA_JOBS | TOOLS
+    )
     in_tokens: bool = option(
         False, "batch_size counts padded tokens, not examples.", conf_defaults={"train": True, "evaluate": True}
     )
@@ -131,7 +133,7 @@ class BatchOptions:
         65536, "Sort by length within pools of this size, then shuffle the batches. 0: off.", jobs=TRAIN, at_least=0
     )
     shuffle_pool_size: int = option(
-        0, "Shuffle within pools of this size. 0: off.", jobs=TRAIN, when={"sort_pool_size": 0}, at_least=0
+        0, "Shuffle within pools of this size, where they are not sorted. 0: off.", jobs=TRAIN, at_least=0
     )
     group_by_length: bool | None = option(
         None,

@@ -34,6 +34,8 @@ def resolve(job: str, sources: Sources, findings: Findings) -> Options:
         except ValueError as error:
             findings.problems.append(f"{setting.name} (from {setting.origin}): {error}")
             continue
+        if spec.kind is str and name.endswith(("_path", "_dir", "_file", "_output")):
+            value = os.path.expanduser(value)
         found = locate(value, input_folders(sources)) if spec.is_input_path else None
         values[name] = str(found) if found and os.path.exists(found) else value
     return Options(job, origins=origins).replace(**values)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from knover.common.errors import Findings, did_you_mean, excerpt, nearest
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
 
+COMMAND_LINE = "the command line"
+
 _KNOWN_NAMES = (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args")
 _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
@@ -37,7 +39,7 @@ def read_sources(job: str, arguments: Sequence[str], environment: Mapping[str, s
     if "KNOVER_CONF" in environment:
         conf = _Conf(environment, findings)
         sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
-    sources.settings += parse_flags(arguments, "the command line", findings)
+    sources.settings += parse_flags(arguments, COMMAND_LINE, findings)
     return sources
 
 
@@ -106,15 +108,17 @@ class _Conf:
             if other != variable and self._environment.get(other, "").strip():
                 self._findings.notes.append(f"{other} does not apply: {job} reads {variable}.")
         text = self._environment.get(variable, "").replace("\\\n", " ")
+        splitter = shlex.shlex(text, posix=True)
+        splitter.whitespace_split, splitter.commenters, splitter.escape = True, "", ""
         try:
-            words = shlex.split(text)
+            words = list(splitter)
         except ValueError:  # a lone quote mark is text, as it was in Knover
             words = text.split()
         return parse_flags(words, variable, self._findings)
 
     def _overrides(self) -> list[Setting]:
         return [
-            Setting(name, self._environment.get(name, ""), "the command line")
+            Setting(name, self._environment.get(name, ""), COMMAND_LINE)
             for name in self._override_names
             if name in _KNOWN_NAMES
         ]

@@ -24,6 +24,7 @@ PLAIN_NEXT_TURN = "\nUser:"
 # Unicode sets these two aside for a program's own use. They show where the template puts each text.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _MARK = re.compile(f"[{_OPEN}{_CLOSE}]")
+_MARKED_TEXT = re.compile(rf"{_OPEN}(\d+){_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_ADDED_CHARACTERS = 1_000_000
 _MOST_LOOP_STEPS = 100_000
@@ -77,17 +78,22 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], for_reply: bool) -> Rendered:
         texts = [_MARK.sub("\ufffd", message.text.strip()) for message in messages]
         marked = [
-            {"role": message.role, "content": _OPEN + text + _CLOSE}
-            for message, text in zip(messages, texts, strict=True)
+            {"role": message.role, "content": f"{_OPEN}{index}{_OPEN}{text}{_CLOSE}"}
+            for index, (message, text) in enumerate(zip(messages, texts, strict=True))
         ]
         output = self._run(marked, for_reply, limit=sum(map(len, texts)) + _MOST_ADDED_CHARACTERS)
-        marks = list(_MARK.finditer(output))
-        if [mark.group() for mark in marks] != [_OPEN, _CLOSE] * len(messages):
+        between, *found = _MARKED_TEXT.split(output)
+        plain, spans = between, {}
+        for index, text, between in zip(found[::3], found[1::3], found[2::3], strict=True):
+            spans[int(index)] = range(len(plain), len(plain) + len(text))
+            plain += text + between
+        # Some templates put the system text into the last turn if that is the user's, and else leave it out.
+        needed = {index for index, message in enumerate(messages) if for_reply or message.role != SYSTEM}
+        if _MARK.search(plain) or not needed <= set(spans) or len(found) != 3 * len(spans):
             raise TemplateRefusal(
-                "the chat template drops or repeats a turn. If it has no system turn, unset system_prompt."
+                "the chat template drops or repeats a turn, or a part of one, such as the system turn."
             )
-        places = [mark.start() - earlier for earlier, mark in enumerate(marks)]
-        return Rendered(_MARK.sub("", output), list(map(range, places[::2], places[1::2])))
+        return Rendered(plain, [spans.get(index, range(0)) for index in range(len(messages))])
 
     def _run(self, messages: list[dict[str, str]], for_reply: bool, limit: int) -> str:
         self._loop_steps = 0

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from knover.common.seeds import derive_seed
 from knover.config.architecture import Architecture
 from knover.config.data_options import RecordOptions
 from knover.data.builders.choice import make_builder
@@ -23,8 +24,12 @@ class Example:
     label: int | None = None
     wrong_reply_ids: list[int] | None = None
     """Another row's reply, for a model that learns to tell them apart."""
-    seed: int = 0
-    """For whatever is random about this example, such as the tokens to mask."""
+    seed_key: tuple[object, ...] = ()
+
+    @property
+    def seed(self) -> int:
+        """For whatever is random about this example, such as the tokens to mask."""
+        return derive_seed(*self.seed_key)
 
 
 @dataclass

@@ -44,6 +44,14 @@ def split_tagged(valid_file: str, folders: Sequence[Path]) -> list[tuple[str, st
     return items
 
 
+def absolute(value: str, file_format: str, folders: Sequence[Path]) -> str:
+    """The same files, from any working directory."""
+    if file_format != "glob":
+        return os.path.abspath(locate(value, folders))
+    folder = next((folder for folder in folders if glob.glob(value, root_dir=folder, recursive=True)), Path())
+    return os.path.join(glob.escape(os.path.abspath(folder)), value)
+
+
 def _matching_files(option: str, pattern: str, folders: Sequence[Path]) -> list[Path]:
     for folder in folders:
         names = sorted(glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True))

@@ -22,8 +22,13 @@ def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value with the line that it starts on. In JSON Lines a bad one is a RowError; elsewhere it ends the file."""
     first_lines = list(islice(filter(str.strip, next(file.blocks(_BLOCK), "").split("\n")), 2))
     is_array = bool(first_lines) and re.match(r"\s*\[\s*($|\{|\])", first_lines[0]) is not None
-    is_lines = not is_array and all(line.lstrip(" \ufeff").startswith("{") for line in first_lines[-1:])
+    is_lines = not is_array and any(_is_an_object(line) for line in first_lines)
     return _from_lines(file) if is_lines else _from_stream(file, is_array)
+
+
+def _is_an_object(line: str) -> bool:
+    """A whole one, or too long to tell. A pretty-printed object has its brace alone on a line."""
+    return line.lstrip(" \ufeff").startswith("{") and (line.rstrip(", \t").endswith("}") or len(line) > _BLOCK // 4)
 
 
 def _from_lines(file: TextFile) -> Iterator[tuple[int, Any]]:

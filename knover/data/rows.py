@@ -36,13 +36,16 @@ class RowReader:
         self.name = some_of(map(str, paths), limit=2)
         self.cursor = start
         self.line = 0
+        self.row: Any = None
+        """The last row, as its format found it."""
         self.remarks: Counter[str] = Counter()
         """What the files hold that is not used as it stands."""
         self.holds_conversations = False
         self._paths = paths
         self._reading = reading
         self._is_quiet = is_quiet
-        self._sizes = [path.stat().st_size for path in paths]
+        # A file that has gone is reported when its turn comes.
+        self._sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
         self._format: DataFormat[Any] | None = None
         self._files_done = self._skipped = 0
 
@@ -59,12 +62,12 @@ class RowReader:
             self._files_done = index
             self._format = source = open_format(self._paths[index], self._reading, self.remarks)
             self.holds_conversations = isinstance(source, ConversationFormat)
-            for self.line, row in islice(source.rows(), rows_done, None):
+            for self.line, self.row in islice(source.rows(), rows_done, None):
                 rows_done += 1
                 try:
-                    if isinstance(row, RowError):
-                        raise row
-                    made = make(data_id, source.parse(row))
+                    if isinstance(self.row, RowError):
+                        raise self.row
+                    made = make(data_id, source.parse(self.row))
                 except RowError as error:
                     self._skip(f"{source.file.path}, line {self.line}: {error}")
                     data_id += self._reading.numbers_bad_rows
@@ -80,7 +83,7 @@ class RowReader:
             raise UserError(f"{self.name} has no rows" + (f": {'; '.join(reasons)}." if reasons else ". Add some."))
 
     def report(self) -> None:
-        if self.remarks:
+        if self._described_remarks():
             logger.info(f"{self.name}: {'; '.join(self._described_remarks())}.")
         if self._skipped:
             logger.warning(f"{self.name}: skipped {self._skipped:,} bad row{'s' * (self._skipped > 1)}.")

@@ -4,13 +4,24 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from knover.common.seeds import random_stream
 from knover.data.dialogue import Dialogue
 
 # A shorter exchange, such as thanks and its answer, recurs between dialogues that have nothing else in common.
-_TELLING_EXCHANGE = 40
+_TELLING_BYTES = 40
 _NOT_A_LETTER = re.compile(r"[\W_]+")
+
+
+class _Step(NamedTuple):
+    """One turn after the first."""
+
+    start_before: int
+    start: int
+    """A hash of the dialogue up to this turn."""
+    is_long: bool
+    exchange: tuple[str, str] | None
 
 
 def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[list[int]]:
@@ -28,21 +39,37 @@ def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[
     def plain(text: str) -> str:
         return _NOT_A_LETTER.sub("", text.lower())
 
-    def keys(row: Dialogue) -> Iterator[tuple[Hashable, Hashable]]:
-        """For each turn after the first: the dialogue up to it, and its exchange if that is telling."""
+    def steps(row: Dialogue) -> Iterator[_Step]:
         turns = [plain(turn.text) for turn in (*row.context, row.reply) if turn]
-        so_far = hash(tuple(turns[:1]))
+        so_far, size = hash(tuple(turns[:1])), len(turns[0].encode())
         for before, turn in zip(turns, turns[1:] or [""], strict=False):
-            so_far = hash((so_far, turn))
-            # Counted in bytes, so that a Chinese character weighs about as much as a short word.
-            yield so_far, (before, turn) if len((before + turn).encode()) >= _TELLING_EXCHANGE else so_far
+            # In bytes, so that a Chinese character weighs about as much as a short word.
+            size += len(turn.encode())
+            is_telling = len((before + turn).encode()) >= _TELLING_BYTES
+            yield _Step(
+                so_far, so_far := hash((so_far, turn)), size >= _TELLING_BYTES, (before, turn) if is_telling else None
+            )
+
+    continuations = defaultdict(set)
+    for step in (step for row in rows for step in steps(row)):
+        continuations[step.start_before].add(step.start)
+
+    def keys(step: _Step) -> list[Hashable]:
+        """A short start that goes on in several ways is only a common greeting."""
+        tells = step.is_long or len(continuations.get(step.start, ())) <= 1
+        return [key for key in (step.start if tells else None, step.exchange) if key is not None]
 
     owners: dict[Hashable, int] = {}
+    last_start = None
     for index, row in enumerate(rows):
-        for key in (sources[index], *list(keys(row))[-1]):
+        own_steps = list(steps(row))
+        if any(step.start == last_start for step in own_steps[:-1]):  # it carries on from the row before
+            parents[root(index)] = root(index - 1)
+        last_start = own_steps[-1].start
+        for key in (sources[index], *keys(own_steps[-1])):
             parents[root(index)] = root(owners.setdefault(key, index))
     for index, row in enumerate(rows):
-        for key in (key for pair in keys(row) for key in pair):
+        for key in (key for step in steps(row) for key in keys(step)):
             parents[root(index)] = root(owners.get(key, index))
     groups = defaultdict(list)
     for index in range(len(rows)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.common.seeds import derive_seed, random_stream
+from knover.common.seeds import random_stream
 from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
 from knover.data.dataset import DataSet, Example, Reader
@@ -107,9 +107,8 @@ class BatchStream:
     def _ordered(self, examples: list[Example], position: Position) -> list[list[Example]]:
         """Whole batches where pools are sorted; otherwise runs of examples, to be batched later."""
         rng = random_stream(self._seed, "window", position.epoch, position.window.data_id)
-        first_seed = derive_seed(self._seed, "examples", position.epoch)
         for example in examples:
-            example.seed = first_seed + example.data_id  # whoever draws from it hashes it
+            example.seed_key = (self._seed, "example", position.epoch, example.data_id)
             example.dialogue = None  # the text is not needed again, and would double a pool's memory
         if self._augment:
             pools = chunks(examples, self._options.neg_pool_size)

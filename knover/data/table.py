@@ -15,15 +15,21 @@ Rows = Iterator[tuple[int, list[str]]]
 _DELIMITERS = "\t,;|"
 LINES_SEARCHED_FOR_HEADER = 20
 _LINES_SAMPLED_FOR_QUOTING = 1000
+_LONGEST_NAME = 24
 _CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^"\t\n]*))(?P<end>[\t\n])')
+_OPEN_CELL = re.compile(r'"[^"\t]*(?:""[^"\t]*)*')
 
 csv.field_size_limit(MAX_LINE_LENGTH)
+
+
+def _as_names(cells: list[str]) -> list[str]:
+    return [cell.strip(' "\xa0').lower() for cell in cells]
 
 
 def read_header(line: str, key_columns: tuple[str, ...]) -> tuple[str, list[str]] | None:
     """The delimiter and the columns, if the line names one of `key_columns`."""
     for delimiter in _DELIMITERS:
-        columns = [name.strip(' "\xa0').lower() for name in line.split(delimiter)]
+        columns = _as_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
         if set(columns) & set(key_columns):
             return delimiter, columns
     return None
@@ -34,6 +40,7 @@ class Table:
 
     def __init__(self, file: TextFile, key_columns: tuple[str, ...], is_csv: bool = False) -> None:
         self._path = file.path
+        self._is_named_csv = is_csv
         self._is_csv = is_csv or ".csv" in file.path.suffixes
         self._lines = iter(file)
         self.title_lines: list[int] = []
@@ -69,9 +76,17 @@ class Table:
     def __iter__(self) -> Iterator[tuple[int, dict[str, str] | RowError]]:
         width = len(self.columns)
         named_width = max(index for index, name in enumerate(self.columns, 1) if name)
-        for number, cells in self._tab_separated() if self._delimiter == "\t" else self._quoted(self._lines):
+        for number, cells in (
+            self._tab_separated() if self._delimiter == "\t" and not self._is_named_csv else self._quoted(self._lines)
+        ):
             # Files joined with cat repeat their header.
-            if cells == self.columns or not any(map(str.strip, cells)):
+            is_header = (
+                len(cells) == width
+                and len(cells[-1]) < _LONGEST_NAME
+                and len(cells[0]) < _LONGEST_NAME
+                and _as_names(cells) == self.columns
+            )
+            if is_header or not any(map(str.strip, cells)):
                 continue
             if len(cells) < named_width or (len(cells) > width and any(map(str.strip, cells[width:]))):
                 expected = f"expected {named_width} cells ({', '.join(self.columns)}), found {len(cells)}."
@@ -87,18 +102,21 @@ class Table:
             if '"' in line:
                 sample = [(number, line), *islice(lines, _LINES_SAMPLED_FOR_QUOTING)]
                 lines = chain(sample, lines)
-                if self._header_is_quoted or self._is_quoted("".join(f"{line}\n" for _, line in sample)):
+                if self._header_is_quoted or self._is_quoted(sample):
                     yield from self._quoted(lines)
                 break
             yield number, line.split("\t")
         for number, line in lines:
             yield number, line.split("\t")
 
-    def _is_quoted(self, text: str) -> bool:
+    def _is_quoted(self, sample: list[tuple[int, str]]) -> bool:
+        text = "".join(f"{line}\n" for _, line in sample)
         quoted, plain = [], []
         position = cells_in_row = 0
         while position < len(text):
             if not (cell := _CELL.match(text, position)):
+                if len(sample) > _LINES_SAMPLED_FOR_QUOTING and _OPEN_CELL.fullmatch(text, position):
+                    break  # the sample ends inside a cell
                 return False
             position = cell.end()
             cells_in_row += 1

@@ -26,9 +26,10 @@ class Reranker:
 
     def scores(self, dialogue: Dialogue, replies: Sequence[Turn]) -> list[float]:
         """Identical replies are scored once, so they tie exactly."""
-        dialogue = Dialogue(
-            self._readable(dialogue.context), None, dialogue.knowledge and self._readable(dialogue.knowledge)
-        )
+        context, background = self._readable(dialogue.context), self._readable(dialogue.background())
+        if dialogue.system and not self.builder.options.max_knowledge_len:  # as when it reads such a file itself
+            context, background = background + context, ()
+        dialogue = Dialogue(context, None, background or None)
         replies = self._readable(tuple(replies))
         distinct = list(dict.fromkeys(replies))
         records = [self.builder.build(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]

@@ -42,9 +42,11 @@ def write_corpus(rows: Sequence[Dialogue], data_format: str, path: Path) -> None
     if lost := (given - written).total():
         logger.warning(
             f"{path}: {lost:,} of the {len(rows):,} rows do not read back as they were. "
-            f"{data_format} may have no place "
-            "for their knowledge, roles or labels, or their replies are the user's: for those, set reply_turns=all."
+            f"{data_format} may have no place for their line breaks, knowledge, roles or labels, "
+            "or their replies are the user's: for those, set reply_turns=all."
         )
+    if data_format not in ("messages", "sharegpt") and any(not turn.is_learnt for row in rows for turn in row.context):
+        logger.warning(f"{path} cannot mark replies of weight 0. Train a chat model on it with last_turn_only=true.")
     if added := max(written.total() - given.total(), 0):
         logger.warning(
             f"{path} gives {added:,} more rows than its source, since {data_format} cannot mark a turn as context."
@@ -53,4 +55,4 @@ def write_corpus(rows: Sequence[Dialogue], data_format: str, path: Path) -> None
 
 def _essence(row: Dialogue) -> int:
     parts = (row.context, [row.reply], [item for item in row.background() if item.text])
-    return hash((row.label, *(tuple((*turn.text.split(), turn.role) for turn in part if turn) for part in parts)))
+    return hash((row.label, *(tuple((turn.text, turn.role) for turn in part if turn) for part in parts)))

@@ -56,6 +56,7 @@ def run(plan: ToolPlan) -> None:
             for name, weight in weights.items():
                 write_variable(folder / checkpoint.stored_name(name), weight)
     reminder = "" if checkpoint.options else f" Set {key} to {size} in its JSON."
+    reminder += " The length budgets stay as they were, until you set them." * (key == "max_position_embeddings")
     logger.info(
         f"Wrote {options.run.save_path}: {options.tools.embedding_name} has {size} rows, not {old_size}.{reminder}"
     )

@@ -14,6 +14,7 @@ from knover.config.options import SPECS, Options
 from knover.config.schema import CHATS, EXPAND, FILE_JOBS, REPLY_JOBS
 from knover.config.training_options import FROM_THE_DATA
 from knover.data.record import KNOWLEDGE_TYPE
+from knover.data.stream import pool_sizes
 from knover.jobs.starting_point import StartingPoint
 
 _FINE_TUNING_RATE = 5e-5
@@ -115,6 +116,10 @@ def _check_records_and_batches(options: Options, findings: Findings) -> None:
         findings.problems.append(
             f"max_seq_len is {records.max_seq_len}, but max_src_len + max_knowledge_len + max_tgt_len is "
             f"{records.total_budget}. Raise it, or lower them."
+        )
+    if batches.shuffle_pool_size and pool_sizes(batches)[0] not in (0, batches.shuffle_pool_size):
+        findings.notes.append(
+            f"shuffle_pool_size does not apply: not used with sort_pool_size={batches.sort_pool_size}."
         )
     if records.max_knowledge_len == 1:
         findings.problems.append("max_knowledge_len must be 0, or at least 2 for BOS and EOS.")
@@ -255,6 +260,9 @@ def _check_lora(options: Options, start: StartingPoint, shape: Architecture | No
             lora_targets(options.lora.lora_target_modules, shape)
     if not (options.model.init_params or options.model.init_checkpoint or checkpoint):
         findings.problems.append("lora_rank needs trained weights to adapt. Set init_params.")
+    if isinstance(checkpoint, AdapterCheckpoint) and checkpoint.options["lora_alpha"] != options.lora.lora_alpha:
+        trained_with = checkpoint.options["lora_alpha"]
+        findings.problems.append(f"lora_alpha would rescale the adapters of {checkpoint}. Set it to {trained_with:g}.")
     base = checkpoint.base if isinstance(checkpoint, AdapterCheckpoint) else checkpoint
     if base and base.path.resolve().parent == Path(options.run.save_path).resolve():
         findings.problems.append(f"save_path holds {base}, which the adapters will need unchanged. Choose another.")

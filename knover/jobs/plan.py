@@ -13,6 +13,7 @@ from knover.config.resolve import input_folders, report_unused, resolve
 from knover.config.schema import CHATS, TOOLS
 from knover.config.sources import Sources
 from knover.data.builders.base import KNOWLEDGE_CUT
+from knover.data.builders.chat_style import ChatBuilder
 from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet, Reader
 from knover.data.dialogue import RowError, chat_dialogue
@@ -99,10 +100,11 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     assert tokenizer
     reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)
     in_one_pass = job == "train" and tokenizer.record_style == "chat" and not options.step.last_turn_only
+    turns_kept = ChatBuilder(tokenizer, options.records).turns_kept if in_one_pass else None
     data_sets = {
         tag: DataSet(
             paths,
-            dataclasses.replace(reading, in_one_pass=in_one_pass and tag == MAIN),
+            dataclasses.replace(reading, turns_kept=turns_kept if tag == MAIN else None),
             tokenizer,
             options.records,
             shape,

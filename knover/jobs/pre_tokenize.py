@@ -5,10 +5,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from knover.common.errors import UserError
+from knover.common.reading import MAX_LINE_LENGTH
 from knover.common.writing import replacing
-from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR, RowError
+from knover.config.data_options import RecordOptions
+from knover.data.builders.choice import make_builder
+from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR
 from knover.data.formats.detection import open_format
 from knover.data.formats.tsv import TableFormat
+from knover.data.rows import RowReader
 from knover.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from knover.jobs.plan import Plan
 
@@ -34,14 +38,16 @@ def run(plan: Plan) -> None:
         raise UserError(
             f"{source.file.path} is not a table. Make it one first, with python -m knover.tools.convert_data."
         )
-    table = source.table()
-    columns = [name for name in table.columns if name]
-    rows = 0
+    columns = [name for name in source.table().columns if name]
+    reader = RowReader(plan.data.paths, plan.data.reading)
+    # With room for everything, since nothing is cut here: this counts the unknown tokens.
+    room = MAX_LINE_LENGTH
+    counter = make_builder(tokenizer, RecordOptions(max_src_len=room, max_tgt_len=room, max_knowledge_len=room))
     with replacing(Path(plan.options.files.output_file)) as file:
         file.write("\t".join(columns) + "\n")
-        for line, row in table:
-            if isinstance(row, RowError):
-                raise UserError(f"{source.file.path}, line {line}: {row}")
-            file.write("\t".join(converted(column, row[column]) for column in columns) + "\n")
-            rows += 1
-    logger.info(f"Wrote {rows:,} rows to {plan.options.files.output_file}.")
+        for dialogue in reader.read(lambda _, dialogue: dialogue):
+            counter.count(counter.build(dialogue))
+            file.write("\t".join(converted(column, reader.row[column]) for column in columns) + "\n")
+    counter.report(reader.name, "rows")
+    reader.report()
+    logger.info(f"Wrote {plan.options.files.output_file}.")

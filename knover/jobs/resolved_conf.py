@@ -8,11 +8,10 @@ from importlib import metadata
 from pathlib import Path
 
 from knover import __version__
-from knover.common.paths import locate
 from knover.common.writing import replacing
 from knover.config.options import GROUPS, SPECS
 from knover.config.schema import as_text
-from knover.data.files import split_tagged
+from knover.data.files import absolute, split_tagged
 from knover.jobs.data_plan import MAIN_OPTIONS
 from knover.jobs.plan import Plan
 
@@ -64,14 +63,14 @@ def _assignment(plan: Plan, name: str) -> str:
     checkpoint = plan.start.checkpoint
     if name == "valid_file":
         tagged = split_tagged(value, plan.input_folders)
-        paths = [os.path.abspath(locate(path, plan.input_folders)) for _, path in tagged]
+        paths = [absolute(path, options.batches.file_format, plan.input_folders) for _, path in tagged]
         value = (
             paths[0]
             if tagged == [("valid", value)]
             else ",".join(f"{tag}:{path}" for (tag, _), path in zip(tagged, paths, strict=True))
         )
     elif name in MAIN_OPTIONS.values():
-        value = os.path.abspath(locate(value, plan.input_folders))
+        value = absolute(value, options.batches.file_format, plan.input_folders)
     elif name == "init_params" and checkpoint and not plan.start.resumes:
         value = checkpoint.address
     elif name == "nsp_init_params" and plan.reranker and plan.reranker.checkpoint:

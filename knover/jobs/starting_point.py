@@ -9,6 +9,7 @@ from knover.checkpoint.store import CheckpointStore
 from knover.common.errors import Findings, UserError, some_of
 from knover.config.options import Options
 from knover.config.schema import FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
+from knover.config.sources import COMMAND_LINE
 from knover.jobs.lock import FolderLock
 
 
@@ -35,23 +36,36 @@ def find_starting_point(options: Options, lock: FolderLock, findings: Findings) 
 
     if store.root.exists():
         store.recover()
-    if options.saving.resume_training and (newest := store.newest_sound(findings)):
+    origins = [options.origins.get(name) == COMMAND_LINE for name in ("init_checkpoint", "resume_training")]
+    seeks_newest = options.saving.resume_training and origins != [True, False]
+    if seeks_newest and (newest := store.newest_sound(findings)):
+        if options.model.init_checkpoint:
+            findings.notes.append(f"init_checkpoint does not apply: resume_training found {newest}.")
         return StartingPoint(with_its_base(newest, options.lora.lora_base), resumes=True, continues_in_place=True)
     checkpoint = _named_checkpoint(options, findings)
     resumes = checkpoint is not None and not options.model.init_params
     if checkpoint and resumes and not checkpoint.can_resume:
         findings.problems.append(f"init_checkpoint: {checkpoint} holds weights only. Set init_params instead.")
-    in_place = checkpoint is not None and resumes and checkpoint.path.resolve().parent == store.root.resolve()
-    if not in_place and not options.saving.overwrite_save_path and (folders := store.folders()):
-        names = some_of(folder.name for folder in folders)
-        remedy = (
-            "None can be resumed." if options.saving.resume_training else "Set resume_training=true to continue it."
-        )
+    is_inside = checkpoint is not None and checkpoint.path.resolve().parent == store.root.resolve()
+    in_place = is_inside and resumes
+    names = some_of(folder.name for folder in store.folders())
+    earlier_run = f"save_path: {store.root} has the checkpoints of an earlier run ({names})."
+    if in_place:
+        findings.notes.append(f"The run in {store.root} goes on from {checkpoint}, and replaces what came after it.")
+    elif is_inside and options.saving.overwrite_save_path:
         findings.problems.append(
-            f"save_path: {store.root} has the checkpoints of an earlier run ({names}). {remedy} "
+            f"overwrite_save_path would delete {checkpoint}, which the run starts from. Choose another save_path."
+        )
+    elif names and seeks_newest:
+        findings.problems.append(
+            f"{earlier_run} None can be resumed. Choose another save_path, or one as init_checkpoint."
+        )
+    elif names and not options.saving.overwrite_save_path:
+        findings.problems.append(
+            f"{earlier_run} Set resume_training=true to continue it. "
             "To start a new run, choose another save_path, or set overwrite_save_path=true to delete them."
         )
-    elif options.saving.resume_training and not resumes:
+    elif seeks_newest and not resumes:
         findings.notes.append(f"resume_training: {store.root} has nothing to resume, so this is a new run.")
     return StartingPoint(checkpoint, resumes, in_place)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from knover.common.registry import TASKS
-from knover.common.seeds import derive_seed, random_stream
+from knover.common.seeds import random_stream
 from knover.data.batch import Batch, Ints, Sequences, as_ints
 from knover.data.dataset import Example
 from knover.data.negatives import draw_wrong_replies
@@ -35,7 +35,7 @@ class NextSentencePrediction(Task[NSPModel]):
             examples.append(example)
             if example.label in paired and example.wrong_reply_ids:
                 record = example.record.with_reply(example.wrong_reply_ids)
-                examples.append(Example(example.data_id, record, label=0, seed=derive_seed(example.seed, "negative")))
+                examples.append(Example(example.data_id, record, label=0, seed_key=(example.seed, "negative")))
         return examples
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:

@@ -36,12 +36,17 @@ def adopt_data(state: TrainingState, paths: Sequence[Path], options: Options) ->
         state.batches_per_epoch = None
 
 
-def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
-    """Folders are left out, so that a run and its data can move."""
+def contents_digest(paths: Sequence[Path]) -> str:
+    """Of each file's size and start, which is quick for any corpus."""
     contents = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
             contents.update(b"%d:%b" % (path.stat().st_size, file.read(_BYTES_HASHED)))
+    return contents.hexdigest()
+
+
+def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
+    """Folders are left out, so that a run and its data can move."""
     batching = {
         name: options[name] for name in ("batch_size", "in_tokens", "max_src_len", "max_tgt_len", "max_knowledge_len")
     }
@@ -52,7 +57,7 @@ def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
     order["sort_pool_size"], order["shuffle_pool_size"] = pool_sizes(options.batches)
     return {
         "names": hashlib.sha256(b"/".join(bytes(Path(path.name)) for path in paths)).hexdigest(),
-        "contents": contents.hexdigest(),
+        "contents": contents_digest(paths),
         "order": order | batching if order["sort_pool_size"] else order,
         "batching": batching,
     }

@@ -1,6 +1,7 @@
 """What a run must remember, besides tensors, to continue exactly."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,17 +24,26 @@ class TrainingState:
 
     best_of: str = ""
     """The eval_metric that `best_metric` is a value of."""
+    best_on: str = ""
+    """A digest of the validation data that it was measured on."""
     best_metric: float | None = None
     best_step: int | None = None
+    best_on_schedule: float | None = None
+    """What patience is measured against. It leaves out the extra validation at the end of a run."""
     validations_since_best: int = 0
     validated_step: int | None = None
     owes_validation: bool = False
+    validation_is_finite: bool = True
 
     loss_scale: float | None = None
     clean_steps: int = 0
     overflows_in_a_row: int = 0
     nonfinite_in_a_row: int = 0
     spikes_in_a_row: int = 0
+
+    def beats(self, value: float, other: float | None) -> bool:
+        sign = -1 if self.best_of.startswith("-") else 1
+        return math.isfinite(value) and (other is None or sign * value > sign * other)
 
     def to_json(self) -> dict[str, Any]:
         epoch, window, examples_done = self.position

@@ -48,8 +48,8 @@ class Trainer:
         self.share_of_epoch = 0.0
         self.stop_reason: str | None = None
         self.is_cut_short = False
-        """By a signal or a bad row: save, and do nothing else that takes time."""
-        self._data_error: UserError | None = None
+        """By a signal or by bad data: save, and do nothing else that takes time."""
+        self._error: UserError | None = None
 
     def run(self) -> None:
         with ExitStack() as resources:
@@ -60,8 +60,12 @@ class Trainer:
                 self._advance(batches[-1], ends_epoch)
                 self.notify("after_step", result)
             self.notify("on_end")
-        if self._data_error:
-            raise self._data_error
+        if self._error:
+            raise self._error
+
+    def fail_after_saving(self, error: UserError) -> None:
+        self._error = self._error or error
+        self.stop_reason, self.is_cut_short = self.stop_reason or "see the error below", True
 
     def notify(self, event: str, *details: Any) -> None:
         for callback in self.callbacks:
@@ -96,5 +100,4 @@ class Trainer:
                     current, upcoming = upcoming, next(steps, None)
                     yield current, upcoming is None
         except UserError as error:
-            self._data_error = error
-            self.stop_reason, self.is_cut_short = "the training data has a bad row", True
+            self.fail_after_saving(error)

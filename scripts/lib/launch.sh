@@ -28,7 +28,10 @@ if (($#)); then
         knover_own_variables+=("$knover_name")
         if [[ $(declare -p "$knover_name") == "declare -a"* ]]; then # an array cannot be exported
             knover_elements="${knover_name}[@]"
-            knover_text=$(printf "'%s' " "${!knover_elements//\'/\'\\\'\'}")
+            knover_text=
+            for knover_element in "${!knover_elements}"; do
+                knover_text+="'${knover_element//\'/\'\"\'\"\'}' "
+            done
             unset "$knover_name"
             declare "$knover_name=$knover_text"
         fi

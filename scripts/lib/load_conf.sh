@@ -40,6 +40,9 @@ knover_check_failure() {
     local status=$1 command=$2
     if ((status >= 126)) && [[ $command =~ ^[A-Za-z_][A-Za-z0-9_]*\ *= && ! $command =~ \$\(|\` ]]; then
         knover_fail "$knover_conf: cannot read $command. Write name=value, with no spaces around = and with quotes around a value that has spaces."
+    elif [[ $command =~ ^(source|\.)\ +(.*) ]]; then
+        eval "set -- ${BASH_REMATCH[2]}"
+        [[ $1 != */* || -r $1 ]] || knover_fail "$knover_conf: cannot source $1. Check the path, which is relative to the working directory."
     fi
 }
 trap 'knover_check_failure $? "$BASH_COMMAND"' ERR

@@ -79,7 +79,9 @@ def test_an_asynchronous_save_holds_its_own_step_while_training_goes_on(training
 def test_weights_only(option, training):
     run("train", **training, **option).ok()
     assert not any(name.startswith("training") for name in os.listdir("out/latest"))
-    run("train", **training, resume_training=True).refused("weights only", "None can be resumed")
+    run("train", **training, resume_training=True, overwrite_save_path=True).refused(
+        "weights only", "None can be resumed"
+    )
     run("train", **training | {"save_path": "next"}, init_checkpoint="out/latest").refused("Set init_params")
     run("train", **training | {"save_path": "next"}, init_params="out/latest").ok()
 

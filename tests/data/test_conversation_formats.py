@@ -91,7 +91,7 @@ def test_without_roles_every_turn_after_the_first_is_a_reply(tmp_path):
     everything = [(turns[:index], turns[index]) for turns in CHATS for index in range(1, len(turns))]
     assert texts(read(write(tmp_path / "a", FILES["dailydialog"]))[0]) == everything
     assert texts(read(write(tmp_path / "b", FILES["messages"]), reply_turns="all")[0]) == everything
-    assert texts(read(tmp_path / "b", in_one_pass=True)[0]) == EXPECTED[1:]
+    assert texts(read(tmp_path / "b", turns_kept=lambda row: len(row.context))[0]) == EXPECTED[1:]
 
 
 PERSONAS = {

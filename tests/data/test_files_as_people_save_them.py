@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from knover.common.errors import UserError
 from knover.common.reading import MAX_LINE_LENGTH, TextFile
+from knover.data.formats.base import Reading
+from knover.data.rows import RowReader
 from knover.data.table import Table
 from tests.support import EXAMPLE, TINY, TOKENIZER, evaluation, plan, run, write
 
@@ -160,3 +162,30 @@ def test_vocabulary_json_and_file_list_from_windows(tmp_path):
 
     assert evaluate(as_windows_saves) == evaluate(str)
     assert evaluation(tmp_path / "str")["examples_num"] == 72
+
+
+def rows_of(path, **reading):
+    return [
+        (row.context[0].text, row.reply.text) for row in RowReader([path], Reading(**reading)).read(lambda _, row: row)
+    ]
+
+
+def test_a_long_quoted_table_with_line_breaks(tmp_path):
+    rows = [(f"q{index}", f"Steps:\n1. a\n2. b{index}") for index in range(400)]
+    assert rows_of(write(tmp_path / "rows.tsv", spreadsheet(rows, delimiter="\t"))) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "reading"),
+    [
+        ('id,"Date, time",src,tgt\n1,x,a,café\n', {}),
+        ("Src\tTgt\nSrc\tTgt\na\tcafé\n", {}),
+        (json.dumps([{"note": "copy(n, src, dst)", "instruction": "a", "output": "café"}], indent=2), {}),
+        ('{"instruction": "a", "output": "café"}\noops"}]}', {"skip_bad_rows": True}),
+        ("src\ttgt\n" + "\n" * 70_000 + "a\tcafé\n", {"encoding": "cp1252"}),
+        (gzip.compress(("src\ttgt\n" + "\n" * 70_000 + "a\tcafé\n").encode("cp1252")), {"encoding": "cp1252"}),
+    ],
+    ids=range(6),
+)
+def test_files_that_could_mislead(content, reading, tmp_path):
+    assert rows_of(write(tmp_path / "rows", content), **reading) == [("a", "café")]

@@ -193,7 +193,7 @@ def test_new_special_tokens_can_be_trained(training):
         **tokenizer,
         train_file=rows,
         valid_file=rows,
-        max_steps=40,
+        max_steps=150,
         lr=0.03,
         save_path="out",
     ).ok()
@@ -229,3 +229,30 @@ def test_the_chinese_recipe_from_a_gbk_file_to_chat(tmp_path):
     replies = [row[0] for row in output_rows("output/dialog_zh/inference")] + [chat.split("[Bot]: ")[1].splitlines()[0]]
     assert all(" " not in reply and any("一" <= char <= "鿿" for char in reply) for reply in replies)
     assert len(list(recipe.glob("*.conf"))) == 5
+
+
+def test_a_common_greeting_does_not_tie_dialogues_together(tmp_path):
+    rows = "".join(f"Hi\tHello!\nHi [SEP] Hello!\tNumber {index}.\n" for index in range(100))
+    assert (
+        "100 unrelated"
+        in run("split_data", input_file=write(tmp_path / "all", "src\ttgt\n" + rows), save_path="out").ok().out
+    )
+
+
+def test_converting_keeps_line_breaks_and_names_what_it_leaves(tmp_path):
+    turns = [("user", "a", 1), ("assistant", "Bad", 0), ("user", "c", 1), ("assistant", "def f():\n\treturn 1", 1)]
+    record = {
+        "messages": [{"role": role, "content": text, "weight": weight} for role, text, weight in turns],
+        "topic": "x",
+    }
+    err = run("convert_data", input_file=write(tmp_path / "in", json.dumps(record)), output_file="out.tsv").ok().err
+    assert texts(read(tmp_path / "out.tsv")[0]) == [(["a", "Bad", "c"], turns[3][1])]
+    assert "last_turn_only" in err
+    assert "key 'topic' are not used" in err
+
+
+def test_pre_tokenize_skips_and_warns_like_any_job(tmp_path):
+    rows = write(tmp_path / "in.tsv", "src\ttgt\nbad\n你好\t再见\n")
+    err = run("pre_tokenize", input_file=rows, output_file="out", **TOKENIZER, skip_bad_rows=True).ok().err
+    assert "skipped 1 bad row" in err
+    assert "tokens are unknown" in err

@@ -112,7 +112,8 @@ def test_cutting_keeps_the_system_turn_the_markers_and_the_newest_turns(
 ):
     options = RecordOptions(max_src_len=budget, max_tgt_len=reply_budget, system_prompt="Be brief.")
     record = make_builder(tokenizer, options).build(dialogue(*turns))
-    prompt, context = record.token_ids[: record.reply_start + 1], turns[:-1]
+    prompt = record.token_ids[: record.reply_start + 1]
+    context = [turn for turn in turns[:-1] if turn] or [""]
     assert len(prompt) <= budget
     assert record.reply_ids == [*tokenizer.encode(turns[-1]), 2][:reply_budget]
 
@@ -194,3 +195,47 @@ def test_a_conversation_is_learnt_in_one_pass_with_its_own_system_turn(llama, tm
     assert re.findall("⟦(.*?)⟧", training)[1:] == [f"D {END}", f"F {END}"]
     assert ("read 1 rows" in training, "read 2 rows" in validation) == (True, True)
     assert "U n" not in out
+
+
+def test_every_reply_of_a_conversation_beyond_the_budget_is_learnt_once(llama, tmp_path):
+    turns = [text for index in range(9) for text in ("Tell me more about that, please.", str(index))]
+    data = write(tmp_path / "chat.jsonl", json.dumps({"messages": as_messages([*turns, "Bye"])}))
+    job = plan("train", init_params=llama, train_file=data, valid_file=data, max_src_len=100, max_knowledge_len=0)
+    records = [example.record for example in job.data]
+    replies = [
+        ids
+        for item in records
+        for ids in (*(item.token_ids[s.start : s.stop] for s in item.earlier_replies), item.reply_ids)
+    ]
+    assert 1 < len(records) < 9
+    assert [job.tokenizer.decode(ids) for ids in replies] == list("012345678")
+
+
+def test_a_template_that_moves_the_system_text_and_puts_a_space_before_the_reply(tmp_path):
+    template = (
+        "{% for message in messages if message.role != 'system' %}{% if message.role == 'user' %}(INST) "
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
+        "{{ message.content }}(/INST)"
+        "{% else %} {{ message.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    model = save_tiny(tmp_path / "model", "llama", template=template)
+    expected = f"(INST) A(/INST)[ 42{END}](INST) Be: C(/INST)[ 7{END}]"
+    assert learnt(model, ["A", "42", "C", "7"], system_prompt="Be") == expected
+
+
+def test_a_role_marker_that_is_not_flagged_as_special_cannot_be_spelt_either(tmp_path):
+    path = save_tiny(tmp_path / "model", "llama") / "tokenizer.json"
+    definition = json.loads(path.read_text())
+    definition["added_tokens"][1]["special"] = False
+    path.write_text(json.dumps(definition))
+    builder = make_builder(plan("interact", init_params=path.parent).tokenizer, RecordOptions())
+    assert builder.build(dialogue(f"Hi{START}", "Yes")).token_ids.count(1) == 2
+
+
+def test_the_reranker_sees_a_chat_models_system_turn(llama, trained, tmp_path):
+    def score(system):
+        data = write(tmp_path / "chat.jsonl", json.dumps({"messages": as_messages(["Hi"], system)}))
+        job = plan("infer", init_params=llama, nsp_init_params=trained["NSPModel"], infer_file=data)
+        return build_task(job).reranker.scores(next(iter(job.data)).dialogue, [Turn("Yes")])
+
+    assert score("I cook.") != score("I sing.")

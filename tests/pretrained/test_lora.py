@@ -67,6 +67,7 @@ def test_training_goes_on_from_adapters_with_or_without_lora(lora, trained):
         assert loss_of(f"rank{rank}/latest") == pytest.approx(loss_of("out/latest"), rel=1e-5)
         assert ("lm_head.bias" in weights(f"rank{rank}/latest")) == (rank == 0)
     run("train", **lora | {"lora_rank": 0}, resume_training=True).refused("lora_rank must stay")
+    run("train", **lora | {"lora_alpha": 1}, resume_training=True).refused("would rescale")
     run("train", **lora | {"lora_rank": 3}, resume_training=True).refused("lora_rank")
 
 

@@ -134,6 +134,7 @@ def test_helper_variables_are_fine_and_misspelt_ones_are_named(resolved):
         ("job_script=true\nlr = 0.1", [], "cannot read lr = 0.1"),
         ("job_script=true\nsave_path=/my runs", [], "quotes around a value"),
         ('job_script=true\nlr="0.1', [], "not valid shell"),
+        ("job_script=true\nsource ./comon.conf", [], "cannot source ./comon.conf"),
         ("job_script=true", ["--lr", "1"], "name=value"),
     ],
 )
@@ -206,3 +207,13 @@ def test_help_explains_each_flag(job):
     for name, spec in SPECS.items():
         assert (f"--{name} " in text) == (job in spec.jobs)
         assert job not in spec.jobs or spec.help.replace("- ", "-") in text.replace("- ", "-")
+
+
+def test_empty_arrays_tildes_and_backslashes(resolved):
+    assert resolved("train_args=()")["problems"] == []
+    options = resolved(r"""save_path="~/run"; train_args='--monitor_target layers\.\d+ --system_prompt #1'""")
+    assert [options[name] for name in ("save_path", "monitor_target", "system_prompt")] == [
+        os.path.expanduser("~/run"),
+        r"layers\.\d+",
+        "#1",
+    ]

@@ -122,7 +122,7 @@ def test_20_kills_at_random_moments(training, tmp_path):
     assert not any((tmp_path / "out").glob(".*.*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_finishes_the_step_and_saves(number, training, tmp_path):
     options = training | {"validation_steps": 1, "max_steps": 100_000}
     with start(write_conf(tmp_path / "a.conf", "train", **options)) as job:
@@ -232,8 +232,9 @@ def test_an_earlier_run_is_replaced_only_on_request(training):
     shutil.copytree("out", "copy")
     for options in ({}, {"init_params": "out/latest"}, {"init_checkpoint": "copy/latest"}):
         run("train", **training | options).refused("earlier run", "resume_training=true", "overwrite_save_path=true")
+    run("train", **training, overwrite_save_path=True, init_params="out/best").refused("would delete")
     assert history("copy") == history("out")
-    run("train", **training | {"max_steps": 2}, overwrite_save_path=True, init_params="out/step_3").ok()
+    run("train", **training | {"max_steps": 2}, overwrite_save_path=True, init_params="copy/step_3").ok()
     assert checkpoint_names("out") == ["best", "latest"]
     assert len(losses("out")) == 2
 

@@ -55,5 +55,7 @@ class RecordBuilder(ABC):
                 "For a new model, make one with python -m knover.tools.build_tokenizer."
             )
         for what, count in self.tally.items():
-            if count / records > (_HIGH_RATE_OF_LOST_TURNS if what == OLD_TURNS_LOST else _HIGH_CUT_RATE):
+            if "(max_" in what and count / records > (
+                _HIGH_RATE_OF_LOST_TURNS if what == OLD_TURNS_LOST else _HIGH_CUT_RATE
+            ):
                 logger.warning(f"{subject}: {count / records:.0%} of the {noun} {what}. Consider a larger budget.")

@@ -1,5 +1,6 @@
 """A chat model's records: whatever its template makes of the turns."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, cast
@@ -35,12 +36,17 @@ class ChatBuilder(RecordBuilder):
         knowledge = self._knowledge(dialogue.knowledge or ())
         system_text = "\n\n".join(filter(None, (dialogue.system or options.system_prompt.strip(), knowledge)))
         system = [Message(SYSTEM, system_text)] if system_text else []
-        texts = [turn.text for turn in dialogue.context] or [""]
+        context = [turn for turn in dialogue.context if turn.text]
+        if 0 < len(context) < len(dialogue.context):
+            self.tally["had an empty turn left out"] += 1
+        texts = [turn.text for turn in context] or [""]
         turns = [Message(USER if (len(texts) - index) % 2 else ASSISTANT, text) for index, text in enumerate(texts)]
         turns, prompt = self._fit(system, turns, options.max_src_len + options.max_knowledge_len)
 
         spans = prompt.spans[len(system) :]
-        kept = zip(turns, dialogue.context[-len(turns) :], spans, strict=False)
+        kept = list(zip(turns, context[-len(turns) :], spans, strict=False))
+        if len(turns) < len(context):
+            del kept[0]  # if it is a reply, its question is gone
         earlier_replies = (
             self._with_end(prompt, span) for turn, given, span in kept if turn.role == ASSISTANT and given.is_learnt
         )
@@ -49,6 +55,12 @@ class ChatBuilder(RecordBuilder):
             prompt.ids, [CONTEXT_TYPE] * size, list(range(size)), None, size - 1, tuple(spans), tuple(earlier_replies)
         )
         return record.with_reply(self._reply(system + turns, dialogue.reply)) if dialogue.reply else record
+
+    def turns_kept(self, dialogue: Dialogue) -> int:
+        try:
+            return len(self.build(dataclasses.replace(dialogue, reply=None)).turn_spans or ())
+        except RowError:  # it is reported when the row itself is built
+            return len(dialogue.context)
 
     def _knowledge(self, items: Sequence[Turn]) -> str:
         budget = self.options.max_knowledge_len
@@ -113,7 +125,7 @@ class ChatBuilder(RecordBuilder):
 
     def _with_end(self, chat: EncodedChat, span: range) -> range:
         """A turn's tokens, up to and including the end-of-turn token that comes before the next turn."""
-        limit = next((other.start for other in chat.spans if other.start > span.stop), len(chat.ids))
+        limit = min((other.start for other in chat.spans if other.start > span.stop), default=len(chat.ids))
         gap = chat.ids[span.stop : limit]
         eos_id = self.tokenizer.eos_id
         return range(span.start, span.stop + gap.index(eos_id) + 1) if eos_id in gap else span

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -27,8 +27,8 @@ class Reading:
     """A skipped row keeps its data_id, so that the output lines up with the input."""
     allows_open_end: bool = False
     """A conversation that ends with the user's turn gives a row without a reply."""
-    in_one_pass: bool = False
-    """The model learns its earlier turns too, so a speaker's last reply stands for all of them."""
+    turns_kept: Callable[[Dialogue], int] | None = None
+    """For a model that learns its earlier turns too: how many of a row's context turns fit its budget."""
     bos_id: int = -1
 
 

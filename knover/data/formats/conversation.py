@@ -82,8 +82,20 @@ class ConversationFormat(DataFormat[Dialogue]):
             for index, (turn, is_assistant) in enumerate(speeches)
             if index and turn.is_learnt and (is_assistant or takes_all)
         ]
-        if reading.in_one_pass:
-            replies = sorted({index % 2: index for index in replies}.values())
+
+        def row(index: int) -> Dialogue:
+            reply = turns[index] if index < len(turns) else None
+            return Dialogue(turns[:index], reply, conversation.persona or None, system=conversation.system)
+
+        if (
+            reading.turns_kept
+        ):  # a row stands for its speaker's earlier replies, as far back as they and their questions fit
+            pending, replies = replies, []
+            while pending:
+                last = pending.pop()
+                first_kept = last - reading.turns_kept(row(last))
+                pending = [index for index in pending if index <= first_kept or (last - index) % 2]
+                replies.insert(0, last)
         has_open_end = bool(speeches) and not speeches[-1].is_assistant and not takes_all
         if has_open_end and reading.allows_open_end:
             replies.append(len(turns))
@@ -91,9 +103,7 @@ class ConversationFormat(DataFormat[Dialogue]):
             self.remarks["last turns of the user have no reply, and are left out"] += 1
         if not replies:
             self.remarks["conversations have no reply to learn"] += 1
-        for index in replies:
-            reply = turns[index] if index < len(turns) else None
-            yield Dialogue(turns[:index], reply, conversation.persona or None, system=conversation.system)
+        return map(row, replies)
 
 
 def conversations_of(rows: Iterable[Dialogue]) -> Iterator[Conversation]:

@@ -21,6 +21,9 @@ _ROLES = {
 }
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("image|audio|video|file|document|tool|reasoning|thinking|refusal")
+_RECORD_KEYS = ("id", "system", "tools", "functions", "input", "output", "history")
+_MESSAGE_KEYS = ("role", "from", "content", "value", "weight", "loss_weight", "train", "tool_calls", "function_call")
+_MOST_REMARKS = 30
 _TELLING_KEY = re.compile(r'"(messages|conversations|instruction)"\s*:')
 
 
@@ -57,10 +60,18 @@ class JsonFormat(ConversationFormat):
                     raise RowError(f'expected an object with "{self.key}", found {found}.')
                 conversation = Conversation(system=_text(record.get("system") or "", '"system"').strip())
                 self.remarks["tool definitions are left out"] += bool(record.get("tools") or record.get("functions"))
+                self.count_unused(record, self.key, *_RECORD_KEYS)
                 self.fill(conversation, record)
                 yield line, conversation
             except RowError as error:
                 yield line, error
+
+    def count_unused(self, content: dict[str, Any], *used: str) -> None:
+        for key, value in content.items():
+            if key not in used and value not in (None, "", [], {}):
+                remark = f"values of the key {excerpt(key, 30)} are not used"
+                is_named = remark in self.remarks or len(self.remarks) < _MOST_REMARKS
+                self.remarks[remark if is_named else "values of other keys are not used"] += 1
 
     @abstractmethod
     def fill(self, conversation: Conversation, record: dict[str, Any]) -> None: ...
@@ -87,6 +98,7 @@ class MessagesFormat(JsonFormat):
                 self._add(conversation, role, message)
 
     def _add(self, conversation: Conversation, role: str, message: dict[str, Any]) -> None:
+        self.count_unused(message, *_MESSAGE_KEYS)
         calls = message.get("tool_calls") or message.get("function_call")
         self.remarks["tool calls are left out"] += len(calls) if isinstance(calls, list) else bool(calls)
         content = message.get("content", message.get("value"))
@@ -98,7 +110,9 @@ class MessagesFormat(JsonFormat):
         elif role == "system":
             conversation.system = f"{conversation.system}\n{text}".strip()
         else:
-            weight = message.get("weight", message.get("loss_weight", 1)) if role == "assistant" else 1
+            weight = (
+                message.get("weight", message.get("loss_weight", message.get("train", 1))) if role == "assistant" else 1
+            )
             self.remarks["replies have weight 0, and are not learnt"] += weight == 0
             self.remarks["replies have a weight other than 0 or 1, which counts as 1"] += weight not in (0, 1, None)
             self.say(conversation, text, role == "assistant", is_learnt=weight != 0)

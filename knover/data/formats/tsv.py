@@ -2,9 +2,11 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
+from typing import Any
 
 from knover.common.errors import Findings, UserError, did_you_mean, excerpt, some_of
 from knover.common.registry import DATA_FORMATS
@@ -17,6 +19,7 @@ COLUMNS = ("src", "tgt", "knowledge", "label")
 _KEY_COLUMNS = COLUMNS[:2]
 _LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
 _ROWS_INSPECTED = 20
+_NEEDS_QUOTING = re.compile("[\t\r\n]")
 
 
 @DATA_FORMATS.register("raw")
@@ -27,8 +30,10 @@ class TableFormat(DataFormat[dict[str, str]]):
 
     @classmethod
     def recognises(cls, start: str) -> bool:
+        if re.match(r'\[\s*\{|\{\s*"', start):  # JSON, whose text can look like a header
+            return False
         lines = start.split("\n", LINES_SEARCHED_FOR_HEADER)[:LINES_SEARCHED_FOR_HEADER]
-        return any(read_header(line, _KEY_COLUMNS) for line in lines if not line.lstrip().startswith(("{", "[")))
+        return any(read_header(line, _KEY_COLUMNS) for line in lines)
 
     def table(self) -> Table:
         return Table(self.file, _KEY_COLUMNS, self.is_csv)
@@ -66,6 +71,8 @@ class TableFormat(DataFormat[dict[str, str]]):
         label = row.get("label")
         if label is not None and label.strip().lower() not in _LABELS:
             raise RowError(f"expected the label 0 or 1, found {excerpt(label)}.")
+        if "tgt" in row and not self.reading.allows_open_end and not row["tgt"].strip():
+            self.remarks["rows have an empty reply, and are used so"] += 1
         return Dialogue(
             self._turns(row["src"]) if "src" in row else (),
             _turn(row["tgt"], self.reading.use_role, self.is_tokenized) if "tgt" in row else None,
@@ -80,7 +87,10 @@ class TableFormat(DataFormat[dict[str, str]]):
 
     @classmethod
     def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
-        return ("\t".join(" ".join(cell.split()) for cell in cells) for cells in _cells(rows))
+        """Plain, as Knover reads it, unless a tab or a line break in the text needs quoting."""
+        if any(_NEEDS_QUOTING.search(cell) for cells in _cells(rows) for cell in cells):
+            return _quoted_lines(rows, delimiter="\t", quoting=csv.QUOTE_ALL)
+        return map("\t".join, _cells(rows))
 
 
 @DATA_FORMATS.register("csv")
@@ -89,10 +99,7 @@ class CsvFormat(TableFormat):
 
     @classmethod
     def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
-        for cells in _cells(rows):
-            line = io.StringIO()
-            csv.writer(line).writerow(cells)
-            yield line.getvalue().removesuffix("\r\n")
+        return _quoted_lines(rows)
 
 
 @DATA_FORMATS.register("tokenized")
@@ -108,6 +115,13 @@ def _turn(text: str, use_role: bool, is_tokenized: bool) -> Turn:
             raise RowError(f"expected a role number after byte 0x01, found {excerpt(role)}.")
         return Turn(text.strip(), int(role), is_tokenized)
     return Turn((text.replace(ROLE_MARK, " ") if is_tokenized else text).strip(), None, is_tokenized)
+
+
+def _quoted_lines(rows: Sequence[Dialogue], **dialect: Any) -> Iterator[str]:
+    for cells in _cells(rows):
+        line = io.StringIO()
+        csv.writer(line, **dialect).writerow(cells)
+        yield line.getvalue().removesuffix("\r\n")
 
 
 def _cells(rows: Sequence[Dialogue]) -> Iterator[list[str]]:

@@ -51,7 +51,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
         self._settings = self._beside("special_tokens_map.json") | self._beside(_SETTINGS)
         self._named = self._named_tokens()
-        self._register_control_tokens()
+        self._register_control_tokens(self._named.values())
         model = definition["model"]
         self.unk_id = self.vocabulary.get(
             model.get("unk_token"), NO_ID if model.get("unk_id") is None else model["unk_id"]
@@ -97,10 +97,10 @@ class HuggingFaceTokenizer(Tokenizer):
             starts += [run.start + start for start, _ in encoding.offsets]
             ends += [run.start + end for _, end in encoding.offsets]
         spans = []
-        for span in rendered.spans:
+        for message, span in zip(messages, rendered.spans, strict=True):
             first = bisect_right(ends, span.start)
-            if self._has_plain_format and first and self.tokens[ids[first - 1]] in ("\u0120", "\u2581"):
-                first -= 1  # the space after "Assistant:" is the reply's, even where it is a token of its own
+            if message.role == ASSISTANT and self._reply_writes_its_space and first and self._is_space(ids[first - 1]):
+                first -= 1  # the space before a reply is the reply's, even where it is a token of its own
             spans.append(range(first, max(first, bisect_left(starts, span.stop))))
         return EncodedChat(ids, spans)
 
@@ -110,6 +110,9 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._has_plain_format:  # until it is fine-tuned, such a model goes on to write the user's turn
             endings.append(tuple(self.encode("." + PLAIN_NEXT_TURN)[len(self.encode(".")) :]))
         return endings
+
+    def _is_space(self, token_id: int) -> bool:
+        return self.tokens[token_id] in ("\u0120", "\u2581")
 
     def _encoding(self, text: str, as_text: bool) -> Any:
         self._tokenizer.encode_special_tokens = as_text
@@ -141,10 +144,12 @@ class HuggingFaceTokenizer(Tokenizer):
                 named[role] = token
         return named
 
-    def _register_control_tokens(self) -> None:
+    def _register_control_tokens(self, more: Iterable[str]) -> None:
         controls = {token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special}
-        unregistered = sorted(set(self._named.values()) - controls)
-        self._tokenizer.add_special_tokens(unregistered)
+        unregistered = sorted(set(more) - controls)
+        self._tokenizer.add_special_tokens(
+            [tokenizers.AddedToken(token, special=True, normalized=False) for token in unregistered]
+        )
         self._controls = controls.union(unregistered)
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -167,9 +172,13 @@ class HuggingFaceTokenizer(Tokenizer):
             self.vocabulary.get(self._named.get("eos_token", "")),
             *(listed if isinstance(listed, list) else [listed]),
         ]
-        probe = self.encode_chat(
-            [Message(USER, "Hi"), Message(ASSISTANT, "Hello"), Message(USER, "Bye")], for_reply=True
-        )
+        self._reply_writes_its_space = False
+        turns = [Message(USER, "Hi"), Message(ASSISTANT, "Hello"), Message(USER, "Bye")]
+        # Some models do not flag their role markers as special. Text must not be able to spell those either.
+        markers = set(self.encode_chat(turns, for_reply=False).ids) & set(self._tokenizer.get_added_tokens_decoder())
+        self._register_control_tokens(token for token in self.pieces_of(markers) if token.strip("\n\t \u2581"))
+        probe = self.encode_chat(turns, for_reply=True)
+        self._reply_writes_its_space = not self._is_space(probe.ids[-1])
         between = probe.ids[probe.spans[1].stop : probe.spans[2].start]
         # The end of a turn is the control token that follows the assistant's text.
         closing = next((token_id for token_id in between if self.tokens[token_id] in self._controls), None)

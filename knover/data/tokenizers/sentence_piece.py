@@ -165,7 +165,9 @@ class SentencePieceTokenizer(Tokenizer):
 def read_vocabulary(path: Path, pieces: Collection[str]) -> dict[str, int]:
     """Tokens in file order. A token without an id gets its place in that order."""
     ids: dict[str, int] = {}
-    entries = ((number, line.strip(" ").rstrip("\t ")) for number, line in TextFile(path))
+    file = TextFile(path)
+    file.may_be_joined = False  # U+FEFF can be a token
+    entries = ((number, line.strip(" ").rstrip("\t ")) for number, line in file)
     for place, (number, line) in enumerate(entry for entry in entries if entry[1]):
         token, tab, given_id = (part.strip(" ") for part in line.partition("\t"))
         if tab and not (given_id.isdecimal() and len(given_id) < 9):

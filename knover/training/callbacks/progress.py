@@ -41,6 +41,10 @@ class Progress(Callback):
         self._padded += result.padded_tokens
         self._total_seconds += seconds
         self._total_tokens += result.tokens
+        schedule = self.trainer.stepper.schedule
+        is_just_past_the_decay = self.state.step - self.state.schedule_origin == schedule.max_decay_steps + 1
+        if is_just_past_the_decay and schedule.learning_rate and not result.learning_rate:
+            logger.warning("The learning rate has decayed to 0, so nothing more is learnt. Set max_decay_steps=auto.")
         seconds_left = self._seconds_left(seconds)
         self._bar.set_postfix_str(f"epoch {self.trainer.epoch}, loss {result.metrics['loss']:.3f}", refresh=False)
         self._bar.update()

@@ -10,7 +10,7 @@ import numpy as np
 from paddle import Tensor
 
 from knover.checkpoint.base import Array, Reference
-from knover.checkpoint.native import Snapshot
+from knover.checkpoint.native import NativeCheckpoint, Snapshot
 from knover.checkpoint.store import BEST, LATEST, CheckpointStore, step_name
 from knover.common.errors import UserError
 from knover.training.step import StepResult
@@ -31,26 +31,39 @@ class Saving(Callback):
         self._due: list[str] = []
         self._last_timed_save = time.monotonic()
         self._latest_holds: tuple[int, int | None] | None = None
-        self._is_healthy = True
+        self._has_small_gradient = True
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
     def on_start(self, resources: ExitStack) -> None:
         resources.enter_context(self._writer)
+        if self.state.best_step is not None and BEST not in self._due and not (self._store.root / BEST).exists():
+            logger.info(
+                f"best is written here only if it beats step {self.state.best_step} of the run that is resumed."
+            )
         self._save_what_is_due()
 
     def after_validation(self) -> None:
         # `best` goes first: the other checkpoints of this step record that it exists.
-        if self.state.best_step == self.state.step:
+        if self.state.best_step == self.state.step and not self._is_beaten_on_disk():
             self._due.append(BEST)
         if not (self.options.saving.save_steps or self.options.saving.save_checkpoint_seconds):
             self._due.append(LATEST)
+
+    def _is_beaten_on_disk(self) -> bool:
+        """A run that went back to an earlier step finds the `best` of a later one."""
+        try:
+            stored = NativeCheckpoint(self._store.root / BEST).training_state()
+        except UserError:
+            return False
+        is_comparable = (stored["best_of"], stored.get("best_on")) == (self.state.best_of, self.state.best_on)
+        return is_comparable and self.state.beats(stored["best_metric"], self.state.best_metric)
 
     def after_step(self, result: StepResult) -> None:
         options = self.options.saving
         if options.use_checkpoint_health_monitor:
             # Under LoRA the embeddings are frozen, and the whole gradient stands in.
-            self._is_healthy = (
+            self._has_small_gradient = (
                 result.gradient_norms.get(_EMBEDDINGS, result.global_norm) <= options.embedding_local_norm_threshold
             )
         if options.save_checkpoint_seconds:
@@ -64,7 +77,12 @@ class Saving(Callback):
             self._last_timed_save = time.monotonic()
 
     def on_end(self) -> None:
-        if LATEST not in self._due and self._latest_holds != (self.state.step, self.state.validated_step):
+        has_learnt = self.state.step > self.state.schedule_origin  # or there is nothing to lose
+        if (
+            has_learnt
+            and LATEST not in self._due
+            and self._latest_holds != (self.state.step, self.state.validated_step)
+        ):
             self._due.append(LATEST)
         self._save_what_is_due()
         self._wait()
@@ -106,7 +124,9 @@ class Saving(Callback):
             weights,
             step=self.state.step,
             saved_at=time.time(),
-            is_healthy=self._is_healthy,
+            is_healthy=self._has_small_gradient
+            and self.state.validation_is_finite
+            and not self.state.nonfinite_in_a_row,
             base=self._base,
             training_state=self.state.to_json() if resumable else None,
             training_tensors=_copied(tensors) if resumable else {},
@@ -119,8 +139,8 @@ class Saving(Callback):
             logger.info(f"Saved {self._store.root / name} at step {snapshot.step}.")
         if not snapshot.is_healthy:
             logger.warning(
-                f"Step {snapshot.step} is marked as unhealthy: its embeddings' gradient norm is above "
-                f"embedding_local_norm_threshold={options.embedding_local_norm_threshold:g}."
+                f"Step {snapshot.step} is marked as unhealthy: its loss is not finite, or its embeddings' gradient "
+                "norm is above embedding_local_norm_threshold."
             )
         if options.keep_checkpoint_max:
             self._store.rotate(options.keep_checkpoint_max, 60 * options.keep_checkpoint_per_n_minutes)

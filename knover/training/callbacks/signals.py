@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C finish the step and save, instead of ending the process at once."""
+"""SIGTERM, SIGHUP and Ctrl-C finish the step and save, instead of ending the process at once."""
 
 import os
 import signal
@@ -17,7 +17,8 @@ class StopOnSignal(Callback):
     _received_at = 0.0
 
     def on_start(self, resources: ExitStack) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+        for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
             resources.callback(signal.signal, number, signal.signal(number, self._handle))
 
     def _handle(self, number: int, _frame: object) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from itertools import takewhile
 
+from knover.common.errors import UserError
 from knover.common.progress import progress_bar
 from knover.data.dataset import DataSet
 from knover.data.files import DEFAULT_TAG
 from knover.tasks.totals import Totals, format_metrics
+from knover.training.data_position import contents_digest
 from knover.training.step import StepResult
 from knover.training.trainer import Callback, Trainer
 
@@ -24,9 +26,13 @@ class Validation(Callback):
 
     def on_start(self, resources: ExitStack) -> None:
         state = self.state
-        if state.best_of != self.options.loop.eval_metric:
-            state.best_of, state.best_metric, state.best_step = self.options.loop.eval_metric, None, None
+        metric, data = self.options.loop.eval_metric, contents_digest(self._sets[self._deciding_tag].paths)
+        if state.best_of != metric or state.best_on not in ("", data):
+            if state.best_metric is not None:
+                logger.warning("eval_metric or valid_file has changed, so the search for the best model starts again.")
+            state.best_metric = state.best_step = state.best_on_schedule = None
             state.validations_since_best = 0
+        state.best_of, state.best_on = metric, data
         self._validate_if_owed()
 
     def after_step(self, result: StepResult) -> None:
@@ -42,6 +48,11 @@ class Validation(Callback):
         """The last weights get their chance to be `best`. This does not use up any patience."""
         if self.state.validated_step != self.state.step:
             self._validate(counts_against_patience=False)
+        if not self.state.validation_is_finite and not self.trainer.is_cut_short:
+            advice = "Lower learning_rate, and resume: the last healthy checkpoint is kept."
+            self.trainer.fail_after_saving(
+                UserError(f"The run has diverged: its validation loss is not finite. {advice}")
+            )
 
     def _validate_if_owed(self) -> None:
         if self.state.owes_validation:
@@ -51,8 +62,11 @@ class Validation(Callback):
 
     def _validate(self, counts_against_patience: bool) -> None:
         average = self.trainer.stepper.average
-        with average.applied() if average else nullcontext():
-            results = {tag: self._evaluate(tag, data) for tag, data in self._sets.items()}
+        try:
+            with average.applied() if average else nullcontext():
+                results = {tag: self._evaluate(tag, data) for tag, data in self._sets.items()}
+        except UserError as error:
+            self.trainer.fail_after_saving(error)
         if self.trainer.is_cut_short:
             return  # the figures are partial; a resumed run owes this validation
         state = self.state
@@ -62,9 +76,11 @@ class Validation(Callback):
             logger.info(f"{heading}[Evaluation][{state.step}] {format_metrics(metrics)}")
             self.trainer.notify("on_metrics", tag, metrics)
         value = results[self._deciding_tag].get(state.best_of.removeprefix("-"), math.nan)
-        sign = -1 if state.best_of.startswith("-") else 1
-        if math.isfinite(value) and (state.best_metric is None or sign * value > sign * state.best_metric):
-            state.best_metric, state.best_step, state.validations_since_best = value, state.step, 0
+        state.validation_is_finite = math.isfinite(results[self._deciding_tag]["loss"])
+        if state.beats(value, state.best_metric):
+            state.best_metric, state.best_step = value, state.step
+        if counts_against_patience and state.beats(value, state.best_on_schedule):
+            state.best_on_schedule, state.validations_since_best = value, 0
         else:
             state.validations_since_best += counts_against_patience
         self.trainer.notify("after_validation")
