@@ -14,9 +14,19 @@ os.environ["OMP_NUM_THREADS"] = "1"
 device.start()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _with_a_scratch_cache(tmp_path_factory):
+    os.environ["KNOVER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["onnx", "paddle"])
+def backend(request):
+    return request.param
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ LAYERS = [
     "runtime",
     "models",
     "checkpoint",
+    "backends",
     "decoding",
     "tasks",
     "training",

@@ -13,6 +13,7 @@ LETTERS = {
     "infer": "I",
     "interact": "C",
     "self_chat": "S",
+    "save_inference_model": "O",
     "pre_tokenize": "K",
     "pre_numericalize": "N",
     "merge_lora": "M",
@@ -29,8 +30,9 @@ Generated from the option dataclasses by `python -m tools.option_reference`.
 Each name is a conf variable (`name=value`) and a flag (`--name value`). Switches take `true t yes y 1` or
 `false f no n 0`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
 
-Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **K** pre_tokenize, **N** pre_numericalize,
-**M** merge_lora, **X** export_hf, **G** expand_embedding, **B** build_tokenizer, **P** split_data, **V** convert_data.
+Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **O** save_inference_model,
+**K** pre_tokenize, **N** pre_numericalize, **M** merge_lora, **X** export_hf, **G** expand_embedding,
+**B** build_tokenizer, **P** split_data, **V** convert_data.
 A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
 
 

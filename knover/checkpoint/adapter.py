@@ -47,6 +47,9 @@ class AdapterCheckpoint(Checkpoint):
         """Training on from here keeps the same base."""
         return self._base_reference
 
+    def fingerprint(self) -> list[str]:
+        return [self._base_reference.revision, *self.trained.fingerprint(), str(self.options["lora_alpha"])]
+
     def training_state(self) -> dict[str, Any]:
         return self.trained.training_state()
 

@@ -40,6 +40,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def reference(self) -> Reference: ...
 
+    def fingerprint(self) -> list[str]:
+        """Differs wherever the weights do."""
+        return [self.reference().revision]
+
     @property
     def address(self) -> str:
         """A value of init_params that gives these weights again."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from knover.checkpoint.adapter import is_adapter_weight
-from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.base import Array, Checkpoint
 from knover.common.errors import UserError, some_of
 from knover.models.base import DialogueModel
 
@@ -18,7 +18,28 @@ _SEPARATE_PARTS = ("transformer.embeddings.role", "nsp_head.classifier")
 
 
 def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
-    """Return the weights that have to start fresh: whole heads, and only in a new training stage."""
+    """Return the weights that have to start fresh."""
+    fresh = match_weights(model, checkpoint, is_new_stage)
+    parameters: dict[str, Any] = dict(model.named_parameters())
+    # The largest first, so that their temporary copies come and go while the model is still small.
+    for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
+        if name not in fresh:
+            values = finite_weight(checkpoint, name)
+            parameters[name].initialize()
+            parameters[name].set_value(values)
+            del values
+    return fresh
+
+
+def finite_weight(checkpoint: Checkpoint, name: str) -> Array:
+    values = checkpoint.weight(name)
+    if not np.isfinite(values).all():
+        raise UserError(f"In {checkpoint}, {checkpoint.stored_name(name)} is not finite. Use an earlier checkpoint.")
+    return values
+
+
+def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
+    """Check names, shapes and checksums. Return the weights that it lacks: whole heads, in a new training stage."""
     parameters: dict[str, Any] = dict(model.named_parameters())
     own_parts, stored_parts = set(map(_part, parameters)), set(map(_part, checkpoint.shapes))
     absent = [name for name in parameters if name not in checkpoint.shapes]
@@ -48,15 +69,6 @@ def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: boo
         raise UserError(*problems)
 
     checkpoint.verify(for_resuming=False)
-    # The largest first, so that their temporary copies come and go while the model is still small.
-    for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
-        if name not in absent:
-            values = checkpoint.weight(name)
-            if not np.isfinite(values).all():
-                raise UserError(f"In {checkpoint}, {listed([name])} is not finite. Use an earlier checkpoint.")
-            parameters[name].initialize()
-            parameters[name].set_value(values)
-            del values
     logger.info(f"Loaded {checkpoint}." + (f" Not needed here: {listed(unused)}." if unused else ""))
     if heads := [checkpoint.stored_name(name) for name in fresh if not is_adapter_weight(name)]:
         logger.info(f"New in this stage, and starting fresh: {', '.join(heads)}.")

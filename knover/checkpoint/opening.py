@@ -6,10 +6,12 @@ from pathlib import Path
 
 from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.exported import EXPORT_MANIFEST, ExportedModel
 from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
 from knover.checkpoint.hugging_face.hub import find_on_hub, looks_like_a_hub_name
 from knover.checkpoint.knover_folder import MARKER, KnoverFolder
-from knover.checkpoint.native import ARCHITECTURE, MANIFEST, NativeCheckpoint
+from knover.checkpoint.manifest import ARCHITECTURE
+from knover.checkpoint.native import MANIFEST, NativeCheckpoint
 from knover.common.errors import UserError, some_of
 
 
@@ -68,6 +70,8 @@ def _open(option: str, value: str) -> Checkpoint:
 def _format_of(path: Path) -> Callable[[Path], Checkpoint] | None:
     if os.path.exists(path / MANIFEST):
         return NativeCheckpoint
+    if os.path.exists(path / EXPORT_MANIFEST):
+        return ExportedModel
     if os.path.exists(path / MARKER):
         return KnoverFolder
     if os.path.isfile(path / ARCHITECTURE):  # one of ours that has lost its manifest has no model_type

@@ -7,7 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from knover.checkpoint.native import MANIFEST, NativeCheckpoint, NewerFormatError, Snapshot, write_snapshot
+from knover.checkpoint.manifest import NewerFormatError
+from knover.checkpoint.native import MANIFEST, NativeCheckpoint, Snapshot, write_snapshot
 from knover.common.errors import Findings, UserError
 from knover.common.reading import read_json_object
 from knover.common.writing import sync_to_disk

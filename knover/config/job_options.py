@@ -9,9 +9,11 @@ from knover.config.schema import (
     CONVERT,
     EVALUATE,
     EXPAND,
+    EXPORT,
     FILE_JOBS,
     INFER,
     MODEL_JOBS,
+    REPLY_JOBS,
     SCORED_JOBS,
     SELF_CHAT,
     SPLIT,
@@ -160,6 +162,9 @@ class FileOptions:
     )
     in_file: str = option("", "One opening line for each episode.", jobs=SELF_CHAT, is_input_path=True)
     out_file: str = option("", "Where the episodes go, as JSON. Unset: they are printed.", jobs=SELF_CHAT)
+    inference_model_path: str = option(
+        "output/inference_model", "A new or empty folder for the ONNX export.", jobs=EXPORT
+    )
     input_file: str = option("", "The data to read.", jobs=TOOLS | TEXT_TOOLS, required=True)
     output_file: str = option(
         "", "The file to write; compressed if it ends in .gz.", jobs=TOOLS | CONVERT, required=True
@@ -170,7 +175,7 @@ class FileOptions:
 class PrecisionOptions:
     """Precision"""
 
-    JOBS = MODEL_JOBS
+    JOBS = MODEL_JOBS - EXPORT
 
     use_amp: bool = option(False, "float16 on a GPU, float32 on a CPU.", conf_defaults={"train": True})
     bf16: str = option(
@@ -193,10 +198,29 @@ class PrecisionOptions:
 
 
 @dataclass(frozen=True)
+class BackendOptions:
+    """The back end"""
+
+    JOBS = EVALUATE | REPLY_JOBS
+
+    backend: str = option(
+        "auto",
+        "What runs the model. auto is the faster one: on a CPU, ONNX Runtime for replies and narrow rerankers.",
+        choices=("auto", "paddle", "onnx"),
+    )
+    quantization: str = option(
+        "none",
+        "int8 multiplies in 8 bits, with ONNX Runtime on the CPU: faster and smaller, and not quite the same replies.",
+        jobs=EVALUATE | REPLY_JOBS | EXPORT,
+        choices=("none", "int8"),
+    )
+
+
+@dataclass(frozen=True)
 class ParallelOptions:
     """Parallelism"""
 
-    JOBS = MODEL_JOBS
+    JOBS = MODEL_JOBS - EXPORT
 
     is_distributed: bool = option(False, "Set by a launcher. Jobs run in one process for now.")
     use_sharding: bool = option(False, "Enables the degrees below. One process holds the whole model.")

@@ -9,6 +9,7 @@ from typing import Any
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
 from knover.config.decoding_options import DecodingOptions, InferenceOptions, RankingOptions, SelfChatOptions
 from knover.config.job_options import (
+    BackendOptions,
     FileOptions,
     HeadOptions,
     LoraOptions,
@@ -43,6 +44,7 @@ class Options:
     ranking: RankingOptions = field(default_factory=RankingOptions)
     self_chat: SelfChatOptions = field(default_factory=SelfChatOptions)
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
+    backend: BackendOptions = field(default_factory=BackendOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     tools: ToolOptions = field(default_factory=ToolOptions)
     origins: Mapping[str, str] = field(default_factory=dict)
@@ -99,7 +101,6 @@ INACTIVE_NAMES: dict[str, str] = {
             "max_topic_len embedding_type"
         ),
         "for the server, which is not supported yet": "port api_name bot_name",
-        "for an export step, which a reranker does not need here": "save_args inference_model_path",
         "for a launcher, and jobs run in one process": "distributed_args cards",
         "without effect in Knover too": "use_turn",
     }.items()

@@ -13,7 +13,8 @@ from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
 COMMAND_LINE = "the command line"
 
 _KNOWN_NAMES = (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
-_ARGS_VARIABLES = ("train_args", "eval_args", "infer_args")
+_ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
+_ARGS_OF_JOB = {"train": "train_args", "evaluate": "eval_args", "save_inference_model": "save_args"}
 _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
 _LOOKS_MISSPELT = 0.8
 
@@ -103,7 +104,7 @@ class _Conf:
         return settings
 
     def _args(self, job: str) -> list[Setting]:
-        variable = {"train": "train_args", "evaluate": "eval_args"}.get(job, "infer_args")
+        variable = _ARGS_OF_JOB.get(job, "infer_args")
         for other in _ARGS_VARIABLES:
             if other != variable and self._environment.get(other, "").strip():
                 self._findings.notes.append(f"{other} does not apply: {job} reads {variable}.")

@@ -11,6 +11,8 @@ from knover.data.record import Record
 
 Ints = NDArray[np.int64]
 
+_NO_ROLE = -1
+
 
 def as_ints(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int64)
@@ -47,6 +49,21 @@ class Sequences:
             as_ints(record.reply_start for record in records),
             is_packed,
         )
+
+    @classmethod
+    def of_tokens(cls, id_table: Ints) -> "Sequences":
+        """Single tokens, such as those of one step of decoding."""
+        token_ids, type_ids, pos_ids, role_ids = id_table.T
+        ones = np.ones_like(token_ids)
+        return cls(token_ids, type_ids, pos_ids, None if role_ids[0] == _NO_ROLE else role_ids, ones, ones - 1)
+
+    def id_table(self) -> Ints:
+        """A row for each token: its id, type, position and role."""
+        role_ids = np.full_like(self.token_ids, _NO_ROLE) if self.role_ids is None else self.role_ids
+        return np.stack([self.token_ids, self.type_ids, self.pos_ids, role_ids], axis=1)
+
+    def at(self, rows: Ints) -> "Sequences":
+        return Sequences.of_tokens(self.id_table()[rows])
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -7,6 +7,7 @@ import numpy as np
 
 from knover.common.errors import UserError
 from knover.config.decoding_options import DecodingOptions
+from knover.data.batch import Ints, as_ints
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.hypothesis import Hypothesis
@@ -18,16 +19,16 @@ _BARRED = -1e9
 Continuations = dict[tuple[int, ...], list[int]]
 
 
-def barred_ids(tokenizer: Tokenizer, vocab_size: int, ignore_unk: bool) -> list[int]:
+def barred_ids(tokenizer: Tokenizer, vocab_size: int, ignore_unk: bool) -> Ints:
     """What is never generated: MASK, perhaps UNK, and the ids that the tokenizer lacks."""
     special = {tokenizer.mask_id, tokenizer.unk_id if ignore_unk else None}
-    return [token_id for token_id in range(vocab_size) if token_id in special or token_id not in tokenizer.tokens]
+    return as_ints(
+        token_id for token_id in range(vocab_size) if token_id in special or token_id not in tokenizer.tokens
+    )
 
 
 class Constraints:
-    def __init__(
-        self, prompts: Sequence[Record], barred: list[int], tokenizer: Tokenizer, options: DecodingOptions
-    ) -> None:
+    def __init__(self, prompts: Sequence[Record], barred: Ints, tokenizer: Tokenizer, options: DecodingOptions) -> None:
         self._prompts = prompts
         self._barred = barred
         self._stop_ids = [ending[0] for ending in tokenizer.endings if len(ending) == 1]
@@ -50,8 +51,9 @@ class Constraints:
                 logits[row, self._would_repeat(hypothesis)] = _BARRED
         logits[:, self._barred] = -np.inf
         logits -= logits.max(axis=1, keepdims=True)
-        with np.errstate(over="ignore"):
-            logits /= self._options.temperature
+        if self._options.temperature != 1:
+            with np.errstate(over="ignore"):
+                logits /= self._options.temperature
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
         return logits
 

@@ -5,12 +5,10 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import paddle
-
+from knover.backends.base import Backend
 from knover.common.seeds import derive_seed
 from knover.config.data_options import BatchOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions
-from knover.data.batch import Sequences, as_ints
 from knover.data.batching import batches
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import Example
@@ -19,6 +17,7 @@ from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record
 from knover.data.tokenizers.base import without_chinese_spaces
 from knover.decoding.constraints import Constraints, barred_ids
 from knover.decoding.hypothesis import Hypothesis
+from knover.decoding.prompts import PromptEncoder
 from knover.decoding.ranking import DEMOTION, Candidate, RepetitionFilter, best_first
 from knover.decoding.reranker import Reranker
 from knover.decoding.search import BeamSearch, Sampling, Strategy, search
@@ -27,8 +26,9 @@ from knover.models.unified_transformer import UnifiedTransformer
 
 logger = logging.getLogger(__name__)
 
-# Bounds the cache when a batch is large or Plato multiplies it by its latent values.
-_PROMPTS_AT_ONCE = BatchOptions(in_tokens=True, batch_size=8192)
+# Bounds the cache when a batch is large, or samples and latent values multiply it.
+_CELLS_AT_ONCE = BatchOptions(in_tokens=True, batch_size=12288)
+_USUAL_REPLY_LENGTH = 24
 _ONE_PROMPT_AT_ONCE = BatchOptions(in_tokens=False, batch_size=1)
 
 
@@ -43,13 +43,18 @@ class ReplyEngine:
     def __init__(
         self,
         model: UnifiedTransformer,
+        backend: Backend,
         builder: RecordBuilder,
         decoding: DecodingOptions,
         ranking: RankingOptions,
         reranker: Reranker | None = None,
+        is_chat: bool = False,
     ) -> None:
+        """`is_chat`: a context usually begins with the one before it."""
         self.builder = builder
         self._model = model
+        self._backend = backend
+        self._encoder = PromptEncoder(model, backend, is_chat)
         self._tokenizer = builder.tokenizer
         self._decoding = decoding
         self._ranking = ranking
@@ -65,10 +70,17 @@ class ReplyEngine:
         ]
         for example in examples:
             self.builder.count(example.record)
-        return [best_first(candidates)[0] for candidates in self.candidates(examples)]
+        return self.winners(examples)
+
+    def winners(self, examples: Sequence[Example]) -> list[Candidate]:
+        """The best of each example's candidates. The reranker is spared those that cannot win."""
+        return [best_first(found)[0] for found in self._ranked(examples, not logger.isEnabledFor(logging.DEBUG))]
 
     def candidates(self, examples: Sequence[Example]) -> list[list[Candidate]]:
         """For each example, in the decoder's order. A record's reply, if it has one, is continued."""
+        return self._ranked(examples, only_contenders=False)
+
+    def _ranked(self, examples: Sequence[Example], only_contenders: bool) -> list[list[Candidate]]:
         # The tokens are part of the seed so that the turns of a chat do not all reuse the same draws.
         prompts = [
             _Prompt(
@@ -81,13 +93,17 @@ class ReplyEngine:
             for latent in range(self._model.num_latents)
         ]
         decoded: list[list[tuple[int, Hypothesis]]] = [[] for _ in examples]
-        at_once = _ONE_PROMPT_AT_ONCE if self._decoding.mem_efficient else _PROMPTS_AT_ONCE
-        with paddle.no_grad():
-            for group in batches(prompts, at_once, lambda prompt: len(prompt.record)):
-                for hypothesis in self._decode(group):
-                    prompt = group[hypothesis.prompt]
-                    decoded[prompt.owner].append((prompt.latent_id, hypothesis))
-            return [self._scored(example, found) for example, found in zip(examples, decoded, strict=True)]
+        at_once = _ONE_PROMPT_AT_ONCE if self._decoding.mem_efficient else _CELLS_AT_ONCE
+        for group in batches(prompts, at_once, self._cells_needed):
+            for hypothesis in self._decode(group):
+                prompt = group[hypothesis.prompt]
+                decoded[prompt.owner].append((prompt.latent_id, hypothesis))
+        return [self._scored(example, found, only_contenders) for example, found in zip(examples, decoded, strict=True)]
+
+    def _cells_needed(self, prompt: _Prompt) -> int:
+        options = self._decoding
+        rows = options.beam_size if options.decoding_strategy == "beam_search" else options.num_samples
+        return len(prompt.record) + rows * min(options.max_dec_len, _USUAL_REPLY_LENGTH)
 
     def _decode(self, prompts: Sequence[_Prompt]) -> list[Hypothesis]:
         options, tokenizer = self._decoding, self._tokenizer
@@ -99,15 +115,19 @@ class ReplyEngine:
             if options.decoding_strategy == "beam_search"
             else Sampling([prompt.seed for prompt in prompts], options)
         )
-        session = Session(self._model, Sequences.of(records), as_ints(prompt.latent_id for prompt in prompts))
+        session = Session(self._backend, self._encoder.encode(records, [prompt.latent_id for prompt in prompts]))
         found = search(session, strategy, Constraints(records, self._barred, tokenizer, options), limits, tokenizer)
         return sorted(found, key=lambda item: (item.prompt, item.sample, -item.score(options)))
 
-    def _scored(self, example: Example, found: Sequence[tuple[int, Hypothesis]]) -> list[Candidate]:
+    def _scored(
+        self, example: Example, found: Sequence[tuple[int, Hypothesis]], only_contenders: bool
+    ) -> list[Candidate]:
         dialogue = example.dialogue or self._dialogue_of(example.record)
         repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
         candidates = [self._candidate(latent_id, hypothesis, repetition) for latent_id, hypothesis in found]
-        if self._reranker:
+        if only_contenders and self._ranking.ranking_score == "nsp_score":  # no probability makes up for a demotion
+            candidates = [item for item in candidates if not item.demoted] or candidates
+        if self._reranker and (self._ranking.ranking_score == "nsp_score" or not only_contenders):
             replies = [self._whole_reply(example.record, candidate) for candidate in candidates]
             candidates = [
                 dataclasses.replace(candidate, nsp_score=score)

@@ -3,22 +3,22 @@
 import dataclasses
 from collections.abc import Sequence
 
+from knover.backends.base import Backend
+from knover.backends.scoring import pair_scores
 from knover.common.errors import UserError
-from knover.config.data_options import BatchOptions
-from knover.data.batch import Sequences
-from knover.data.batching import batches
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import check_ids
 from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
 from knover.models.nsp_model import NSPModel
 
-_BATCHES = BatchOptions(in_tokens=True, batch_size=4096)
-
 
 class Reranker:
-    def __init__(self, model: NSPModel, builder: RecordBuilder, generator_tokenizer: Tokenizer, is_cn: bool) -> None:
+    def __init__(
+        self, model: NSPModel, backend: Backend, builder: RecordBuilder, generator_tokenizer: Tokenizer, is_cn: bool
+    ) -> None:
         self._model = model
+        self._backend = backend
         self.builder = builder
         self._generator_tokenizer = generator_tokenizer
         self._is_cn = is_cn
@@ -39,11 +39,8 @@ class Reranker:
                 check_ids(record, self._model.shape, self.builder.tokenizer)
         except RowError as error:
             raise UserError(f"nsp_init_params: the reranker {error} Use one that was trained on such data.") from None
-        scores = [
-            score for batch in batches(records, _BATCHES, len) for score in self._model.scores(Sequences.of(batch))
-        ]
-        by_reply = dict(zip(distinct, scores, strict=True))
-        return [float(by_reply[reply]) for reply in replies]
+        by_reply = dict(zip(distinct, pair_scores(self._model, self._backend, records), strict=True))
+        return [by_reply[reply] for reply in replies]
 
     def _readable(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
         """Another tokenizer's pieces go back to text."""

@@ -111,6 +111,8 @@ def top_p(log_probs: Floats, p: float) -> tuple[Ints, NDArray[np.float64]]:
 
 
 def _likeliest(log_probs: Floats, k: int) -> Ints:
+    if k == 1:
+        return np.asarray(log_probs.argmax(axis=1, keepdims=True))
     k = min(k, log_probs.shape[1])
     tokens = np.sort(np.argpartition(log_probs, -k, axis=1)[:, -k:], axis=1)
     order = np.argsort(-np.take_along_axis(log_probs, tokens, axis=1), axis=1, kind="stable")

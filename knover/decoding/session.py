@@ -1,112 +1,102 @@
-"""The two steps of decoding: encode the prompts once, then advance by one token at a time."""
+"""The second step of decoding: advance many rows by one token.
+
+The rows that continue a prompt share one line of the cache. Each new token takes the line's next free column, and a row
+is a mask of the columns that it descends from. So a prompt's keys and values exist once, nothing is copied as replies
+grow, and reordering beams moves only masks.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import paddle
-import paddle.nn.functional as F
-from paddle import Tensor
 
-from knover.config.architecture import Architecture
+from knover.backends.base import Backend, Cache, Cells, Pass
 from knover.data.batch import Ints, Sequences
-from knover.models.attention import PADDING, HeadGrid, Layout, MaskedAttention
-from knover.models.unified_transformer import UnifiedTransformer
-from knover.runtime.tensors import Floats, take, tensor, to_floats
+from knover.decoding.prompts import Encoded
+from knover.models.layout import Bools, Layout, places_in_line
+from knover.runtime.tensors import Floats
 
-KeysAndValues = list[tuple[Tensor, Tensor]]
+# Each row multiplies with all the columns of its line, so a line's cost grows with the square of its rows.
+_MOST_ROWS_ON_A_LINE = 32
+_TOKEN, _POSITION = 0, 2
+
+
+class _Rows(NamedTuple):
+    cache: Cache
+    lines: Ints
+    visible: Bools
 
 
 class Session:
     """Starts with one row for each prompt. `logits` always has the next token's logits for each row."""
 
-    def __init__(self, model: UnifiedTransformer, prompts: Sequences, latent_ids: Ints) -> None:
-        self._model = model
-        self._prompts = prompts
-        self._prompt_of_row = np.arange(len(prompts))
-        self._steps = 0
-        embedded, layout = model.prompt(prompts, latent_ids)
-        recorder = _RecordingAttention(layout, model.shape)
-        hidden = model.transformer(embedded, prompts.pos_ids, recorder)
-        self._cache = _Cache(recorder.recorded, layout, model.shape)
-        self.logits: Floats = to_floats(model.logits(take(hidden, prompts.ends - 1)))
+    _lines: Ints
+    _visible: Bools
+
+    def __init__(self, backend: Backend, prompts: Iterable[Encoded]) -> None:
+        self._backend = backend
+        encoded = list(prompts)
+        self.logits: Floats = np.concatenate([part.logits for part in encoded])
+        self._last_ids = np.concatenate([part.tokens.id_table()[part.tokens.ends - 1] for part in encoded])
+        self._move_in(
+            [
+                _Rows(part.cache, np.arange(len(part.columns)), np.arange(part.columns.max()) < part.columns[:, None])
+                for part in encoded
+            ]
+        )
 
     def advance(self, parents: Ints, token_ids: Ints) -> None:
         """Row i becomes the former row parents[i] and one more token. Rows without a child are dropped."""
-        self._prompt_of_row = self._prompt_of_row[parents]
-        self._cache.rearrange(parents, self._prompt_of_row)
-        self._steps += 1
-        prompts = self._prompts
-        last = (prompts.ends - 1)[self._prompt_of_row]
-        step = Sequences(
-            token_ids,
-            prompts.type_ids[last],
-            prompts.pos_ids[last] + self._steps,
-            None if prompts.role_ids is None else prompts.role_ids[last],
-            lengths=np.ones_like(last),
-            context_lengths=np.zeros_like(last),
+        self._lines, self._visible = self._lines[parents], self._visible[parents]
+        if self._needs_a_new_cache():
+            self._move_in([_Rows(self._cache, self._lines, self._visible)])
+        columns = self._filled[self._lines] + places_in_line(self._lines)
+        self._filled += np.bincount(self._lines, minlength=len(self._filled))
+        rows = np.arange(len(parents))
+        self._visible[rows, columns] = True
+        self._last_ids = self._last_ids[parents]
+        self._last_ids[:, _TOKEN] = token_ids
+        self._last_ids[:, _POSITION] += 1
+        layout = Layout(self._lines, columns, self._visible[:, : columns.max() + 1], self._cache.num_lines)
+        self.logits = self._backend.logits(Pass(Sequences.of_tokens(self._last_ids), layout, rows), self._cache)
+
+    def _needs_a_new_cache(self) -> bool:
+        rows = np.bincount(self._lines, minlength=len(self._filled))
+        is_half_empty = 2 * np.count_nonzero(rows) <= len(rows)
+        return bool(
+            is_half_empty or rows.max() > _MOST_ROWS_ON_A_LINE or (self._filled + rows).max() > self._cache.capacity
         )
-        hidden = self._model.transformer(self._model.transformer.embeddings(step), step.pos_ids, self._cache)
-        self.logits = to_floats(self._model.logits(hidden))
+
+    def _move_in(self, parts: Sequence[_Rows]) -> None:
+        """Copy into a new cache the columns that some row still sees."""
+        arrivals = [_Arrival(part) for part in parts]
+        self._filled = np.concatenate([arrival.filled for arrival in arrivals])
+        growth = max(int(np.bincount(arrival.lines).max()) for arrival in arrivals)
+        self._cache = self._backend.cache(len(self._filled), int(self._filled.max()), growth)
+        self._lines = np.empty(sum(len(part.lines) for part in parts), np.int64)
+        self._visible = np.zeros((len(self._lines), self._cache.capacity), np.bool_)
+        first_row = first_line = 0
+        for part, arrival in zip(parts, arrivals, strict=True):
+            lines, columns = np.nonzero(arrival.is_kept)
+            self._cache.copy(
+                Cells(first_line + lines, arrival.columns[lines, columns]),
+                part.cache,
+                Cells(arrival.old_lines[lines], columns),
+            )
+            rows, columns = np.nonzero(part.visible)
+            self._visible[first_row + rows, arrival.columns[arrival.lines[rows], columns]] = True
+            self._lines[first_row : first_row + len(part.lines)] = first_line + arrival.lines
+            first_row, first_line = first_row + len(part.lines), first_line + len(arrival.filled)
 
 
-class _RecordingAttention(MaskedAttention):
-    def __init__(self, layout: Layout, shape: Architecture) -> None:
-        super().__init__(layout, shape)
-        self.recorded: KeysAndValues = []
+class _Arrival:
+    """Where some rows go in a new cache. A crowded line is split."""
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self.recorded.append((keys, values))
-        return super().attend(query, keys, values)
-
-
-class _Cache:
-    """Attention of one new token in each row, over its prompt and its own earlier tokens.
-
-    A prompt's keys and values exist once, however many samples or beams continue it:
-    the queries of those rows are grouped to meet them.
-    """
-
-    def __init__(self, shared: KeysAndValues, layout: Layout, shape: Architecture) -> None:
-        self._shared = shared
-        self._own: dict[int, tuple[Tensor, Tensor]] = {}
-        self._heads, self._groups = shape.num_attention_heads, shape.num_key_value_heads
-        self._is_token = layout.grid != PADDING
-        self._prompts = np.arange(len(layout.grid))
-        self._prompt_of_row: Ints = np.empty(0, np.int64)
-
-    def rearrange(self, parents: Ints, prompt_of_row: Ints) -> None:
-        if not np.array_equal(parents, np.arange(len(self._prompt_of_row))):
-            index = tensor(parents)
-            for layer, (keys, values) in self._own.items():
-                self._own[layer] = paddle.gather(keys, index), paddle.gather(values, index)
-        if not np.array_equal(prompt_of_row, self._prompt_of_row):
-            self._regroup(prompt_of_row)
-
-    def _regroup(self, prompt_of_row: Ints) -> None:
-        self._prompt_of_row = prompt_of_row
-        prompts, sizes = np.unique(prompt_of_row, return_counts=True)
-        if len(prompts) < len(self._prompts):
-            kept = np.searchsorted(self._prompts, prompts)
-            for layer, (keys, values) in enumerate(self._shared):
-                self._shared[layer] = take(keys, kept), take(values, kept)
-            self._prompts = prompts
-        grid = np.full((len(prompts), sizes.max()), PADDING)
-        grid[np.arange(sizes.max()) < sizes[:, None]] = np.argsort(prompt_of_row, kind="stable")
-        self._grid = HeadGrid(grid, self._heads, self._groups)
-        self._mask = self._grid.mask(self._is_token[prompts, None, :])
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        by_head = [len(query), self._groups, self._heads // self._groups, -1]
-        own_keys, own_values = (new.reshape([len(query), self._groups, 1, -1]) for new in (key, value))
-        if layer in self._own:
-            own_keys = paddle.concat([self._own[layer][0], own_keys], axis=2)
-            own_values = paddle.concat([self._own[layer][1], own_values], axis=2)
-        self._own[layer] = own_keys, own_values
-        shared_keys, shared_values = self._shared[layer]
-
-        on_prompt = self._grid.collect(
-            paddle.matmul(self._grid.spread(query), shared_keys, transpose_y=True) + self._mask
-        )
-        on_own = paddle.matmul(query.reshape(by_head), own_keys, transpose_y=True)
-        weights = F.softmax(paddle.concat([on_prompt.reshape(by_head), on_own.astype(on_prompt.dtype)], axis=3))
-        on_prompt, on_own = paddle.split(weights, [shared_keys.shape[2], own_keys.shape[2]], axis=3)
-        from_prompt = self._grid.collect(self._grid.spread(on_prompt) @ shared_values)
-        return from_prompt + (on_own @ own_values).reshape([len(query), -1])
+    def __init__(self, rows: _Rows) -> None:
+        shares = places_in_line(rows.lines) // _MOST_ROWS_ON_A_LINE
+        names, self.lines = np.unique(rows.lines * len(shares) + shares, return_inverse=True)
+        self.old_lines = names // len(shares)
+        self.is_kept = np.array([rows.visible[self.lines == line].any(axis=0) for line in range(len(names))])
+        self.columns = np.cumsum(self.is_kept, axis=1) - 1
+        """For each new line, the new place of each old column."""
+        self.filled: Ints = self.is_kept.sum(axis=1)

@@ -7,40 +7,85 @@ from typing import Any
 
 import paddle
 
+from knover.backends.base import Backend
+from knover.backends.paddle_backend import PaddleBackend
 from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.loading import load_weights
+from knover.common.errors import UserError
 from knover.common.registry import MODELS, TASKS
+from knover.config.options import Options
 from knover.data.builders.base import RecordBuilder
 from knover.data.builders.choice import make_builder
 from knover.decoding.reranker import Reranker
+from knover.jobs.backend_plan import choose_backend
 from knover.jobs.model_plan import ModelPlan
 from knover.jobs.plan import Plan
 from knover.models.base import DialogueModel
 from knover.models.initialization import initialize
 from knover.models.lora import add_adapters
-from knover.runtime.precision import start_precision
+from knover.runtime.device import keep_freed_memory
+from knover.runtime.precision import Precision, start_precision
 from knover.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
 
-def build_model(plan: ModelPlan, is_new_stage: bool = False) -> Any:
+def build_task(plan: Plan) -> Task[Any]:
     options = plan.options
-    checkpoint, trains_adapters = plan.checkpoint, options.job == "train" and options.lora.lora_rank > 0
-    with paddle.LazyGuard():  # a weight takes memory only from the moment that it is filled
+    precision = start_precision(options.precision)
+    is_new_stage = options.job == "train" and not plan.start.resumes
+    model, backend = _build(options, plan.model, precision, is_new_stage)
+    if isinstance(backend, PaddleBackend):
+        keep_freed_memory()
+    reranker = None
+    if plan.reranker:
+        builder = make_builder(plan.reranker.tokenizer, plan.reranker.options.records)
+        reranker = Reranker(*_build(options, plan.reranker, precision), builder, plan.tokenizer, options.ranking.is_cn)
+    task: Task[Any] = TASKS.load(options.model.task)(model, backend, plan.tokenizer, options, precision, reranker)
+    return task
+
+
+def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
+    """A model whose weights take no memory until they are filled, and the checkpoint to fill them from."""
+    options, checkpoint = plan.options, plan.checkpoint
+    with paddle.LazyGuard():
         model = MODELS.load(options.model.model)(plan.architecture, options.heads, plan.tokenizer.mask_id)
         logger.info(f"Model: {options.model.model}, {_count(model.parameters()):,} parameters.")
-        if trains_adapters:
+        if _trains_adapters(options):
             add_adapters(model, options.lora)
-    if isinstance(checkpoint, AdapterCheckpoint) and not trains_adapters:
-        checkpoint = checkpoint.merged()
-    fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(model.trainable())
-    initialize(model, set(fresh), options.run.random_seed)
-    if trains_adapters and checkpoint:
-        _freeze(model, checkpoint.base if isinstance(checkpoint, AdapterCheckpoint) else checkpoint)
+        elif isinstance(checkpoint, AdapterCheckpoint):
+            checkpoint = checkpoint.merged()
     model.eval()
-    return model
+    return model, checkpoint
+
+
+def _build(job: Options, plan: ModelPlan, precision: Precision, is_new_stage: bool = False) -> tuple[Any, Backend]:
+    model, checkpoint = declare_model(plan)
+    choice = choose_backend(job, plan)
+    if checkpoint and (choice.needs_onnx or (choice.prefers_onnx and paddle.get_device() == "cpu")):
+        from knover.backends.onnx_loading import load_onnx  # a job on Paddle need not pay for the import
+
+        try:
+            return model, load_onnx(model, checkpoint, choice.quantization)
+        except OSError as error:
+            problem = (
+                f"The model cannot be converted for ONNX Runtime: {error}. Set KNOVER_CACHE to a folder with room."
+            )
+            if choice.needs_onnx:
+                raise UserError(problem) from None
+            logger.warning(problem)
+    fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(model.trainable())
+    initialize(model, set(fresh), job.run.random_seed)
+    if _trains_adapters(job) and checkpoint:
+        _freeze(model, checkpoint.base if isinstance(checkpoint, AdapterCheckpoint) else checkpoint)
+    if job.job != "train":
+        logger.info("Back end: Paddle.")
+    return model, PaddleBackend(model, precision)
+
+
+def _trains_adapters(options: Options) -> bool:
+    return options.job == "train" and options.lora.lora_rank > 0
 
 
 def _freeze(model: DialogueModel, base: Checkpoint) -> None:
@@ -52,18 +97,6 @@ def _freeze(model: DialogueModel, base: Checkpoint) -> None:
 
 def _count(parameters: Iterable[paddle.Tensor]) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters)
-
-
-def build_task(plan: Plan) -> Task[Any]:
-    options = plan.options
-    precision = start_precision(options.precision)
-    model = build_model(plan.model, is_new_stage=options.job == "train" and not plan.start.resumes)
-    reranker = None
-    if plan.reranker:
-        builder = make_builder(plan.reranker.tokenizer, plan.reranker.options.records)
-        reranker = Reranker(build_model(plan.reranker), builder, plan.tokenizer, options.ranking.is_cn)
-    task: Task[Any] = TASKS.load(options.model.task)(model, plan.tokenizer, options, precision, reranker)
-    return task
 
 
 def report_cuts(task: Task[Any], own_builder: RecordBuilder | None = None) -> None:

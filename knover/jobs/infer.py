@@ -5,13 +5,14 @@ import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import paddle
 
 from knover.common.progress import progress_bar
 from knover.common.writing import replacing
-from knover.data.batching import batches
+from knover.data.batching import batches, chunks
 from knover.data.dataset import Reader
 from knover.data.stream import record_length
 from knover.jobs.building import build_task, report_cuts
@@ -21,6 +22,7 @@ from knover.jobs.resolved_conf import write_resolved_conf
 
 logger = logging.getLogger(__name__)
 
+_BATCHES_SORTED_TOGETHER = 16
 _BREAKS = re.compile("[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]+")
 
 
@@ -29,19 +31,22 @@ def run(plan: Plan) -> None:
     task = build_task(plan)
     names = output_names(options)
     path = Path(options.run.save_path) / "inference_output.txt"
-    began, rows = time.monotonic(), 0
+    began, rows, step = time.monotonic(), 0, 0
     reader = Reader(plan.data, plan.data.paths)
     with replacing(path) as file, progress_bar("infer", unit="row") as bar, paddle.no_grad(), task.precision.autocast():
-        for step, examples in enumerate(batches(map(task.prompt, reader), options.batches, record_length), 1):
-            for example, prediction in zip(examples, task.predict(examples), strict=True):
-                file.writelines(_line(names, skipped, {}) for skipped in range(rows, example.data_id))
-                file.write(_line(names, example.data_id, prediction))
-                rows = example.data_id + 1
-            bar.update(len(examples))
-            if step % options.run.log_steps == 0:
-                logger.info(
-                    f"[infer] step: {step}, rows: {rows}, speed: {rows / (time.monotonic() - began):.2f} rows/s"
-                )
+        in_file_order = batches(map(task.prompt, reader), options.batches, record_length)
+        for window in chunks(in_file_order, _BATCHES_SORTED_TOGETHER):
+            lines = {}
+            for examples in batches(sorted(chain(*window), key=record_length), options.batches, record_length):
+                for example, prediction in zip(examples, task.predict(examples), strict=True):
+                    lines[example.data_id] = _line(names, example.data_id, prediction)
+                bar.update(len(examples))
+                step += 1
+                if step % options.run.log_steps == 0:
+                    speed = (rows + len(lines)) / (time.monotonic() - began)
+                    logger.info(f"[infer] step: {step}, rows: {rows + len(lines)}, speed: {speed:.2f} rows/s")
+            file.writelines(lines.get(row) or _line(names, row, {}) for row in range(rows, max(lines) + 1))
+            rows = max(lines) + 1
         file.writelines(_line(names, skipped, {}) for skipped in range(rows, reader.cursor.data_id))
     reader.report()
     report_cuts(task)

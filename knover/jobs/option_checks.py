@@ -11,7 +11,7 @@ from knover.common.registry import MODELS, TASKS
 from knover.config.architecture import Architecture
 from knover.config.lora_targets import lora_targets
 from knover.config.options import SPECS, Options
-from knover.config.schema import CHATS, EXPAND, FILE_JOBS, REPLY_JOBS
+from knover.config.schema import CHATS, EXPAND, EXPORT, FILE_JOBS, REPLY_JOBS
 from knover.config.training_options import FROM_THE_DATA
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.stream import pool_sizes
@@ -20,6 +20,15 @@ from knover.jobs.starting_point import StartingPoint
 _FINE_TUNING_RATE = 5e-5
 _USUAL_LAYER_DECAY = 0.65
 _FEW_TOKENS = 256
+_OUTPUTS = (
+    "save_path",
+    "log_dir",
+    "tensorboard_dir",
+    "profile_output",
+    "out_file",
+    "output_file",
+    "inference_model_path",
+)
 _DATA_OPTIONS = ("train_file", "valid_file", "eval_file", "infer_file")
 
 
@@ -146,7 +155,10 @@ def _check_outputs(options: Options, findings: Findings) -> None:
     makes_a_folder = options.job not in FILE_JOBS and not options.why_unused("save_path")
     if makes_a_folder and (not options.is_given("save_path") or (target.is_dir() and any(target.iterdir()))):
         findings.problems.append("save_path must be set to a new or empty folder, so that nothing is overwritten.")
-    for name in ("save_path", "log_dir", "tensorboard_dir", "profile_output", "out_file", "output_file"):
+    target = Path(options.files.inference_model_path)
+    if options.job in EXPORT and target.is_dir() and any(target.iterdir()):
+        findings.problems.append(f"inference_model_path: {target} is not empty. Name a new or empty folder.")
+    for name in _OUTPUTS:
         if not options[name] or options.why_unused(name):
             continue
         path, is_file = Path(options[name]), name.endswith("_file")

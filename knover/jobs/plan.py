@@ -19,6 +19,7 @@ from knover.data.dataset import DataSet, Reader
 from knover.data.dialogue import RowError, chat_dialogue
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs import model_plan
+from knover.jobs.backend_plan import choose_backend
 from knover.jobs.data_plan import MAIN, needs_replies, plan_files, reading_of
 from knover.jobs.lock import FolderLock
 from knover.jobs.model_plan import ModelPlan
@@ -94,6 +95,10 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         with findings.collecting():
             reranker = model_plan.plan_reranker(options, findings)
     check_options(options, start, shape, findings)
+    if found and shape and tokenizer and options.model.model:
+        for model in filter(None, (ModelPlan(options, shape, tokenizer, start.checkpoint), reranker)):
+            with findings.collecting():
+                choose_backend(options, model)
     files = plan_files(options, shape, input_folders(sources), findings)
     findings.raise_problems()
 

@@ -8,7 +8,7 @@ from knover.checkpoint.opening import open_checkpoint, with_its_base
 from knover.checkpoint.store import CheckpointStore
 from knover.common.errors import Findings, UserError, some_of
 from knover.config.options import Options
-from knover.config.schema import FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
+from knover.config.schema import EXPORT, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
 from knover.config.sources import COMMAND_LINE
 from knover.jobs.lock import FolderLock
 
@@ -76,7 +76,7 @@ def _named_checkpoint(options: Options, findings: Findings) -> Checkpoint | None
         findings.warnings.append("init_checkpoint is not used, because init_params wins. To resume, unset init_params.")
     if named:
         return open_checkpoint(named[0], options[named[0]], options.lora.lora_base)
-    if options.job in REPLY_JOBS | WEIGHT_TOOLS:
+    if options.job in REPLY_JOBS | WEIGHT_TOOLS | EXPORT:
         findings.problems.append(f"init_params is required: {options.job} needs trained weights.")
     elif options.job == "evaluate":
         findings.warnings.append("init_params is not set, so the model that is evaluated has random weights.")

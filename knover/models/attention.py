@@ -1,66 +1,29 @@
-"""Who sees whom. Tokens are rows of one matrix; only attention needs them as padded sequences."""
+"""Attention over rows that a Layout places on a grid."""
 
-from dataclasses import dataclass
+import copy
 from typing import Protocol
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from knover.config.architecture import Architecture
-from knover.data.batch import Ints, Sequences
+from knover.data.batch import Ints
+from knover.models.layout import Bools, Layout, places_in_line
+from knover.runtime import kernels
 from knover.runtime.tensors import tensor
 
-PADDING = -1
-_HIDDEN = np.float32(-1e9)
+HIDDEN = np.float32(-1e9)
+"""Added to the score of a key that is out of sight."""
 
 
 class Attention(Protocol):
-    """Mixes values for each query. All four are [tokens, heads x size], and queries come scaled."""
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Mixes values for each query. All four are [rows, heads x size], and queries come scaled."""
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Sequences on the lines of a grid. All three arrays are [lines, columns]."""
-
-    grid: Ints
-    """The row that holds each token, or PADDING."""
-    first_column: Ints
-    """Where each token's own sequence starts."""
-    open_until: Ints
-    """The tokens of its sequence before this column see each other both ways; the rest see what precedes them."""
-
-    @classmethod
-    def of(cls, sequences: Sequences, open_lengths: Ints, with_slot: bool = False) -> "Layout":
-        """`with_slot` puts one more token in front of each sequence. Their rows come after all the others."""
-        lines, columns = sequences.placement(with_slot)
-        owners = sequences.owners
-        places = np.arange(len(owners)) - sequences.starts[owners] + with_slot
-        if with_slot:
-            owners = np.append(owners, np.arange(len(sequences)))
-            places = np.append(places, np.zeros(len(sequences), np.int64))
-
-        def laid_out(values: Ints, padding: int) -> Ints:
-            cells = np.full((lines.max() + 1, sequences.lengths.max() + with_slot), padding)
-            cells[lines[owners], columns[owners] + places] = values
-            return cells
-
-        open_until = columns + open_lengths + with_slot
-        return cls(
-            laid_out(np.arange(len(owners)), PADDING), laid_out(columns[owners], 0), laid_out(open_until[owners], 0)
-        )
-
-    def visible(self) -> NDArray[np.bool_]:
-        """[lines, query, key]"""
-        key = np.arange(self.grid.shape[1])
-        visible: NDArray[np.bool_] = (key >= self.first_column[:, :, None]) & (
-            (key <= key[:, None]) | (key < self.open_until[:, :, None])
-        )
-        return visible
+    def only(self, rows: Ints) -> "Attention":
+        """The same keys and values, for the queries of these rows alone."""
 
 
 class HeadGrid:
@@ -70,42 +33,54 @@ class HeadGrid:
     The heads of a group lie end to end, so they meet their shared keys in one product.
     """
 
-    def __init__(self, grid: Ints, heads: int, groups: int) -> None:
-        lines, width = grid.shape
-        self.shape = [lines, groups, heads // groups * width, -1]
-        self._heads, self._width = heads, width
-        head = np.arange(heads)
-        self._to_grid = tensor((np.maximum(grid, 0)[:, None, :] * heads + head[:, None]).ravel())
-        line, column = np.nonzero(grid != PADDING)
-        self._rows = len(line)
-        by_row = np.argsort(grid[line, column])
-        self._to_rows = tensor(((line[by_row, None] * heads + head) * width + column[by_row, None]).ravel())
+    def __init__(self, lines: Ints, places: Ints, size: tuple[int, int], heads: int, groups: int) -> None:
+        num_lines, width = size
+        self._shape = [num_lines, groups, heads // groups * width, -1]
+        self._heads = heads
+        self._row_of_cell = np.zeros(size, np.int64)  # padding repeats row 0
+        self._row_of_cell[lines, places] = np.arange(len(lines))
+        cells = (lines[:, None] * heads + np.arange(heads)) * width + places[:, None]
+        self._to_rows = tensor(cells.ravel())
+        self._to_grid = tensor((self._row_of_cell[:, None, :] * heads + np.arange(heads)[:, None]).ravel())
 
     def spread(self, rows: Tensor) -> Tensor:
-        return paddle.gather(rows.reshape([self._rows * self._heads, -1]), self._to_grid).reshape(self.shape)
+        return paddle.gather(rows.reshape([len(rows) * self._heads, -1]), self._to_grid).reshape(self._shape)
 
     def collect(self, padded: Tensor) -> Tensor:
-        return paddle.gather(padded.reshape([-1, padded.shape[-1]]), self._to_rows).reshape([self._rows, -1])
+        size = padded.shape[-1]
+        return paddle.gather(padded.reshape([-1, size]), self._to_rows).reshape([-1, self._heads * size])
 
-    def mask(self, visible: NDArray[np.bool_]) -> Tensor:
+    def mask(self, visible: Bools) -> Tensor:
         """To add to the scores. At their full size, once for all layers: adding by broadcast is slow on a CPU."""
-        mask = np.where(visible, np.float32(0), _HIDDEN)[:, None]
-        return tensor(np.broadcast_to(mask, (len(mask), self._heads, self._width, mask.shape[-1])).reshape(self.shape))
+        mask = np.where(visible, np.float32(0), HIDDEN)[self._row_of_cell][:, None]
+        return tensor(np.broadcast_to(mask, (len(mask), self._heads, *mask.shape[2:])).reshape(self._shape))
 
 
 class MaskedAttention:
     def __init__(self, layout: Layout, shape: Architecture, dropout: float = 0.0) -> None:
-        heads, groups = shape.num_attention_heads, shape.num_key_value_heads
-        self._grid = HeadGrid(layout.grid, heads, groups)
-        self._key_grid = self._grid if groups == heads else HeadGrid(layout.grid, groups, groups)
-        self._mask = self._grid.mask(layout.visible())
+        self._layout = layout
+        self._heads, self._groups = shape.num_attention_heads, shape.num_key_value_heads
         self._dropout = dropout
+        self._aim(layout)
+        self._place_keys()
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self.attend(query, self._key_grid.spread(key), self._key_grid.spread(value))
+        return self._attend(query, self._keys.spread(key), self._keys.spread(value))
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        weights = F.softmax(paddle.matmul(self._grid.spread(query), keys, transpose_y=True) + self._mask)
-        if self._dropout:
-            weights = F.dropout(weights, self._dropout)
-        return self._grid.collect(weights @ values)
+    def only(self, rows: Ints) -> "MaskedAttention":
+        narrowed = copy.copy(self)
+        narrowed._aim(self._layout.only(rows))
+        return narrowed
+
+    def _aim(self, layout: Layout) -> None:
+        places = places_in_line(layout.lines)
+        self._queries = HeadGrid(layout.lines, places, (layout.num_lines, places.max() + 1), self._heads, self._groups)
+        self._mask = self._queries.mask(layout.visible)
+
+    def _place_keys(self) -> None:
+        layout = self._layout
+        self._keys = HeadGrid(layout.lines, layout.columns, (layout.num_lines, layout.width), *[self._groups] * 2)
+
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        scores = paddle.matmul(self._queries.spread(query), keys, transpose_y=True)
+        return self._queries.collect(kernels.dropout(F.softmax(scores + self._mask), self._dropout) @ values)

@@ -6,6 +6,7 @@ from paddle import Tensor, nn
 
 from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
+from knover.data.batch import Ints, Sequences
 from knover.models.transformer import Transformer
 
 
@@ -27,6 +28,14 @@ class DialogueModel(nn.Layer):
         self.heads = heads
         self.mask_id = mask_id
         self.transformer = Transformer(shape)
+
+    def embed(self, sequences: Sequences, latent_ids: Ints) -> Tensor:
+        """The transformer's input: a row for each token, then one for each latent value, if the model has any."""
+        return self.transformer.embeddings(sequences)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of the head that inference uses."""
+        raise NotImplementedError
 
     def trainable(self) -> dict[str, Any]:
         return {name: weight for name, weight in self.named_parameters() if not weight.stop_gradient}

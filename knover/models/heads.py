@@ -6,19 +6,20 @@ from paddle import Tensor
 
 from knover.config.architecture import Architecture
 from knover.data.batch import Ints
-from knover.models.layers import Module, Steps, activation, linear, zeros
+from knover.models.layers import Linear, Module, Steps, activation, zeros
+from knover.runtime import kernels
 from knover.runtime.tensors import tensor
 
-_HEAD_EPSILON = 1e-5
+HEAD_EPSILON = 1e-5
 
 
 class VocabularyHead(Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self._activation = activation(shape)
-        self.dense = linear(shape.hidden_size, shape.emb_size) if shape.head_transform else None
+        self.dense = Linear(shape.hidden_size, shape.emb_size) if shape.head_transform else None
         if shape.head_transform:
-            self.steps = Steps(shape.post_cls_cmd, shape.emb_size, _HEAD_EPSILON, 0.0, shape.norm_type)
+            self.steps = Steps(shape.post_cls_cmd, shape.emb_size, HEAD_EPSILON, 0.0, shape.norm_type)
         self.weight = (
             None if shape.weight_sharing else self.create_parameter([shape.emb_size, shape.vocab_size], zeros())
         )
@@ -31,7 +32,7 @@ class VocabularyHead(Module):
             if self.weight is None
             else features @ self.weight
         )
-        return logits if self.bias is None else logits + self.bias
+        return logits if self.bias is None else kernels.add_bias(logits, self.bias)
 
 
 class PairHead(Module):
@@ -39,8 +40,8 @@ class PairHead(Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.pooler = linear(shape.hidden_size, shape.hidden_size)
-        self.classifier = linear(shape.hidden_size, 2)
+        self.pooler = Linear(shape.hidden_size, shape.hidden_size)
+        self.classifier = Linear(shape.hidden_size, 2)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.classifier(F.tanh(self.pooler(hidden)))

@@ -9,7 +9,10 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from knover.config.architecture import Architecture
+from knover.data.batch import Ints
 from knover.models.attention import Attention
+from knover.runtime import kernels
+from knover.runtime.tensors import take
 
 
 class Module(nn.Layer):
@@ -25,8 +28,14 @@ def zeros() -> paddle.ParamAttr:
     return paddle.ParamAttr(initializer=nn.initializer.Constant(0.0))
 
 
-def linear(inputs: int, outputs: int, bias: bool = True) -> Callable[[Tensor], Tensor]:
-    return nn.Linear(inputs, outputs, weight_attr=zeros(), bias_attr=None if bias else False)
+class Linear(Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([inputs, outputs], zeros())
+        self.bias = self.create_parameter([outputs], is_bias=True) if bias else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return kernels.linear(hidden, self.weight, self.bias)
 
 
 def activation(shape: Architecture) -> Callable[[Tensor], Tensor]:
@@ -36,18 +45,17 @@ def activation(shape: Architecture) -> Callable[[Tensor], Tensor]:
     return function
 
 
-class RMSNorm(Module):
-    """Paddle has no CPU kernel for it."""
-
-    def __init__(self, width: int, epsilon: float) -> None:
+class Norm(Module):
+    def __init__(self, width: int, epsilon: float, norm_type: str) -> None:
         super().__init__()
         self._epsilon = epsilon
         self.weight = self.create_parameter([width], default_initializer=nn.initializer.Constant(1.0))
+        self.bias = self.create_parameter([width], is_bias=True) if norm_type == "layer_norm" else None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.astype("float32")
-        normalised: Tensor = hidden * paddle.rsqrt((hidden * hidden).mean(-1, keepdim=True) + self._epsilon)
-        return normalised * self.weight
+        if self.bias is None:
+            return kernels.rms_norm(hidden, self.weight, self._epsilon)
+        return kernels.layer_norm(hidden, self.weight, self.bias, self._epsilon)
 
 
 class Steps(Module):
@@ -58,7 +66,7 @@ class Steps(Module):
         self._command = command
         self._dropout = dropout
         if "n" in command:
-            self.norm = RMSNorm(width, epsilon) if norm_type == "rms_norm" else nn.LayerNorm(width, epsilon)
+            self.norm = Norm(width, epsilon, norm_type)
 
     @classmethod
     def of(cls, command: str, shape: Architecture, dropout: float | None = None) -> "Steps":
@@ -69,8 +77,8 @@ class Steps(Module):
         for step in self._command:
             if step == "n":
                 hidden = self.norm(hidden)
-            elif step == "d" and self.training and self._dropout:
-                hidden = F.dropout(hidden, self._dropout)
+            elif step == "d" and self.training:
+                hidden = kernels.dropout(hidden, self._dropout)
             elif step == "a" and residual is not None:
                 hidden = hidden + residual
         return hidden
@@ -81,22 +89,23 @@ class SelfAttention(Module):
         super().__init__()
         heads, groups = shape.num_attention_heads, shape.num_key_value_heads
         self._scale = shape.key_size**-0.5
-        self.query = linear(shape.hidden_size, heads * shape.key_size, shape.qkv_bias)
-        self.key = linear(shape.hidden_size, groups * shape.key_size, shape.qkv_bias)
-        self.value = linear(shape.hidden_size, groups * shape.value_size, shape.qkv_bias)
-        self.output = linear(heads * shape.value_size, shape.hidden_size, shape.attention_output_bias)
+        self.query = Linear(shape.hidden_size, heads * shape.key_size, shape.qkv_bias)
+        self.key = Linear(shape.hidden_size, groups * shape.key_size, shape.qkv_bias)
+        self.value = Linear(shape.hidden_size, groups * shape.value_size, shape.qkv_bias)
+        self.output = Linear(heads * shape.value_size, shape.hidden_size, shape.attention_output_bias)
 
-    def forward(self, hidden: Tensor, attention: Attention, depth: int) -> Tensor:
-        return self.output(attention(depth, self.query(hidden) * self._scale, self.key(hidden), self.value(hidden)))
+    def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None) -> Tensor:
+        query = self.query(hidden if wanted is None else take(hidden, wanted)) * self._scale
+        return self.output(attention(depth, query, self.key(hidden), self.value(hidden)))
 
 
 class FeedForward(Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self._activation = activation(shape)
-        self.gate = linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias) if shape.gated_mlp else None
-        self.up = linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias)
-        self.down = linear(shape.inner_hidden_size, shape.hidden_size, shape.mlp_bias)
+        self.gate = Linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias) if shape.gated_mlp else None
+        self.up = Linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias)
+        self.down = Linear(shape.inner_hidden_size, shape.hidden_size, shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.gate is None:
@@ -114,6 +123,8 @@ class TransformerLayer(Module):
         self.mlp = FeedForward(shape)
         self.after_mlp = Steps.of(shape.postprocess_cmd, shape)
 
-    def forward(self, hidden: Tensor, attention: Attention, depth: int) -> Tensor:
-        hidden = self.after_attention(self.attention(self.before_attention(hidden), attention, depth), hidden)
+    def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None = None) -> Tensor:
+        """With `wanted`, the other rows supply keys and values, and go no further."""
+        attended = self.attention(self.before_attention(hidden), attention, depth, wanted)
+        hidden = self.after_attention(attended, hidden if wanted is None else take(hidden, wanted))
         return self.after_mlp(self.mlp(self.before_mlp(hidden)), hidden)

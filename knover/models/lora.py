@@ -1,18 +1,18 @@
 """Low-rank adapters, added to a finished model from outside."""
 
-import paddle.nn.functional as F
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from knover.config.job_options import LoraOptions
 from knover.config.lora_targets import lora_targets
 from knover.models.base import DialogueModel
-from knover.models.layers import Module, zeros
+from knover.models.layers import Linear, Module, zeros
+from knover.runtime import kernels
 
 
 class LoraLinear(Module):
     """The wrapped layer's weights keep their names."""
 
-    def __init__(self, wrapped: nn.Linear, options: LoraOptions) -> None:
+    def __init__(self, wrapped: Linear, options: LoraOptions) -> None:
         super().__init__()
         inputs, outputs = wrapped.weight.shape
         self.weight, self.bias = wrapped.weight, wrapped.bias
@@ -22,9 +22,9 @@ class LoraLinear(Module):
         self._dropout = options.lora_dropout
 
     def forward(self, hidden: Tensor) -> Tensor:
-        dropped = F.dropout(hidden, self._dropout) if self.training and self._dropout else hidden
+        dropped = kernels.dropout(hidden, self._dropout) if self.training else hidden
         change: Tensor = (dropped @ self.lora_a * self._scale) @ self.lora_b
-        return F.linear(hidden, self.weight, self.bias) + change
+        return kernels.linear(hidden, self.weight, self.bias) + change
 
 
 def add_adapters(model: DialogueModel, options: LoraOptions) -> None:

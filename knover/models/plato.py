@@ -12,10 +12,10 @@ from knover.common.seeds import random_stream
 from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
 from knover.data.batch import Batch, Ints, Sequences
-from knover.models.attention import Layout
 from knover.models.base import Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
-from knover.models.layers import Module, linear, zeros
+from knover.models.layers import Linear, Module, zeros
+from knover.models.layout import Layout
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import take, tensor
 
@@ -27,7 +27,7 @@ class Latent(Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.pooler = linear(shape.hidden_size, shape.emb_size)
+        self.pooler = Linear(shape.hidden_size, shape.emb_size)
         self.embedding = self.create_parameter([shape.emb_size, shape.latent_type_size], zeros())
         self.bias = self.create_parameter([shape.latent_type_size], is_bias=True)
 
@@ -44,6 +44,7 @@ class Latent(Module):
     task="DialogGeneration",
     needs_keys=("latent_type_size",),
     needs_mask=True,
+    onnx_work=("generate",),
     record_styles=("knover",),
     metrics={
         "lm_loss": "",
@@ -65,6 +66,10 @@ class Plato(UnifiedTransformer):
             self.nsp_head = PairHead(shape)
 
     @property
+    def has_slot(self) -> bool:
+        return True
+
+    @property
     def num_latents(self) -> int:
         return self.shape.latent_type_size
 
@@ -75,10 +80,10 @@ class Plato(UnifiedTransformer):
     def forward(self, batch: Batch) -> dict[str, Term]:
         recognised = self._recognise(batch.sequences)
         latent_logits = self.latent(recognised)
-        hidden = self._generate(batch, latent_logits)
-        terms = self.language_terms(hidden, batch)
+        label_states, slots = self._generate(batch, latent_logits)
+        terms = self.language_terms(label_states, batch)
         if self.heads.use_bow:
-            terms["bow_loss"] = self._bag_of_words_term(hidden[-len(batch.sequences) :], batch)
+            terms["bow_loss"] = self._bag_of_words_term(slots, batch)
         log_posterior = latent_logits - paddle.logsumexp(latent_logits, axis=-1, keepdim=True)
         entropy_weight = self.heads.entropy_loss_coef if self.heads.use_entropy else 0.0
         terms["entropy_loss"] = Term((log_posterior.exp() * log_posterior).sum(), "examples", entropy_weight)
@@ -86,12 +91,14 @@ class Plato(UnifiedTransformer):
             terms |= self._selection_terms(recognised, self._recognise(batch.wrong_pairs))
         return terms
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        return self._generate(batch, self.latent(self._recognise(batch.sequences)))
+    def label_states(self, batch: Batch) -> Tensor:
+        return self._generate(batch, self.latent(self._recognise(batch.sequences)))[0]
 
-    def prompt(self, sequences: Sequences, latent_ids: Ints) -> tuple[Tensor, Layout]:
+    def embed(self, sequences: Sequences, latent_ids: Ints) -> Tensor:
+        if not len(latent_ids):
+            return super().embed(sequences, latent_ids)
         one_hot = tensor(np.eye(self.num_latents, dtype=np.float32)[latent_ids])
-        return self._with_slot(sequences, self.latent.embed(one_hot)), self.layout(sequences, with_slot=True)
+        return self._with_slot(sequences, self.latent.embed(one_hot))
 
     def _with_slot(self, sequences: Sequences, slot: Tensor) -> Tensor:
         embedded = self.transformer.embeddings(sequences)
@@ -101,14 +108,21 @@ class Plato(UnifiedTransformer):
         """The slot's hidden state, with everything in view."""
         mask = take(self.token_embeddings, np.full(len(sequences), self.mask_id))
         layout = Layout.of(sequences, sequences.lengths, with_slot=True)
-        return self.transformer.encode(self._with_slot(sequences, mask), sequences.pos_ids, layout)[-len(sequences) :]
+        return self.transformer.encode(
+            self._with_slot(sequences, mask), sequences.pos_ids, layout, _slot_rows(sequences)
+        )
 
-    def _generate(self, batch: Batch, latent_logits: Tensor) -> Tensor:
+    def _generate(self, batch: Batch, latent_logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states at the labels, and those of the slots."""
         if self.training:  # without the noise, evaluation and scoring repeat exactly
             latent_logits = latent_logits + self._gumbel_noise(batch.seeds)
         slot = self.latent.embed(F.softmax(latent_logits / _GUMBEL_TEMPERATURE))
-        layout = self.layout(batch.sequences, with_slot=True)
-        return self.transformer.encode(self._with_slot(batch.sequences, slot), batch.sequences.pos_ids, layout)
+        sequences, labels = batch.sequences, len(batch.label_places)
+        wanted = np.append(batch.label_places, _slot_rows(sequences))
+        hidden = self.transformer.encode(
+            self._with_slot(sequences, slot), sequences.pos_ids, self.layout(sequences), wanted
+        )
+        return hidden[:labels], hidden[labels:]
 
     def _gumbel_noise(self, seeds: Sequence[int]) -> Tensor:
         return tensor(
@@ -129,3 +143,7 @@ class Plato(UnifiedTransformer):
             "nsp_loss": Term(cross_entropies(logits, classes).sum() / 2, "examples", weight=1.0),
             "nsp_acc": Term(count_correct(logits, classes) / 2, "examples"),
         }
+
+
+def _slot_rows(sequences: Sequences) -> Ints:
+    return len(sequences.token_ids) + np.arange(len(sequences))

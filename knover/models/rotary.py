@@ -1,5 +1,6 @@
 """Rotary positions, as a wrapper around any attention."""
 
+import copy
 import math
 
 import numpy as np
@@ -38,10 +39,17 @@ class _Rotation:
 
 class RotaryAttention:
     def __init__(self, attention: Attention, positions: Ints, shape: Architecture) -> None:
-        angles = positions.astype(np.float32)[:, None] * frequencies(shape)
+        self._angles = positions.astype(np.float32)[:, None] * frequencies(shape)
         self._attention = attention
-        self._rotate_queries = _Rotation(angles, shape.num_attention_heads)
-        self._rotate_keys = _Rotation(angles, shape.num_key_value_heads)
+        self._heads = shape.num_attention_heads
+        self._rotate_queries = _Rotation(self._angles, self._heads)
+        self._rotate_keys = _Rotation(self._angles, shape.num_key_value_heads)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._attention(layer, self._rotate_queries(query), self._rotate_keys(key), value)
+
+    def only(self, rows: Ints) -> "RotaryAttention":
+        narrowed = copy.copy(self)
+        narrowed._attention = self._attention.only(rows)
+        narrowed._rotate_queries = _Rotation(self._angles[rows], self._heads)
+        return narrowed

@@ -8,8 +8,9 @@ from paddle import Tensor, nn
 
 from knover.config.architecture import Architecture
 from knover.data.batch import Ints, Sequences
-from knover.models.attention import Attention, Layout, MaskedAttention
-from knover.models.layers import Module, Steps, TransformerLayer, linear, zeros
+from knover.models.attention import Attention, MaskedAttention
+from knover.models.layers import Linear, Module, Steps, TransformerLayer, zeros
+from knover.models.layout import Layout
 from knover.models.rotary import RotaryAttention
 from knover.runtime.tensors import tensor
 
@@ -47,13 +48,13 @@ class Embeddings(Module):
 
 
 class Transformer(Module):
-    """From embeddings, [tokens, emb_size], to hidden states, [tokens, hidden_size]."""
+    """From embeddings, [tokens, emb_size], to the hidden states of the rows that are wanted."""
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self._shape = shape
         self.embeddings = Embeddings(shape)
-        self.mapping = linear(shape.emb_size, shape.hidden_size) if shape.emb_mapping_in else None
+        self.mapping = Linear(shape.emb_size, shape.hidden_size) if shape.emb_mapping_in else None
         self.before_layers = Steps.of(shape.pre_encoder_cmd, shape, shape.embedding_dropout_prob)
         distinct_layers = shape.num_hidden_layers // shape.n_layer_per_block
         self.layers = nn.LayerList([TransformerLayer(shape) for _ in range(distinct_layers)])
@@ -61,7 +62,7 @@ class Transformer(Module):
         self.run_layers: Callable[[LayerCalls, Tensor], Tensor] = run_in_order
         """Replaced from outside to recompute activations."""
 
-    def forward(self, embedded: Tensor, positions: Ints, attention: Attention) -> Tensor:
+    def forward(self, embedded: Tensor, positions: Ints, attention: Attention, wanted: Ints) -> Tensor:
         """Rows beyond `positions`, such as Plato's slots, have none."""
         if self._shape.position_type == "rotary":
             attention = RotaryAttention(attention, np.pad(positions, (0, len(embedded) - len(positions))), self._shape)
@@ -70,8 +71,10 @@ class Transformer(Module):
             partial(self.layers[depth // self._shape.n_layer_per_block], attention=attention, depth=depth)
             for depth in range(self._shape.num_hidden_layers)
         ]
+        if not np.array_equal(wanted, np.arange(len(embedded))):
+            calls[-1] = partial(calls[-1], attention=attention.only(wanted), wanted=wanted)
         return self.after_layers(self.run_layers(calls, hidden))
 
-    def encode(self, embedded: Tensor, positions: Ints, layout: Layout) -> Tensor:
+    def encode(self, embedded: Tensor, positions: Ints, layout: Layout, wanted: Ints) -> Tensor:
         dropout = self._shape.attention_probs_dropout_prob if self.training else 0.0
-        return self(embedded, positions, MaskedAttention(layout, self._shape, dropout))
+        return self(embedded, positions, MaskedAttention(layout, self._shape, dropout), wanted)

@@ -6,23 +6,28 @@ from paddle import Tensor
 from knover.common.registry import MODELS
 from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
-from knover.data.batch import Batch, Ints, Sequences
-from knover.models.attention import Layout
+from knover.data.batch import Batch, Sequences
 from knover.models.base import DialogueModel, Term
 from knover.models.heads import VocabularyHead, count_correct, cross_entropies
-from knover.runtime.tensors import take
+from knover.models.layout import Layout
 
 
 @MODELS.register(
     "UnifiedTransformer",
     task="DialogGeneration",
     record_styles=("knover", "chat"),
+    onnx_work=("generate", "score", "evaluate"),
     metrics={"lm_loss": "", "ppl": "", "acc": ""},
 )
 class UnifiedTransformer(DialogueModel):
     def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
         super().__init__(shape, heads, mask_id)
         self.lm_head = VocabularyHead(shape)
+
+    @property
+    def has_slot(self) -> bool:
+        """Whether a latent value stands in front of each sequence."""
+        return False
 
     @property
     def num_latents(self) -> int:
@@ -34,32 +39,27 @@ class UnifiedTransformer(DialogueModel):
         return False
 
     def forward(self, batch: Batch) -> dict[str, Term]:
-        return self.language_terms(self.hidden_states(batch), batch)
+        return self.language_terms(self.label_states(batch), batch)
 
     def label_losses(self, batch: Batch) -> Tensor:
-        return cross_entropies(self.logits(take(self.hidden_states(batch), batch.label_places)), batch.label_ids)
+        return cross_entropies(self.logits(self.label_states(batch)), batch.label_ids)
 
-    def hidden_states(self, batch: Batch) -> Tensor:
+    def label_states(self, batch: Batch) -> Tensor:
+        """The hidden states from which the labels are predicted."""
         sequences = batch.sequences
-        return self.transformer.encode(
-            self.transformer.embeddings(sequences), sequences.pos_ids, self.layout(sequences)
-        )
+        embedded = self.transformer.embeddings(sequences)
+        return self.transformer.encode(embedded, sequences.pos_ids, self.layout(sequences), batch.label_places)
 
-    def prompt(self, sequences: Sequences, latent_ids: Ints) -> tuple[Tensor, Layout]:
-        """The transformer's input for the first step of decoding."""
-        return self.transformer.embeddings(sequences), self.layout(sequences)
-
-    def layout(self, sequences: Sequences, with_slot: bool = False) -> Layout:
+    def layout(self, sequences: Sequences) -> Layout:
         is_causal = self.shape.context_attention == "causal"
-        return Layout.of(
-            sequences, np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths, with_slot
-        )
+        open_lengths = np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths
+        return Layout.of(sequences, open_lengths, self.has_slot)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.token_embeddings)
 
-    def language_terms(self, hidden: Tensor, batch: Batch) -> dict[str, Term]:
-        logits = self.logits(take(hidden, batch.label_places))
+    def language_terms(self, label_states: Tensor, batch: Batch) -> dict[str, Term]:
+        logits = self.logits(label_states)
         return {
             "lm_loss": Term(cross_entropies(logits, batch.label_ids).sum(), "labels", weight=1.0),
             "acc": Term(count_correct(logits, batch.label_ids), "labels"),

@@ -1,8 +1,10 @@
 """Loading Paddle, and choosing where it computes. Call `start` before anything imports Paddle."""
 
+import ctypes
 import logging
 import math
 import os
+import platform
 import resource
 import signal
 import sys
@@ -12,8 +14,19 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_threads = 1
+
+
+def threads() -> int:
+    """How many this process computes with."""
+    return _threads
+
+
 def start() -> None:
-    threads = usable_cores()
+    global _threads
+    _threads = usable_cores()
     if needs_mkl_override(_read("/proc/cpuinfo")):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     # Paddle prints a warning for any other value; set_num_threads is what its matrix products obey.
@@ -26,14 +39,22 @@ def start() -> None:
     logging.getLogger().setLevel(logging.WARNING)  # Paddle turns on every library's chatter
     paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
     signal.signal(signal.SIGTERM, on_termination)
-    paddle.base.core.set_num_threads(threads)
+    paddle.base.core.set_num_threads(_threads)
     has_gpu_build = paddle.device.is_compiled_with_cuda()
     gpus = paddle.device.cuda.device_count() if has_gpu_build else 0
     device, advice = choose_device(has_gpu_build, gpus, machine_has_gpu=os.path.exists("/dev/nvidia0"))
     paddle.set_device(device)
-    logger.info(f"Device: {device}" + (f", {threads} thread{'s' * (threads > 1)}." if device == "cpu" else "."))
+    logger.info(f"Device: {device}" + (f", {_threads} thread{'s' * (_threads > 1)}." if device == "cpu" else "."))
     if advice:
         logger.warning(advice)
+
+
+def keep_freed_memory() -> None:
+    """Each step frees its activations and asks for as much again. glibc would hand the pages back in between."""
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it takes
+        set_option(_M_TRIM_THRESHOLD, 2**30)
 
 
 def choose_device(has_gpu_build: bool, gpus: int, machine_has_gpu: bool) -> tuple[str, str | None]:

@@ -8,13 +8,14 @@ from typing import Any, Generic, TypeVar
 
 import paddle
 
+from knover.backends.base import Backend
 from knover.config.options import Options
 from knover.data.batch import Batch
 from knover.data.dataset import DataSet, Example
 from knover.data.stream import Augment, BatchStream
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
-from knover.models.base import DialogueModel
+from knover.models.base import DialogueModel, Term
 from knover.runtime.precision import Precision
 from knover.tasks.totals import Totals
 
@@ -27,12 +28,15 @@ class Task(ABC, Generic[Model]):
     def __init__(
         self,
         model: Model,
+        backend: Backend,
         tokenizer: Tokenizer,
         options: Options,
         precision: Precision,
         reranker: Reranker | None = None,
     ) -> None:
+        """Unless `backend` is Paddle, the model has no weights, and only says how its input is laid out."""
         self.model = model
+        self.backend = backend
         self.tokenizer = tokenizer
         self.options = options
         self.precision = precision
@@ -76,4 +80,8 @@ class Task(ABC, Generic[Model]):
         with paddle.no_grad(), self.precision.autocast():
             for examples in groups:
                 batch = self.batch(examples, for_training=False)
-                totals.add(self.model(batch), batch.counts)
+                totals.add(self.terms(batch), batch.counts)
+
+    def terms(self, batch: Batch) -> dict[str, Term]:
+        terms: dict[str, Term] = self.model(batch)
+        return terms

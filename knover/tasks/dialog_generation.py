@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from knover.backends.paddle_backend import PaddleBackend
+from knover.backends.scoring import label_scores
 from knover.common.registry import TASKS
 from knover.data.batch import Batch, Sequences, as_ints
 from knover.data.builders.choice import make_builder
@@ -15,8 +17,9 @@ from knover.data.negatives import draw_wrong_replies
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
 from knover.decoding.ranking import best_first
+from knover.models.base import Term
 from knover.models.unified_transformer import UnifiedTransformer
-from knover.runtime.tensors import to_floats
+from knover.runtime.tensors import Floats, tensor, to_floats
 from knover.tasks.base import Task
 from knover.tasks.totals import perplexity
 
@@ -30,7 +33,9 @@ class DialogGeneration(Task[UnifiedTransformer]):
     @cached_property
     def engine(self) -> ReplyEngine:
         builder = make_builder(self.tokenizer, self.options.records)
-        return ReplyEngine(self.model, builder, self.options.decoding, self.options.ranking, self.reranker)
+        options = self.options
+        is_chat = options.job == "interact"
+        return ReplyEngine(self.model, self.backend, builder, options.decoding, options.ranking, self.reranker, is_chat)
 
     @property
     def augment(self) -> Augment | None:
@@ -62,10 +67,26 @@ class DialogGeneration(Task[UnifiedTransformer]):
             wrong_pairs=Sequences.of(wrong, drop_last=True, is_packed=is_packed) if wrong else None,
         )
 
+    def terms(self, batch: Batch) -> dict[str, Term]:
+        if isinstance(self.backend, PaddleBackend):
+            return super().terms(batch)
+        losses, is_likeliest = label_scores(self.model, self.backend, batch)
+        return {
+            "lm_loss": Term(tensor(losses).sum(), "labels", weight=1.0),
+            "acc": Term(tensor(is_likeliest).sum(), "labels"),
+        }
+
+    def label_losses(self, batch: Batch) -> Floats:
+        if isinstance(self.backend, PaddleBackend):
+            return to_floats(self.model.label_losses(batch)).ravel()
+        return label_scores(self.model, self.backend, batch)[0]
+
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         return self._generate(examples) if self.options.inference.do_generation else self._score(examples)
 
     def _generate(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        if "candidates" not in self.options.files.output_name:
+            return [{"response": winner.text, "score": winner.score} for winner in self.engine.winners(examples)]
         return [
             {"response": ranked[0].text, "score": ranked[0].score, "candidates": [item.to_json() for item in ranked]}
             for ranked in map(best_first, self.engine.candidates(examples))
@@ -80,7 +101,7 @@ class DialogGeneration(Task[UnifiedTransformer]):
     def _score(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         batch = self.batch(examples, for_training=False)
         owners = batch.sequences.owners[batch.label_places]
-        losses = np.bincount(owners, weights=to_floats(self.model.label_losses(batch)).ravel())
+        losses = np.bincount(owners, weights=self.label_losses(batch))
         return [
             {"lm_loss": loss, "ppl": perplexity(loss / count), "tokens_num": count}
             for loss, count in zip(losses.tolist(), np.bincount(owners).tolist(), strict=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from knover.backends.scoring import pair_scores
 from knover.common.registry import TASKS
 from knover.common.seeds import random_stream
 from knover.data.batch import Batch, Ints, Sequences, as_ints
@@ -74,5 +75,5 @@ class NextSentencePrediction(Task[NSPModel]):
         return as_ints(sorted(self.tokenizer.tokens))
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        scores = self.model.scores(Sequences.of([example.record for example in examples]))
-        return [{"score": score} for score in scores.tolist()]
+        scores = pair_scores(self.model, self.backend, [example.record for example in examples])
+        return [{"score": score} for score in scores]

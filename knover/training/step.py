@@ -10,7 +10,6 @@ import paddle
 from knover.common.seeds import derive_seed
 from knover.config.training_options import ScheduleOptions
 from knover.data.batch import Batch
-from knover.data.dataset import Example
 from knover.tasks.base import Task
 from knover.tasks.totals import Totals
 from knover.training.average import WeightAverage
@@ -44,10 +43,9 @@ class Stepper:
         self._task = task
         self._options = task.options
 
-    def __call__(self, groups: Sequence[Sequence[Example]], state: TrainingState) -> StepResult:
+    def __call__(self, batches: Sequence[Batch], state: TrainingState) -> StepResult:
         """Take the step after `state.step`."""
         paddle.seed(derive_seed(self._options.run.random_seed, "dropout", state.step) % 2**31)
-        batches = [self._task.batch(examples, for_training=True) for examples in groups]
         scale = state.loss_scale or 1.0
         metrics = self._backpropagate(batches, scale).metrics()
         gradient_norms = {name: norm / scale for name, norm in norms(self.optimizer.gradients()).items()}

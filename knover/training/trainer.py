@@ -1,11 +1,13 @@
 """The training loop. Everything that is not the step itself is a callback."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
 from knover.common.errors import UserError
+from knover.data.batch import Batch
 from knover.data.batching import chunks
+from knover.data.prefetch import prefetched
 from knover.data.stream import BatchStream, PlacedBatch, Position
 from knover.tasks.base import Task
 from knover.training.state import TrainingState
@@ -36,6 +38,12 @@ class Callback:
         """The state is whole and worth saving, even if `trainer.is_cut_short`."""
 
 
+class _Step(NamedTuple):
+    batches: list[Batch]
+    last: PlacedBatch
+    ends_epoch: bool
+
+
 class Trainer:
     def __init__(self, task: Task[Any], stream: BatchStream, stepper: Stepper, state: TrainingState) -> None:
         self.task = task
@@ -54,10 +62,10 @@ class Trainer:
     def run(self) -> None:
         with ExitStack() as resources:
             self.notify("on_start", resources)
-            for batches, ends_epoch in self._steps():
+            for step in resources.enter_context(closing(self._steps())):
                 self.notify("before_step")
-                result = self.stepper([batch.examples for batch in batches], self.state)
-                self._advance(batches[-1], ends_epoch)
+                result = self.stepper(step.batches, self.state)
+                self._advance(step.last, step.ends_epoch)
                 self.notify("after_step", result)
             self.notify("on_end")
         if self._error:
@@ -85,19 +93,24 @@ class Trainer:
             self.stop_reason = f"num_epochs={loop.num_epochs} is reached"
         return self.stop_reason is not None
 
-    def _steps(self) -> Iterator[tuple[Sequence[PlacedBatch], bool]]:
-        """Each step's batches, and whether they are their epoch's last."""
+    def _steps(self) -> Generator[_Step, None, None]:
         try:
             while not self._is_over():
-                epoch = self.state.position.epoch
-                steps = chunks(
-                    self.stream.epoch(self.state.position), self.task.options.step.gradient_accumulation_steps
-                )
-                upcoming = next(steps, None)
-                if upcoming is None:  # resumed past the end of data that has since shrunk
-                    self.state.position = Position(epoch + 1)
-                while upcoming and not self._is_over():
-                    current, upcoming = upcoming, next(steps, None)
-                    yield current, upcoming is None
+                position = self.state.position
+                with closing(prefetched(self._rest_of_epoch(position))) as steps:
+                    for step in steps:
+                        yield step
+                        if self._is_over():
+                            return
+                if self.state.position == position:  # resumed past the end of data that has since shrunk
+                    self.state.position = Position(position.epoch + 1)
         except UserError as error:
             self.fail_after_saving(error)
+
+    def _rest_of_epoch(self, start: Position) -> Iterator[_Step]:
+        groups = chunks(self.stream.epoch(start), self.task.options.step.gradient_accumulation_steps)
+        upcoming = next(groups, None)
+        while upcoming:
+            current, upcoming = upcoming, next(groups, None)
+            batches = [self.task.batch(placed.examples, for_training=True) for placed in current]
+            yield _Step(batches, current[-1], ends_epoch=upcoming is None)

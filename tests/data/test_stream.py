@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from knover.common.errors import UserError
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
 from knover.data.batching import batches
 from knover.data.builders.knover_style import KnoverBuilder
@@ -14,6 +15,7 @@ from knover.data.dataset import DataSet, Example
 from knover.data.dialogue import Dialogue, Turn
 from knover.data.formats.base import Reading
 from knover.data.negatives import draw_wrong_replies
+from knover.data.prefetch import prefetched
 from knover.data.record import Record
 from knover.data.stream import BatchStream, Position
 from knover.data.tokenizers.base import load_tokenizer
@@ -164,3 +166,22 @@ def tokenizer_with(normalises, lowers):
     return load_tokenizer(
         TokenizerOptions(**files, specials_path=specials, do_normalization=normalises, do_lower_case=lowers)
     )
+
+
+def test_prefetching_keeps_order_errors_and_one_item_of_lead():
+    made = []
+
+    def items():
+        for number in range(4):
+            made.append(number)
+            yield number
+        raise UserError("a bad row")
+
+    ahead = prefetched(items())
+    assert next(ahead) == 0
+    ahead.close()
+    assert made == [0, 1]
+    seen = []
+    with pytest.raises(UserError, match="a bad row"):
+        seen.extend(prefetched(items()))
+    assert seen == [0, 1, 2, 3]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.tokenizers.base import without_chinese_spaces
 from knover.decoding import session
+from knover.decoding.prompts import PromptEncoder
 from knover.decoding.ranking import RepetitionFilter
 from knover.decoding.search import Sampling, top_p
 from tests.support import EXAMPLE, TOKENIZER, output_rows, run, write, write_architecture, write_rows
@@ -56,11 +57,11 @@ def test_samples_follow_the_seed_and_the_row(infer, tmp_path):
 
 def test_a_context_is_encoded_once_and_finished_rows_leave(infer, monkeypatch):
     encoded, advanced = [], []
-    start, advance = session.Session.__init__, session.Session.advance
-    monkeypatch.setattr(session.Session, "__init__", lambda s, m, p, ids: encoded.append(len(p)) or start(s, m, p, ids))
+    encode, advance = PromptEncoder._encode, session.Session.advance
+    monkeypatch.setattr(PromptEncoder, "_encode", lambda s, p, ids: encoded.append(len(p)) or encode(s, p, ids))
     monkeypatch.setattr(session.Session, "advance", lambda s, p, t: advanced.append(len(p)) or advance(s, p, t))
     lengths = [len(sample) for row in tokens(infer(num_samples=6)) for sample in row]
-    assert encoded == [7]
+    assert sum(encoded) == 7
     assert len(set(lengths)) > 3
     assert sum(advanced) == sum(lengths) - len(lengths)
 

@@ -42,8 +42,9 @@ def case(request, tmp_path):
     return PlainNetwork(TINY | keys), records, data, options
 
 
-def test_unified_transformer(case, tmp_path):
+def test_unified_transformer(case, backend, tmp_path):
     network, records, data, options = case
+    options["backend"] = backend
     expected = [network.reply_loss(record)[0] for record in records]
     folder = network.save(tmp_path / "params")
     run("infer", model="UnifiedTransformer", init_params=folder, infer_file=data, do_generation=False, **options).ok()
@@ -51,8 +52,9 @@ def test_unified_transformer(case, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["UnifiedTransformer", "Plato"])
-def test_cached_decoding_scores_its_tokens_as_the_plain_network_does(model, case, tmp_path):
+def test_cached_decoding_scores_its_tokens_as_the_plain_network_does(model, case, backend, tmp_path):
     network, records, data, options = case
+    options["backend"] = backend
     network.plato_losses(records[0], mask_id=1000)
     folder = network.save(tmp_path / "params")
     decoding = {"num_samples": 2, "max_dec_len": 5, "min_dec_len": 0, "ignore_unk": False, "length_average": False}
@@ -89,8 +91,9 @@ def test_plato(case, tmp_path):
 
 
 @pytest.mark.parametrize("style", ["bidirectional", "unidirectional"])
-def test_nsp_model_from_float16_files(style, case, tmp_path):
+def test_nsp_model_from_float16_files(style, case, backend, tmp_path):
     network, records, data, options = case
+    options["backend"] = backend
     expected = [network.nsp_score(record, style == "bidirectional") for record in records]
     folder = network.save(tmp_path / "params", dtype="<f2")
     run("infer", model="NSPModel", init_params=folder, infer_file=data, attention_style=style, **options).ok()

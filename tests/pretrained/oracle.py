@@ -3,13 +3,12 @@
 import json
 
 import numpy as np
-import paddle
 import pytest
 import tokenizers
 
-from knover.data.batch import Batch, Sequences, as_ints
+from knover.backends.base import Pass
+from knover.data.batch import Sequences
 from knover.jobs.building import build_task
-from knover.runtime.tensors import to_floats
 from tests.support import EXAMPLE, output_rows, plan, run, write
 
 torch = pytest.importorskip("torch")
@@ -105,14 +104,16 @@ def write_chats(path, chats):
 
 
 def assert_same_logits(name, rows):
-    job = plan("evaluate", init_params=name, eval_file=rows)
-    ours, theirs = build_task(job).model, load(name)
-    records = [example.record for example in job.data]
-    sequences = Sequences.of(records)
-    with paddle.no_grad(), torch.no_grad():
-        logits = to_floats(ours.logits(ours.hidden_states(Batch(sequences, *[as_ints([])] * 3, []))))
-        expected = torch.cat([theirs(torch.tensor([record.token_ids])).logits[0] for record in records])
-    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    theirs = load(name)
+    for backend in ("paddle", "onnx"):
+        job = plan("evaluate", init_params=name, eval_file=rows, backend=backend)
+        ours = build_task(job)
+        records = [example.record for example in job.data]
+        sequences = Sequences.of(records)
+        logits = ours.backend.logits(Pass(sequences, ours.model.layout(sequences), np.arange(sequences.ends[-1])))
+        with torch.no_grad():
+            expected = torch.cat([theirs(torch.tensor([record.token_ids])).logits[0] for record in records])
+        np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
 
 
 def our_replies(name, rows, length, **options):

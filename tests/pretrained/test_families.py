@@ -9,7 +9,7 @@ import pytest
 
 from knover.data.batch import Sequences
 from knover.jobs.building import build_task
-from knover.models.attention import Layout
+from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     DECODERS,
     TINY_MODELS,
@@ -38,13 +38,16 @@ def rows(tmp_path):
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_logits_and_cached_greedy_replies(name, rows, tmp_path):
+def test_logits_and_cached_greedy_replies(name, backend, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
     assert_same_logits(folder, rows)
     if name == "qwen2":  # for this family transformers puts its own rules in place of our test tokenizer's
         edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     for penalty in (1.0, 1.5):
-        ours = [reply["response_token_ids"] for reply in our_replies(folder, rows, 12, repetition_penalty=penalty)]
+        ours = [
+            reply["response_token_ids"]
+            for reply in our_replies(folder, rows, 12, repetition_penalty=penalty, backend=backend)
+        ]
         assert ours == their_replies(folder, CHATS, 12, repetition_penalty=penalty, eos_token_id=[0, 2])
 
 
@@ -73,7 +76,8 @@ def test_encoders(name, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
     has_mlm = name != "cross-encoder"
     job = plan("train", init_params=folder, train_file=rows, valid_file=rows, use_mlm=has_mlm)
-    ours, theirs = build_task(job).model, load(folder, TINY_MODELS[name][0])
+    task, theirs = build_task(job), load(folder, TINY_MODELS[name][0])
+    ours = task.model
     for example in job.data:
         record, sequences = example.record, Sequences.of([example.record])
         inputs = {"input_ids": torch.tensor([record.token_ids])}
@@ -84,13 +88,16 @@ def test_encoders(name, rows, tmp_path):
             embedded, layout = ours.transformer.embeddings(sequences), Layout.of(sequences, sequences.lengths)
             if has_mlm:
                 logits = ours.lm_head(
-                    ours.transformer.encode(embedded, sequences.pos_ids, layout), ours.token_embeddings
+                    ours.transformer.encode(embedded, sequences.pos_ids, layout, np.arange(len(record))),
+                    ours.token_embeddings,
                 )
                 np.testing.assert_allclose(logits.numpy(), expected[0][0], atol=1e-3)
             if name == "bert":
-                assert ours.scores(sequences)[0] == pytest.approx(expected[1].softmax(-1)[0, 0].item(), abs=1e-4)
+                assert task.predict([example])[0]["score"] == pytest.approx(
+                    expected[1].softmax(-1)[0, 0].item(), abs=1e-4
+                )
             if name == "cross-encoder":
-                assert ours.scores(sequences)[0] == pytest.approx(expected[0].sigmoid().item(), abs=1e-4)
+                assert task.predict([example])[0]["score"] == pytest.approx(expected[0].sigmoid().item(), abs=1e-4)
 
 
 def test_an_encoders_record_is_its_tokenizers_own_pair(tmp_path):

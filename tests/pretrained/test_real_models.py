@@ -12,7 +12,7 @@ from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import UserError
 from knover.data.batch import Sequences
 from knover.jobs.building import build_task
-from knover.models.attention import Layout
+from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     as_messages,
     assert_same_logits,
@@ -98,7 +98,10 @@ def test_minilm(tmp_path):
         sequences = Sequences.of([example.record])
         with paddle.no_grad(), torch.no_grad():
             hidden = ours.transformer.encode(
-                ours.transformer.embeddings(sequences), sequences.pos_ids, Layout.of(sequences, sequences.lengths)
+                ours.transformer.embeddings(sequences),
+                sequences.pos_ids,
+                Layout.of(sequences, sequences.lengths),
+                np.arange(len(example.record)),
             )
             expected = theirs(
                 torch.tensor([example.record.token_ids]), token_type_ids=torch.tensor([example.record.type_ids])

@@ -42,7 +42,7 @@ def test_every_file_is_covered():
 
 
 @pytest.mark.parametrize("name", SEARCHED)
-def test_greedy_and_beam_search(name, tmp_path):
+def test_greedy_and_beam_search(name, backend, tmp_path):
     expected = load(name)
     prefix = {"tgt_as_prefix": True} if "prefix" in name else {}
     run(
@@ -50,6 +50,7 @@ def test_greedy_and_beam_search(name, tmp_path):
         *expected["flags"].split(),
         output_name="data_id,response,score,candidates",
         save_path=tmp_path,
+        backend=backend,
         **prefix,
     ).ok()
     for (data_id, response, score, candidates), result in zip(output_rows(tmp_path), expected["results"], strict=True):
@@ -65,10 +66,10 @@ def test_greedy_and_beam_search(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SAMPLED)
-def test_knovers_samples_get_the_same_scores(name, tmp_path, monkeypatch):
+def test_knovers_samples_get_the_same_scores(name, backend, tmp_path, monkeypatch):
     """Our random streams differ on purpose, so the sampler is made to draw Knover's tokens."""
     expected = load(name)
-    job = plan("infer", *expected["flags"].split(), save_path=tmp_path)
+    job = plan("infer", *expected["flags"].split(), backend=backend, save_path=tmp_path)
     task = build_task(job)
     for example, result in zip(job.data, expected["results"], strict=True):
         drawn = [candidate["response_token_ids"][1:] for candidate in result["candidates"]]
@@ -87,18 +88,21 @@ def test_knovers_samples_get_the_same_scores(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SCORED)
-def test_scoring(name, tmp_path):
+def test_scoring(name, backend, tmp_path):
     expected = load(name)
     fields = list(expected["results"][0])
-    run("infer", *expected["flags"].split(), output_name=",".join(fields), save_path=tmp_path).ok()
+    run("infer", *expected["flags"].split(), output_name=",".join(fields), backend=backend, save_path=tmp_path).ok()
     for row, result in zip(output_rows(tmp_path), expected["results"], strict=True):
         assert dict(zip(fields, map(float, row), strict=True)) == close(result)
 
 
-@pytest.mark.parametrize("name", EVALUATED)
-def test_evaluation(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "paddle") for name in EVALUATED] + [(name, "onnx") for name in EVALUATED if name.startswith("unified/")],
+)
+def test_evaluation(name, backend, tmp_path):
     for expected in load(name)["runs"]:
-        run("evaluate", *expected["flags"].split(), save_path=tmp_path).ok()
+        run("evaluate", *expected["flags"].split(), backend=backend, save_path=tmp_path).ok()
         ours, theirs = evaluation(tmp_path), expected["metrics"]
         if "lm_loss" in theirs:  # Knover's acc and loss depend on its batch size; the next test has them
             theirs = theirs | {"loss": theirs["lm_loss"] + theirs.get("bow_loss", 0), "acc": ours["acc"]}

@@ -18,13 +18,16 @@ MOST_RATIO = 1.5
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     findings = Findings()
     plan = make_plan(
-        "interact", read_sources("interact", ["--init_params", name], {}, findings), FolderLock(), findings
+        "interact",
+        read_sources("interact", ["--init_params", name, "--backend", "paddle"], {}, findings),
+        FolderLock(),
+        findings,
     )
     device.start()
-    from knover.jobs.building import build_model
+    from knover.jobs.building import build_task
 
     before = device.peak_memory_mb()
-    model = build_model(plan.model)
+    model = build_task(plan).model
     added = device.peak_memory_mb() - before
     size = sum(math.prod(weight.shape) for weight in model.parameters()) * 4 / 2**20
     print(f"Weights {size:.0f} MB. Paddle and the tokenizer took {before:.0f} MB, and loading added {added:.0f} MB.")

@@ -10,7 +10,8 @@ import numpy as np
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.hugging_face.config import translate
 from knover.checkpoint.hugging_face.decoders import GPT2_KEYS, LLAMA_3_KEYS, SAME_IN_LLAMA
-from knover.checkpoint.native import ARCHITECTURE, WEIGHTS, write_json, write_tensors
+from knover.checkpoint.manifest import ARCHITECTURE, write_json
+from knover.checkpoint.native import WEIGHTS, write_tensors
 from knover.common.errors import Findings, UserError, some_of
 from knover.config.architecture import Architecture, parse_architecture
 from knover.data.tokenizers.base import Tokenizer

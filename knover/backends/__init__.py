@@ -1,0 +1,1 @@
+"""What computes a forward pass for inference: Paddle, or ONNX Runtime."""

@@ -1,0 +1,35 @@
+"""Scores of whole sequences, on any back end."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from knover.backends.base import Backend, Pass
+from knover.config.data_options import BatchOptions
+from knover.data.batch import Batch, Sequences
+from knover.data.batching import batches
+from knover.data.record import Record
+from knover.models.layout import Bools
+from knover.models.nsp_model import NSPModel
+from knover.models.unified_transformer import UnifiedTransformer
+from knover.runtime.tensors import Floats
+
+
+def pair_scores(model: NSPModel, backend: Backend, records: Sequence[Record]) -> list[float]:
+    """The probability that each reply fits."""
+    scores: list[float] = []
+    for group in batches(records, BatchOptions(in_tokens=True, batch_size=backend.rows_at_once), len):
+        sequences = Sequences.of(group)
+        logits = backend.logits(Pass(sequences, *model.layout(sequences))).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            scores += np.exp(logits[:, 1] - np.logaddexp(*logits.T)).astype(np.float32).tolist()
+    return scores
+
+
+def label_scores(model: UnifiedTransformer, backend: Backend, batch: Batch) -> tuple[Floats, Bools]:
+    """Each label's loss, and whether it is the likeliest token."""
+    logits = backend.logits(Pass(batch.sequences, model.layout(batch.sequences), batch.label_places))
+    is_likeliest = logits.argmax(axis=1) == batch.label_ids
+    logits -= logits.max(axis=1, keepdims=True)
+    chosen = logits[np.arange(len(logits)), batch.label_ids]
+    return np.log(np.exp(logits, out=logits).sum(axis=1)) - chosen, is_likeliest

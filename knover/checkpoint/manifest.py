@@ -1,0 +1,93 @@
+"""A folder that lists its files with their checksums, in a versioned manifest."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from knover import __version__
+from knover.checkpoint.base import Checkpoint, digest_of
+from knover.common.errors import UserError
+from knover.common.reading import read_json_object
+from knover.common.writing import sync_to_disk
+from knover.config.options import SPECS
+from knover.data.tokenizers.base import TokenizerFile
+
+ARCHITECTURE = "config.json"
+
+
+class NewerFormatError(UserError):
+    """The checkpoint may be sound, but this release cannot read it."""
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def seal(path: Path, version: int, tokenizer_files: Mapping[str, TokenizerFile], entries: Mapping[str, Any]) -> None:
+    """Add the tokenizer to a folder, then the manifest at `path`."""
+    folder = path.parent
+    for file in tokenizer_files.values():
+        (folder / file.name).write_bytes(file.content)
+    manifest = {
+        "format_version": version,
+        "knover_version": __version__,
+        **entries,
+        "tokenizer_files": {option: file.name for option, file in tokenizer_files.items()},
+        "files": {
+            item.name: {"bytes": item.stat().st_size, "sha256": digest_of([item])} for item in sorted(folder.iterdir())
+        },
+    }
+    write_json(path, {**manifest, "sha256": _manifest_digest(manifest)})
+    for item in (*folder.iterdir(), folder):
+        sync_to_disk(item)
+
+
+class SealedFolder(Checkpoint):
+    def __init__(self, path: Path, manifest_name: str, newest_version: int) -> None:
+        self.path = path
+        self._manifest = manifest = self._read_manifest(manifest_name, newest_version)
+        self._files: dict[str, Any] = manifest["files"]
+        self._verified: set[str] = set()
+        own_files = {"config_path": ARCHITECTURE, **manifest["tokenizer_files"]}
+        self.options = manifest["options"] | {
+            option: str(path / name) for option, name in own_files.items() if option in SPECS
+        }
+        self._verify(own_files.values())
+
+    def _read_manifest(self, name: str, newest_version: int) -> dict[str, Any]:
+        try:
+            manifest = read_json_object(self.path / name)
+        except UserError:
+            raise self._damaged(f"{name} is missing or cannot be read") from None
+        version = manifest.get("format_version")
+        if isinstance(version, int) and version > newest_version:
+            raise NewerFormatError(
+                f"{self.path} has format version {version}, and this release reads up to {newest_version}. "
+                "Upgrade knover."
+            )
+        if manifest.pop("sha256", None) != _manifest_digest(manifest):
+            raise self._damaged(f"{name} does not match its checksum")
+        return manifest
+
+    def _verify(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._check_size(name)
+            if name not in self._verified and digest_of([self.path / name]) != self._files[name]["sha256"]:
+                raise self._damaged(f"{name} does not match its checksum")
+            self._verified.add(name)
+
+    def _check_size(self, name: str) -> None:
+        if not (self.path / name).is_file():
+            raise self._damaged(f"{name} is missing")
+        size, expected = (self.path / name).stat().st_size, self._files[name]["bytes"]
+        if size != expected:
+            raise self._damaged(f"{name} has {size:,} bytes instead of {expected:,}")
+
+    def _damaged(self, how: str) -> UserError:
+        return UserError(f"The checkpoint {self.path} is damaged or was edited: {how}. Copy it again, or use another.")
+
+
+def _manifest_digest(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
