@@ -83,8 +83,8 @@ def write_rows(path, count, source="train.tsv"):
     return write(path, "".join((EXAMPLE / source).read_text().splitlines(keepends=True)[: count + 1]))
 
 
-def write_conf(path, job, **options):
-    options = {"job_script": f"./scripts/single_gpu/{job}.sh", **options}
+def write_conf(path, job, folder="single_gpu", **options):
+    options = {"job_script": f"./scripts/{folder}/{job}.sh", **options}
     return write(path, "".join(f"{name}={shlex.quote(as_text(value))}\n" for name, value in options.items()))
 
 

@@ -9,6 +9,7 @@ LAYERS = [
     "data",
     "runtime",
     "models",
+    "parallel",
     "checkpoint",
     "backends",
     "decoding",

@@ -26,15 +26,15 @@ class PaddleBackend:
 
     def cache(self, num_lines: int, columns: int, growth: int) -> Cache:
         capacity = columns + (max(_SPARE_STEPS * growth, columns // 4) if growth else 0)
-        return _Cache(self._model.shape, num_lines, capacity, self._precision.dtype)
+        return _Cache(self._model.transformer.own_shape, num_lines, capacity, self._precision.dtype)
 
     def logits(self, work: Pass, cache: Cache | None = None) -> Floats:
         model = self._model
         with paddle.no_grad(), self._precision.autocast():
             attention = (
-                _CachedAttention(work.layout, model.shape, cache)
+                _CachedAttention(work.layout, model.transformer.own_shape, cache)
                 if isinstance(cache, _Cache)
-                else MaskedAttention(work.layout, model.shape)
+                else MaskedAttention(work.layout, model.transformer.own_shape)
             )
             embedded = model.embed(work.tokens, work.latent_ids)
             return to_floats(model.logits(model.transformer(embedded, work.tokens.pos_ids, attention, work.wanted)))

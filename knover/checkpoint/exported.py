@@ -25,6 +25,9 @@ class ExportedModel(SealedFolder):
     def reference(self) -> Reference:
         raise self.not_a_checkpoint()
 
+    def fingerprint(self) -> list[str]:
+        return [self._files[name]["sha256"] for name in (ONNX_GRAPH, ONNX_WEIGHTS)]
+
     def verify(self, for_resuming: bool) -> None:
         self._verify([ONNX_GRAPH, ONNX_WEIGHTS])
 

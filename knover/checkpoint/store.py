@@ -34,6 +34,9 @@ class CheckpointStore:
             return []
         return [path for path in sorted(self.root.iterdir()) if _NAME.fullmatch(path.name)]
 
+    def save_times(self) -> set[float]:
+        return {manifest["saved_at"] for manifest in map(_manifest_or_none, self.folders()) if manifest}
+
     def save(self, snapshot: Snapshot, name: str) -> None:
         partial = self._scratch(name, "partial")
         try:

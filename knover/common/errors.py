@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+USER_ERROR_STATUS = 2
+
 
 class UserError(Exception):
     """Each problem names a file, line or option, and the remedy. Printed without a traceback."""

@@ -38,7 +38,7 @@ class RunOptions:
         "Folder for checkpoints, metrics and outputs.",
         jobs=FILE_JOBS | WEIGHT_TOOLS | EXPAND | BUILD_TOKENIZER | SPLIT,
     )
-    log_dir: str = option("", "Folder for workerlog.0, a copy of the log.")
+    log_dir: str = option("", "Folder for each rank's log, workerlog.N.")
     log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
     random_seed: int = option(
         11,
@@ -222,9 +222,42 @@ class ParallelOptions:
 
     JOBS = MODEL_JOBS - EXPORT
 
-    is_distributed: bool = option(False, "Set by a launcher. Jobs run in one process for now.")
-    use_sharding: bool = option(False, "Enables the degrees below. One process holds the whole model.")
-    dp_degree: int = option(1, "Data-parallel replicas. Only 1 for now.", when={"use_sharding": True}, at_least=1)
-    sharding_degree: int = option(1, "Parameter shards. Only 1 for now.", when={"use_sharding": True}, at_least=1)
-    mp_degree: int = option(1, "Tensor-parallel ranks. Only 1 for now.", when={"use_sharding": True}, at_least=1)
-    pp_degree: int = option(1, "Pipeline stages. Only 1.", at_least=1, at_most=1)
+    is_distributed: bool = option(False, "Start a rank for each visible GPU. scripts/distributed sets it.")
+    nproc_per_node: int = option(
+        0,
+        "Ranks on this machine. On a CPU they divide the cores. 0: as is_distributed says.",
+        aliases=("cards",),
+        at_least=0,
+    )
+    nnodes: int = option(1, "Machines. Start the same job on each.", at_least=1)
+    node_rank: int = option(0, "This machine's number, from 0.", at_least=0)
+    master: str = option("", "host:port on machine 0, where the machines meet.")
+    distributed_args: str = option("", "Flags for paddle.distributed.launch, which then starts the ranks.")
+    max_restarts: int = option(
+        0,
+        "After a rank dies, start again from the last checkpoint or output row this often.",
+        jobs=FILE_JOBS,
+        at_least=0,
+    )
+    dp_degree: int = option(0, "Replicas, each with its own batches. 0: the ranks that are left.", at_least=0)
+    use_sharding: bool = option(
+        False, "Training and evaluation: enable sharding_degree. Other jobs: split the model over all the ranks."
+    )
+    sharding_degree: int = option(
+        0,
+        "Ranks with their own batches that divide the optimiser's state, or in evaluation the weights. "
+        "0: the ranks that are left.",
+        when={"use_sharding": True},
+        at_least=0,
+    )
+    shard_weights: bool = option(
+        False,
+        "Also divide the layers' weights and gradients. Implies use_recompute.",
+        jobs=TRAIN,
+        when={"use_sharding": True},
+    )
+    mp_degree: int = option(
+        0, "Ranks that divide each layer's heads and MLP. 0: 1, or as use_sharding says.", at_least=0
+    )
+    pp_degree: int = option(1, "Pipeline stages. Only 1 for now.", at_least=1)
+    cp_degree: int = option(1, "Context-parallel ranks. Only 1 for now.", at_least=1)

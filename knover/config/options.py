@@ -101,7 +101,6 @@ INACTIVE_NAMES: dict[str, str] = {
             "max_topic_len embedding_type"
         ),
         "for the server, which is not supported yet": "port api_name bot_name",
-        "for a launcher, and jobs run in one process": "distributed_args cards",
         "without effect in Knover too": "use_turn",
     }.items()
     for name in names.split()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from knover.checkpoint.exported import ExportedModel
 from knover.common.errors import UserError
 from knover.common.registry import MODELS
+from knover.config.degrees import Degrees
 from knover.config.options import Options
 from knover.config.schema import EXPORT, REPLY_JOBS
 from knover.jobs.model_plan import ModelPlan
@@ -21,12 +22,16 @@ class BackendChoice(NamedTuple):
     quantization: str
 
 
-def choose_backend(job: Options, model: ModelPlan) -> BackendChoice:
+def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendChoice:
     """For the job's own model or its reranker. Raises UserError if what was asked for cannot be done."""
     backend, quantization = job.backend.backend, job.backend.quantization
     checkpoint, name = model.checkpoint, model.options.model.model
     work = _work(job, is_reranker=name != job.model.model)
     is_able = checkpoint is not None and work in MODELS.facts(name).get("onnx_work", ())
+    if degrees.mp > 1 or degrees.shards_weights:
+        if backend == "onnx" or quantization != "none" or isinstance(checkpoint, ExportedModel):
+            raise UserError("ONNX Runtime, which int8 and exports need, cannot split a model. Unset the degrees.")
+        return BackendChoice(False, False, quantization)
     if isinstance(checkpoint, ExportedModel):
         if not is_able or backend == "paddle" or job.job in EXPORT:
             raise checkpoint.not_a_checkpoint()

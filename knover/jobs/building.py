@@ -14,6 +14,7 @@ from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.loading import load_weights
 from knover.common.errors import UserError
 from knover.common.registry import MODELS, TASKS
+from knover.config.degrees import why_unsplittable
 from knover.config.options import Options
 from knover.data.builders.base import RecordBuilder
 from knover.data.builders.choice import make_builder
@@ -24,8 +25,11 @@ from knover.jobs.plan import Plan
 from knover.models.base import DialogueModel
 from knover.models.initialization import initialize
 from knover.models.lora import add_adapters
+from knover.parallel.tensor_parallel import split_layers
+from knover.parallel.weight_sharding import shard_layers
 from knover.runtime.device import keep_freed_memory
 from knover.runtime.precision import Precision, start_precision
+from knover.runtime.ranks import Ranks
 from knover.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -34,15 +38,27 @@ logger = logging.getLogger(__name__)
 def build_task(plan: Plan) -> Task[Any]:
     options = plan.options
     precision = start_precision(options.precision)
+    ranks = Ranks(plan.degrees)
+    if ranks.degrees.ranks > 1:
+        degrees = ranks.degrees
+        logger.info(
+            f"Rank {ranks.index} of {degrees.ranks}: dp_degree={degrees.dp}, sharding_degree={degrees.sharding}, "
+            f"mp_degree={degrees.mp}."
+        )
     is_new_stage = options.job == "train" and not plan.start.resumes
-    model, backend = _build(options, plan.model, precision, is_new_stage)
+    model, backend = _build(options, plan.model, precision, ranks, is_new_stage)
     if isinstance(backend, PaddleBackend):
         keep_freed_memory()
     reranker = None
     if plan.reranker:
         builder = make_builder(plan.reranker.tokenizer, plan.reranker.options.records)
-        reranker = Reranker(*_build(options, plan.reranker, precision), builder, plan.tokenizer, options.ranking.is_cn)
-    task: Task[Any] = TASKS.load(options.model.task)(model, backend, plan.tokenizer, options, precision, reranker)
+        reranker = Reranker(
+            *_build(options, plan.reranker, precision, ranks), builder, plan.tokenizer, options.ranking.is_cn
+        )
+    ranks.meet()
+    task: Task[Any] = TASKS.load(options.model.task)(
+        model, backend, plan.tokenizer, options, precision, ranks, reranker
+    )
     return task
 
 
@@ -60,9 +76,11 @@ def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
     return model, checkpoint
 
 
-def _build(job: Options, plan: ModelPlan, precision: Precision, is_new_stage: bool = False) -> tuple[Any, Backend]:
+def _build(
+    job: Options, plan: ModelPlan, precision: Precision, ranks: Ranks, is_new_stage: bool = False
+) -> tuple[Any, Backend]:
     model, checkpoint = declare_model(plan)
-    choice = choose_backend(job, plan)
+    choice = choose_backend(job, plan, ranks.degrees)
     if checkpoint and (choice.needs_onnx or (choice.prefers_onnx and paddle.get_device() == "cpu")):
         from knover.backends.onnx_loading import load_onnx  # a job on Paddle need not pay for the import
 
@@ -75,6 +93,10 @@ def _build(job: Options, plan: ModelPlan, precision: Precision, is_new_stage: bo
             if choice.needs_onnx:
                 raise UserError(problem) from None
             logger.warning(problem)
+    if ranks.degrees.mp > 1 and not why_unsplittable(plan.architecture, ranks.degrees.mp):  # a reranker may stay whole
+        split_layers(model, ranks)
+    if ranks.degrees.shards_weights:
+        shard_layers(model, ranks)
     fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(model.trainable())
     initialize(model, set(fresh), job.run.random_seed)
     if _trains_adapters(job) and checkpoint:

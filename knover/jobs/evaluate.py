@@ -5,6 +5,7 @@ from pathlib import Path
 
 from knover.common.progress import progress_bar
 from knover.common.writing import metrics_json, replacing
+from knover.data.batching import chunks
 from knover.jobs.building import build_task
 from knover.jobs.plan import Plan
 from knover.jobs.resolved_conf import write_resolved_conf
@@ -17,11 +18,14 @@ def run(plan: Plan) -> None:
     task = build_task(plan)
     totals = Totals()
     step = 0
-    for step, examples in enumerate(progress_bar("evaluate", task.stream(plan.data, shuffled=False)), 1):
-        task.evaluate([examples], totals)
+    batches = progress_bar("evaluate", task.stream(plan.data, shuffled=False))
+    for step, at_once in enumerate(chunks(batches, plan.degrees.data), 1):
+        task.evaluate(at_once, totals)
         if step % plan.options.run.log_steps == 0:
             logger.info(f"[evaluate] step: {step}, so far {format_metrics(totals.metrics())}")
     logger.info(f"[Evaluation][{step}] {format_metrics(totals.metrics())}")
+    if not task.ranks.is_first:
+        return
     counts = {"examples_num": totals.counts["examples"], "tokens_num": totals.counts["labels"]}
     path = Path(plan.options.run.save_path) / "evaluation.json"
     with replacing(path) as file:

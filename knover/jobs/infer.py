@@ -4,21 +4,24 @@ import json
 import logging
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import paddle
 
 from knover.common.progress import progress_bar
-from knover.common.writing import replacing
+from knover.common.resumable import ResumableLines
+from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
-from knover.data.dataset import Reader
+from knover.data.dataset import Example, Reader
 from knover.data.stream import record_length
 from knover.jobs.building import build_task, report_cuts
 from knover.jobs.option_checks import output_names
 from knover.jobs.plan import Plan
 from knover.jobs.resolved_conf import write_resolved_conf
+from knover.jobs.signature import signature_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,29 +32,59 @@ _BREAKS = re.compile("[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]+")
 def run(plan: Plan) -> None:
     options = plan.options
     task = build_task(plan)
-    names = output_names(options)
-    path = Path(options.run.save_path) / "inference_output.txt"
-    began, rows, step = time.monotonic(), 0, 0
+    ranks, names = task.ranks, output_names(options)
+    output = _open_output(plan) if ranks.is_first else None
+    rows = first_row = ranks.decide(output.count if output else 0)
+    began, step = time.monotonic(), 0
     reader = Reader(plan.data, plan.data.paths)
-    with replacing(path) as file, progress_bar("infer", unit="row") as bar, paddle.no_grad(), task.precision.autocast():
-        in_file_order = batches(map(task.prompt, reader), options.batches, record_length)
-        for window in chunks(in_file_order, _BATCHES_SORTED_TOGETHER):
+    windows = (window for window in _windows(map(task.prompt, reader), options.batches) if window.end > first_row)
+    with progress_bar("infer", initial=rows, unit="row") as bar, paddle.no_grad(), task.precision.autocast():
+        for at_once in chunks(windows, plan.degrees.data):
             lines = {}
-            for examples in batches(sorted(chain(*window), key=record_length), options.batches, record_length):
+            all_batches = [examples for window in at_once for examples in window.batches]
+            for examples in all_batches[ranks.data_index :: plan.degrees.data]:
                 for example, prediction in zip(examples, task.predict(examples), strict=True):
                     lines[example.data_id] = _line(names, example.data_id, prediction)
-                bar.update(len(examples))
+                bar.update(len(examples) * plan.degrees.data)
                 step += 1
                 if step % options.run.log_steps == 0:
-                    speed = (rows + len(lines)) / (time.monotonic() - began)
-                    logger.info(f"[infer] step: {step}, rows: {rows + len(lines)}, speed: {speed:.2f} rows/s")
-            file.writelines(lines.get(row) or _line(names, row, {}) for row in range(rows, max(lines) + 1))
-            rows = max(lines) + 1
-        file.writelines(_line(names, skipped, {}) for skipped in range(rows, reader.cursor.data_id))
+                    speed = (rows - first_row + len(lines) * plan.degrees.data) / (time.monotonic() - began)
+                    logger.info(f"[infer] step: {step}, rows written: {rows}, speed: {speed:.2f} rows/s")
+            for found in ranks.gather_data(lines):
+                lines |= found
+            if output:
+                output.append([lines.get(row) or _line(names, row, {}) for row in range(rows, at_once[-1].end)])
+            rows = at_once[-1].end
     reader.report()
     report_cuts(task)
-    write_resolved_conf(plan)
-    logger.info(f"Wrote {reader.cursor.data_id:,} rows to {path} in {time.monotonic() - began:.1f} s.")
+    if output:
+        output.append([_line(names, skipped, {}) for skipped in range(rows, reader.cursor.data_id)])
+        output.finish()
+        write_resolved_conf(plan)
+        logger.info(f"Wrote {output.count:,} rows to {output.path} in {time.monotonic() - began:.1f} s.")
+
+
+class _Window(NamedTuple):
+    batches: list[list[Example]]
+    end: int
+    """The row after its last."""
+
+
+def _windows(examples: Iterable[Example], options: BatchOptions) -> Iterator[_Window]:
+    """Batches by length. They depend on neither the ranks nor an interruption, so neither does the output."""
+    for in_file_order in chunks(batches(examples, options, record_length), _BATCHES_SORTED_TOGETHER):
+        by_length = sorted(chain(*in_file_order), key=record_length)
+        yield _Window(list(batches(by_length, options, record_length)), in_file_order[-1][-1].data_id + 1)
+
+
+def _open_output(plan: Plan) -> ResumableLines:
+    path = Path(plan.options.run.save_path) / "inference_output.txt"
+    output = ResumableLines(path, signature_of(plan, plan.data.paths))
+    if output.count:
+        logger.info(f"Continuing an interrupted job, after its {output.count:,} rows.")
+    if output.discards_earlier_lines:
+        logger.info("An interrupted job had other options, weights or data, so this one starts from the first row.")
+    return output
 
 
 def _line(names: Sequence[str], data_id: int, prediction: Mapping[str, object]) -> str:

@@ -20,7 +20,9 @@ def run(plan: Plan) -> None:
     engine = task.engine
     print(f"Enter {EXIT} to quit, or {NEXT} to start a new conversation.", flush=True)
     turns: list[str] = []
-    for line in _lines():
+    lines = _lines()
+    while True:  # the first rank has the terminal
+        line = task.ranks.decide(next(lines, EXIT) if task.ranks.is_first else "")
         if line == EXIT:
             break
         if line == NEXT:

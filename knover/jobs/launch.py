@@ -5,22 +5,26 @@ import importlib
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from knover.common.errors import Findings, Interrupted, UserError
+from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserError
 from knover.config.describe import help_text
 from knover.config.schema import CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
 from knover.config.sources import Sources, read_sources
 from knover.jobs.lock import FolderLock
 from knover.jobs.logs import log_to_folder, log_to_terminal, logger
 from knover.jobs.plan import Plan, ToolPlan, make_plan, make_tool_plan
-from knover.runtime import device
+from knover.jobs.rank_plan import needs_supervisor
+from knover.jobs.starting_point import is_owner
+from knover.jobs.supervisor import Supervisor, follow_the_supervisor
+from knover.runtime import device, rank_environment
 
-USER_ERROR_STATUS = 2
 _MOST_MESSAGES = 30
+_LOST_CONNECTION = re.compile("gloo/transport|TCP (receive|send) error")
 
 
 def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
@@ -36,7 +40,7 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
     previous_handler = signal.signal(signal.SIGTERM, _interrupt)
     lock = FolderLock()
     try:
-        _run(job, arguments, lock)
+        return _run(job, arguments, lock)
     except UserError as error:
         _log_each(logging.ERROR, error.problems)
         return USER_ERROR_STATUS
@@ -47,21 +51,31 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit fails again
         return 128 + signal.SIGPIPE
-    except Exception:
+    except Exception as error:
+        if rank_environment.world_size() > 1 and _LOST_CONNECTION.search(str(error)):
+            logger.error(f"Rank {rank_environment.rank()} lost its connection to another: {str(error).strip()}")
+            return rank_environment.PEER_LOST_STATUS
         logger.exception("The job failed.")
         return 1
     finally:
         lock.release()
         signal.signal(signal.SIGTERM, previous_handler)
-    return 0
 
 
-def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> None:
+def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
+    if rank_environment.is_launched():
+        rank_environment.remove_environment_dumps()
+        follow_the_supervisor()
     findings = Findings()
     try:
         plan = _prepare(job, read_sources(job, arguments, os.environ, findings), lock, findings)
-    finally:
+    except UserError:
         _log_each(logging.WARNING, findings.warnings)
+        raise
+    if isinstance(plan, Plan) and needs_supervisor(plan.options):
+        lock.release()  # the first rank takes it, and repeats the findings
+        return Supervisor(plan, arguments).run()
+    _log_each(logging.WARNING, findings.warnings)
     _log_each(logging.INFO, findings.notes)
     if plan.options.run.debug:
         logger.setLevel(logging.DEBUG)
@@ -70,6 +84,7 @@ def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> None:
     if job in MODEL_JOBS:
         device.start()
     importlib.import_module(f"knover.jobs.{job}").run(plan)
+    return 0
 
 
 def _prepare(job: str, sources: Sources, lock: FolderLock, findings: Findings) -> Plan | ToolPlan:
@@ -77,10 +92,10 @@ def _prepare(job: str, sources: Sources, lock: FolderLock, findings: Findings) -
         return make_tool_plan(job, sources, findings)
     plan = make_plan(job, sources, lock, findings)
     run = plan.options.run
-    if job in FILE_JOBS and not run.inspect_data:
+    if job in FILE_JOBS and not run.inspect_data and is_owner(plan.options):
         lock.acquire(Path(run.save_path))
-    if run.log_dir and not run.inspect_data:
-        log_to_folder(Path(run.log_dir), continues=plan.start.continues_in_place)
+    if run.log_dir and not run.inspect_data and not needs_supervisor(plan.options):
+        log_to_folder(Path(run.log_dir), plan.start.continues_in_place or rank_environment.LIFELINE in os.environ)
     return plan
 
 

@@ -41,6 +41,8 @@ def with_derived_defaults(options: Options, checkpoint: Checkpoint | None) -> Op
         derived["layer_decay"] = _USUAL_LAYER_DECAY
     if options.schedule.warmup_ratio:
         derived["max_decay_steps"] = FROM_THE_DATA
+    if options.parallel.use_sharding and options.parallel.shard_weights:  # or the gathered weights would be kept
+        derived["use_recompute"] = True
     if options.model.model:
         derived["task"] = MODELS.facts(options.model.model)["task"]
     options = options.underlay(derived)
@@ -86,7 +88,6 @@ def check_required(options: Options, may_be_recorded: bool, findings: Findings) 
 
 def check_options(options: Options, start: StartingPoint, shape: Architecture | None, findings: Findings) -> None:
     _check_records_and_batches(options, findings)
-    _check_parallelism(options, findings)
     _check_outputs(options, findings)
     if options.precision.bf16 == "true" and options.precision.fp16:
         findings.problems.append("bf16=true and fp16=true exclude each other. Keep one.")
@@ -137,16 +138,6 @@ def _check_records_and_batches(options: Options, findings: Findings) -> None:
             f"batch_size={batches.batch_size} counts tokens, so many batches will hold one example. "
             "To count examples, set in_tokens=false."
         )
-
-
-def _check_parallelism(options: Options, findings: Findings) -> None:
-    for name in ("dp_degree", "sharding_degree", "mp_degree"):
-        if options.parallel.use_sharding and options[name] > 1:
-            findings.problems.append(f"{name}={options[name]}: several ranks are not supported yet. Set it to 1.")
-    if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
-        findings.problems.append("A launcher started several ranks, which is not supported yet. Start one.")
-    if options.parallel.use_sharding or options.parallel.is_distributed:
-        findings.notes.append("The job runs in one process, which holds the whole model.")
 
 
 def _check_outputs(options: Options, findings: Findings) -> None:

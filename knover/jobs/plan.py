@@ -8,6 +8,7 @@ from pathlib import Path
 
 from knover.common.errors import Findings
 from knover.config.architecture import Architecture
+from knover.config.degrees import Degrees
 from knover.config.options import Options
 from knover.config.resolve import input_folders, report_unused, resolve
 from knover.config.schema import CHATS, TOOLS
@@ -30,6 +31,7 @@ from knover.jobs.option_checks import (
     generates,
     with_derived_defaults,
 )
+from knover.jobs.rank_plan import plan_degrees
 from knover.jobs.starting_point import StartingPoint, find_starting_point
 
 _ROWS_TRIED = 20
@@ -45,6 +47,7 @@ class Plan:
     reranker: ModelPlan | None
     data_sets: Mapping[str, DataSet]
     input_folders: list[Path]
+    degrees: Degrees
 
     @property
     def data(self) -> DataSet:
@@ -95,10 +98,11 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         with findings.collecting():
             reranker = model_plan.plan_reranker(options, findings)
     check_options(options, start, shape, findings)
+    degrees = plan_degrees(options, shape, findings)
     if found and shape and tokenizer and options.model.model:
         for model in filter(None, (ModelPlan(options, shape, tokenizer, start.checkpoint), reranker)):
             with findings.collecting():
-                choose_backend(options, model)
+                choose_backend(options, model, degrees)
     files = plan_files(options, shape, input_folders(sources), findings)
     findings.raise_problems()
 
@@ -124,7 +128,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         _try_a_chat(options, tokenizer, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
-    return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources))
+    return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources), degrees)
 
 
 @dataclass(frozen=True)

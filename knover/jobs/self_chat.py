@@ -32,6 +32,8 @@ def run(plan: Plan) -> None:
                     episodes[index].append(reply.text)
                 bar.update(len(ids))
     report_cuts(task, task.engine.builder)
+    if not task.ranks.is_first:
+        return
     text = json.dumps(episodes, indent=2, ensure_ascii=False)
     if options.files.out_file:
         with replacing(Path(options.files.out_file)) as file:

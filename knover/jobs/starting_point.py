@@ -11,6 +11,7 @@ from knover.config.options import Options
 from knover.config.schema import EXPORT, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
 from knover.config.sources import COMMAND_LINE
 from knover.jobs.lock import FolderLock
+from knover.runtime import rank_environment
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class StartingPoint:
     """The checkpoint is in save_path, so what is there belongs to this run."""
 
 
+def is_owner(options: Options) -> bool:
+    """Of all the job's processes, this is the one that may change save_path."""
+    return (rank_environment.rank() if rank_environment.is_launched() else options.parallel.node_rank) == 0
+
+
 def find_starting_point(options: Options, lock: FolderLock, findings: Findings) -> StartingPoint:
     if options.run.inspect_data:  # nothing is written, so save_path may be busy or full
         is_named = options.model.init_params or options.model.init_checkpoint
@@ -30,11 +36,12 @@ def find_starting_point(options: Options, lock: FolderLock, findings: Findings) 
     if options.job in FILE_JOBS and store.root.exists():
         if not store.root.is_dir():
             raise UserError(f"save_path: {store.root} is a file. Name a folder.")
-        lock.acquire(store.root)
+        if is_owner(options):
+            lock.acquire(store.root)
     if options.job != "train":
         return StartingPoint(_named_checkpoint(options, findings))
 
-    if store.root.exists():
+    if store.root.exists() and is_owner(options):
         store.recover()
     origins = [options.origins.get(name) == COMMAND_LINE for name in ("init_checkpoint", "resume_training")]
     seeks_newest = options.saving.resume_training and origins != [True, False]

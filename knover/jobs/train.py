@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from knover.checkpoint.store import CheckpointStore
-from knover.common.errors import Interrupted
+from knover.common.errors import Interrupted, UserError
 from knover.common.progress import progress_bar
 from knover.config.options import Options
 from knover.data.stream import BatchStream
@@ -35,19 +35,22 @@ logger = logging.getLogger(__name__)
 def run(plan: Plan) -> None:
     trainer = build_trainer(plan)
     store = CheckpointStore(Path(plan.options.run.save_path))
-    signals = StopOnSignal(trainer)
-    trainer.callbacks = [signals, *_callbacks(trainer, plan, store)]
+    trainer.callbacks = _callbacks(trainer, plan, store)
     for data in plan.validation_sets.values():
         for _ in data:  # a bad row should stop the job now, not at the first validation
             pass
-    if plan.options.saving.overwrite_save_path and not plan.start.continues_in_place:
-        for folder in store.folders():
-            logger.info(f"Deleting {folder}, as overwrite_save_path asks.")
-            store.delete(folder)
-    write_resolved_conf(plan, trainer.state.step if plan.start.continues_in_place else None)
+    ranks, state = trainer.task.ranks, trainer.state
+    if any(other != (state.step, state.data_signature) for other in ranks.gather((state.step, state.data_signature))):
+        raise UserError("The ranks start from different checkpoints or data. Put both where every machine sees them.")
+    if ranks.is_first:
+        if plan.options.saving.overwrite_save_path and not plan.start.continues_in_place:
+            for folder in store.folders():
+                logger.info(f"Deleting {folder}, as overwrite_save_path asks.")
+                store.delete(folder)
+        write_resolved_conf(plan, state.step if plan.start.continues_in_place else None)
     trainer.run()
-    if signals.received:
-        raise Interrupted(signals.received)
+    if trainer.stopped_by:
+        raise Interrupted(trainer.stopped_by)
 
 
 def build_trainer(plan: Plan) -> Trainer:
@@ -58,6 +61,7 @@ def build_trainer(plan: Plan) -> Trainer:
     if options.monitor.print_struct:
         logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
     stepper = Stepper(task, options.schedule)
+    logger.info(f"Optimiser state: {stepper.optimizer.state_bytes() / 2**20:,.2f} MB on this rank.")
     state = TrainingState(step=options.loop.start_step, schedule_origin=options.loop.start_step)
     if checkpoint and plan.start.resumes:
         checkpoint.verify(for_resuming=True)
@@ -70,7 +74,7 @@ def build_trainer(plan: Plan) -> Trainer:
     adopt_data(state, plan.data.paths, options)
     stream = task.stream(plan.data, shuffled=True)
     if needs_run_length(options.schedule):
-        updates = _count_updates(stream, state, options)
+        updates = _count_updates(stream, state, options, plan.degrees.data)
         stepper.schedule = fitted_to(options.schedule, updates)
         logger.info(f"The run has {updates:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
     return Trainer(task, stream, stepper, state)
@@ -78,11 +82,13 @@ def build_trainer(plan: Plan) -> Trainer:
 
 def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Callback]:
     monitor, base = plan.options.monitor, plan.start.checkpoint
-    board = TensorBoard(trainer) if monitor.tensorboard_dir else None
+    writes = trainer.task.ranks.is_first
+    board = TensorBoard(trainer) if monitor.tensorboard_dir and writes else None
     in_order = [
-        MetricsFile(trainer, plan.start.continues_in_place),
+        StopOnSignal(trainer),
+        MetricsFile(trainer, plan.start.continues_in_place) if writes else None,
         board,
-        Profile(trainer) if monitor.profile else None,
+        Profile(trainer) if monitor.profile and writes else None,
         Progress(trainer),
         NormMonitor(trainer, board) if monitor.monitor_on else None,
         SkipGuard(trainer),
@@ -92,9 +98,9 @@ def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Cal
     return [callback for callback in in_order if callback]
 
 
-def _count_updates(stream: BatchStream, state: TrainingState, options: Options) -> int:
+def _count_updates(stream: BatchStream, state: TrainingState, options: Options, data_ranks: int) -> int:
     """The run's length. Batches are counted on the first epoch, once: a checkpoint keeps the count."""
-    loop, accumulated = options.loop, options.step.gradient_accumulation_steps
+    loop, accumulated = options.loop, options.step.gradient_accumulation_steps * data_ranks
     most = loop.max_steps - state.schedule_origin if loop.max_steps else None
     if most and not loop.num_epochs:
         return most

@@ -57,7 +57,10 @@ class HeadGrid:
 
 
 class MaskedAttention:
-    def __init__(self, layout: Layout, shape: Architecture, dropout: float = 0.0) -> None:
+    def __init__(
+        self, layout: Layout, shape: Architecture, dropout: float = 0.0, part: tuple[int, int] = (0, 1)
+    ) -> None:
+        self._part = part
         self._layout = layout
         self._heads, self._groups = shape.num_attention_heads, shape.num_key_value_heads
         self._dropout = dropout
@@ -83,4 +86,13 @@ class MaskedAttention:
 
     def _attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         scores = paddle.matmul(self._queries.spread(query), keys, transpose_y=True)
-        return self._queries.collect(kernels.dropout(F.softmax(scores + self._mask), self._dropout) @ values)
+        return self._queries.collect(self._dropped(F.softmax(scores + self._mask)) @ values)
+
+    def _dropped(self, weights: Tensor) -> Tensor:
+        part, parts = self._part
+        if parts == 1 or not self._dropout:
+            return kernels.dropout(weights, self._dropout)
+        # These heads' share of the mask that one process would draw.
+        lines, groups, *rest = weights.shape
+        mask = kernels.dropout(paddle.ones([lines, parts, groups, *rest], weights.dtype), self._dropout)
+        return weights * mask[:, part]

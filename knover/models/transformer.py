@@ -61,11 +61,15 @@ class Transformer(Module):
         self.after_layers = Steps.of(shape.preprocess_cmd, shape)
         self.run_layers: Callable[[LayerCalls, Tensor], Tensor] = run_in_order
         """Replaced from outside to recompute activations."""
+        self.own_shape, self.own_part = shape, (0, 1)
+        """Replaced from outside when ranks divide the heads: with this rank's heads, and which part of how many."""
 
     def forward(self, embedded: Tensor, positions: Ints, attention: Attention, wanted: Ints) -> Tensor:
         """Rows beyond `positions`, such as Plato's slots, have none."""
         if self._shape.position_type == "rotary":
-            attention = RotaryAttention(attention, np.pad(positions, (0, len(embedded) - len(positions))), self._shape)
+            attention = RotaryAttention(
+                attention, np.pad(positions, (0, len(embedded) - len(positions))), self.own_shape
+            )
         hidden = self.before_layers(embedded if self.mapping is None else self.mapping(embedded))
         calls = [
             partial(self.layers[depth // self._shape.n_layer_per_block], attention=attention, depth=depth)
@@ -77,4 +81,4 @@ class Transformer(Module):
 
     def encode(self, embedded: Tensor, positions: Ints, layout: Layout, wanted: Ints) -> Tensor:
         dropout = self._shape.attention_probs_dropout_prob if self.training else 0.0
-        return self(embedded, positions, MaskedAttention(layout, self._shape, dropout), wanted)
+        return self(embedded, positions, MaskedAttention(layout, self.own_shape, dropout, self.own_part), wanted)

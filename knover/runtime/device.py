@@ -11,6 +11,8 @@ import sys
 import warnings
 from pathlib import Path
 
+from knover.runtime import rank_environment
+
 logger = logging.getLogger(__name__)
 
 
@@ -26,11 +28,13 @@ def threads() -> int:
 
 def start() -> None:
     global _threads
-    _threads = usable_cores()
+    _threads = max(usable_cores() // rank_environment.local_size(), 1)
     if needs_mkl_override(_read("/proc/cpuinfo")):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     # Paddle prints a warning for any other value; set_num_threads is what its matrix products obey.
     os.environ["OMP_NUM_THREADS"] = "1"
+    if rank_environment.is_launched():
+        os.environ.setdefault("GLOG_minloglevel", "2")  # errors only: each connection would be logged
     warnings.filterwarnings("ignore", message="No ccache found")
     on_termination = signal.getsignal(signal.SIGTERM)
 
@@ -43,6 +47,8 @@ def start() -> None:
     has_gpu_build = paddle.device.is_compiled_with_cuda()
     gpus = paddle.device.cuda.device_count() if has_gpu_build else 0
     device, advice = choose_device(has_gpu_build, gpus, machine_has_gpu=os.path.exists("/dev/nvidia0"))
+    if gpus and rank_environment.is_launched():
+        device, advice = f"gpu:{paddle.distributed.ParallelEnv().device_id}", None
     paddle.set_device(device)
     logger.info(f"Device: {device}" + (f", {_threads} thread{'s' * (_threads > 1)}." if device == "cpu" else "."))
     if advice:
@@ -60,7 +66,7 @@ def keep_freed_memory() -> None:
 def choose_device(has_gpu_build: bool, gpus: int, machine_has_gpu: bool) -> tuple[str, str | None]:
     """The device, and what the user should know about the GPUs that stay idle."""
     if gpus > 1:
-        return "gpu:0", f"{gpus} GPUs are visible, but a job runs on one. Choose it with CUDA_VISIBLE_DEVICES."
+        return "gpu:0", f"{gpus} GPUs are visible, but this job runs on one. scripts/distributed uses them all."
     if gpus:
         return "gpu:0", None
     if machine_has_gpu and not has_gpu_build:

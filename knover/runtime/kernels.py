@@ -8,7 +8,7 @@ from knover.runtime import cpu_kernels
 
 
 def is_plain(hidden: Tensor) -> bool:
-    return not hidden.place.is_cpu_place() or hidden.dtype != paddle.float32
+    return not hidden.place.is_cpu_place() or hidden.dtype != paddle.float32 or hidden.is_dist()
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,4 +37,6 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def dropout(hidden: Tensor, rate: float) -> Tensor:
     if not rate:
         return hidden
+    if hidden.is_dist():  # each rank's share of the mask that one process would draw
+        return hidden * dropout(paddle.ones(hidden.shape, hidden.dtype), rate)
     return F.dropout(hidden, rate) if is_plain(hidden) else cpu_kernels.Dropout.run(hidden, rate)

@@ -11,12 +11,14 @@ import paddle
 from knover.backends.base import Backend
 from knover.config.options import Options
 from knover.data.batch import Batch
+from knover.data.batching import chunks
 from knover.data.dataset import DataSet, Example
 from knover.data.stream import Augment, BatchStream
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
 from knover.models.base import DialogueModel, Term
 from knover.runtime.precision import Precision
+from knover.runtime.ranks import Ranks
 from knover.tasks.totals import Totals
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class Task(ABC, Generic[Model]):
         tokenizer: Tokenizer,
         options: Options,
         precision: Precision,
+        ranks: Ranks,
         reranker: Reranker | None = None,
     ) -> None:
         """Unless `backend` is Paddle, the model has no weights, and only says how its input is laid out."""
@@ -40,6 +43,7 @@ class Task(ABC, Generic[Model]):
         self.tokenizer = tokenizer
         self.options = options
         self.precision = precision
+        self.ranks = ranks
         self.reranker = reranker
         self._has_shown_a_batch = False
 
@@ -76,11 +80,15 @@ class Task(ABC, Generic[Model]):
         return self.make_batch(examples, for_training)
 
     def evaluate(self, groups: Iterable[Sequence[Example]], totals: Totals) -> None:
+        """Ranks share the batches. Their sums are added in the order of one process, and all get the result."""
         self.model.eval()
         with paddle.no_grad(), self.precision.autocast():
-            for examples in groups:
-                batch = self.batch(examples, for_training=False)
-                totals.add(self.terms(batch), batch.counts)
+            for at_once in chunks(groups, self.ranks.degrees.data):
+                batch = self.batch(self.ranks.deal(at_once)[0][0], for_training=False)
+                own = Totals()
+                own.add(self.terms(batch), batch.counts)
+                for part in self.ranks.gather_data(own)[: len(at_once)]:
+                    totals.merge(part)
 
     def terms(self, batch: Batch) -> dict[str, Term]:
         terms: dict[str, Term] = self.model(batch)

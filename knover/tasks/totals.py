@@ -19,6 +19,12 @@ class Totals:
             self._sums[name] += float(term.total)
             self._kinds[name] = term.per, term.weight
 
+    def merge(self, other: "Totals") -> None:
+        self.counts.update(other.counts)
+        self._kinds |= other._kinds
+        for name, value in other._sums.items():
+            self._sums[name] += value
+
     def metrics(self) -> dict[str, float]:
         means = {name: self._sums[name] / self.counts[per] for name, (per, _) in self._kinds.items()}
         metrics = {"loss": sum(weight * means[name] for name, (_, weight) in self._kinds.items() if weight)}

@@ -1,19 +1,18 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import paddle
-
-from knover.models.base import DialogueModel
+from paddle import Tensor
 
 
 class WeightAverage:
     """It starts as a copy of the model's weights."""
 
-    def __init__(self, model: DialogueModel, decay: float) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
         self._decay = decay
-        self._parameters = model.trainable()
+        self._parameters = parameters
         self.weights = {name: weight.detach().clone() for name, weight in self._parameters.items()}
 
     def update(self) -> None:

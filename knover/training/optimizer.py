@@ -1,4 +1,4 @@
-"""Paddle's AdamW, with its state under the weights' own names."""
+"""The optimiser of a model, however its weights are divided, with its state under the weights' own names."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,79 +11,78 @@ from knover.checkpoint.base import OPTIMIZER_SLOTS, Checkpoint
 from knover.common.errors import UserError
 from knover.config.training_options import StepOptions
 from knover.models.base import DialogueModel
+from knover.parallel.pieces import is_split, own_array, piece_of, summed, whole_array
+from knover.runtime.ranks import Ranks
+from knover.runtime.tensors import Floats
+from knover.training.adamw import AdamW, ShardedAdamW, Trained
 
-_EPSILON = 1e-8
 # Knover tells biases by their names, and these two slipped through. Its runs are reproduced as they were.
 _DECAYED_BIASES = ("latent.bias", "transformer.mapping.bias")
 _BELOW_THE_LAYERS = ("transformer.embeddings.", "transformer.mapping.", "transformer.before_layers.")
 
 
 class Optimizer:
-    def __init__(self, model: DialogueModel, options: StepOptions) -> None:
-        self.parameters: dict[str, Any] = model.trainable()
-        for name, parameter in self.parameters.items():
-            depth = _depth_from_top(name, len(model.transformer.layers))
-            parameter.optimize_attr["learning_rate"] = (
-                1.0 if options.layer_scale is False else options.layer_decay**depth
-            )
-        decayed = {
-            weight.name for name, weight in self.parameters.items() if weight.ndim > 1 or name in _DECAYED_BIASES
-        }
-        self._adamw: Any = paddle.optimizer.AdamW(
-            0.0,
-            options.beta1,
-            options.beta2,
-            _EPSILON,
-            parameters=list(self.parameters.values()),
-            weight_decay=options.weight_decay,
-            apply_decay_param_fun=decayed.__contains__,
-        )
-        # Paddle would make the slots at the first step, too late to restore them, and its
-        # public state_dict names them by a counter that differs from process to process.
-        self._adamw._create_accumulators(
-            paddle.pir.core.default_main_program().global_block(), list(self.parameters.values())
-        )
+    """Its tensors are plain: of a weight that is split, they are this rank's piece."""
 
-    def clear_gradients(self) -> None:
-        self._adamw.clear_grad(set_to_zero=False)
+    def __init__(self, model: DialogueModel, options: StepOptions, ranks: Ranks) -> None:
+        self._weights: dict[str, Any] = model.trainable()
+        self.parameters = {name: piece_of(weight) for name, weight in self._weights.items()}
+        decay = 1.0 if options.layer_scale is False else options.layer_decay
+        shards = ranks.degrees.sharding
+        self._adamw: dict[str, AdamW] = {}
+        unsharded = {}
+        for name, piece in self.parameters.items():
+            rate_factor = decay ** _depth_from_top(name, len(model.transformer.layers))
+            trained = Trained(piece, rate_factor, is_decayed=piece.ndim > 1 or name in _DECAYED_BIASES)
+            is_a_shard = ranks.degrees.shards_weights and is_split(self._weights[name])
+            if shards > 1 and piece.ndim > 1 and piece.size % shards == 0 and not is_a_shard:
+                self._adamw[name] = ShardedAdamW(name, trained, options, ranks.mesh("sharding"))
+            else:
+                unsharded[name] = trained
+        if unsharded:
+            self._adamw |= dict.fromkeys(unsharded, AdamW(unsharded, options))
+        self._distinct = list(dict.fromkeys(self._adamw.values()))
 
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
-
-    def step(self, learning_rate: float, gradient_factor: float) -> None:
-        if gradient_factor != 1:
-            with paddle.no_grad():
-                for gradient in self.gradients().values():
+    def step(self, learning_rate: float, gradients: Mapping[str, Tensor], gradient_factor: float) -> None:
+        with paddle.no_grad():
+            if gradient_factor != 1:
+                for gradient in gradients.values():
                     gradient.scale_(gradient_factor)
-        self._adamw.set_lr(learning_rate)
-        self._adamw.step()
+            for adamw in self._distinct:
+                adamw.step(learning_rate, gradients)
 
-    def slots(self) -> Iterator[tuple[str, str, Tensor]]:
-        """Each slot's kind, its weight's name and its value."""
-        for slot in OPTIMIZER_SLOTS:
-            for name, parameter in self.parameters.items():
-                yield slot, name, self._adamw._accumulators[slot][parameter.name]
+    def slots(self, kind: str) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._adamw[name].slot(kind, name)) for name in self.parameters)
+
+    def state_bytes(self) -> int:
+        return sum(adamw.state_bytes() for adamw in self._distinct)
+
+    def whole(self, name: str, piece: Tensor) -> Floats:
+        """Of something that is shaped like the named weight. Every rank must call this, and `norms`."""
+        return whole_array(self._weights[name], piece)
+
+    def norms(self, pieces: Mapping[str, Tensor]) -> dict[str, float]:
+        if not pieces:
+            return {}
+        with paddle.no_grad():
+            squares = paddle.stack([flat @ flat for flat in (piece.flatten() for piece in pieces.values())])
+            if split := [self._weights[name] for name in pieces if is_split(self._weights[name])]:
+                are_split = paddle.to_tensor([is_split(self._weights[name]) for name in pieces])
+                squares = paddle.where(are_split, summed(squares.clone(), split[0].process_mesh), squares)
+        return dict(zip(pieces, squares.sqrt().numpy().tolist(), strict=True))
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        for slot, name, value in self.slots():
-            stored = checkpoint.training_tensor(slot, name)
-            if stored is None or list(stored.shape) != list(value.shape):
-                raise UserError(
-                    f"{checkpoint.path} has no usable {slot} for {checkpoint.stored_name(name)}. "
-                    "To start from its weights alone, set init_params."
-                )
-            value.set_value(stored)
-        for name, parameter in self.parameters.items():
+        for name, weight in self._weights.items():
+            for kind in OPTIMIZER_SLOTS:
+                stored, is_moment = checkpoint.training_tensor(kind, name), kind.startswith("moment")
+                if stored is None or list(stored.shape) != (list(weight.shape) if is_moment else [1]):
+                    raise UserError(
+                        f"{checkpoint.path} has no usable {kind} for {checkpoint.stored_name(name)}. "
+                        "To start from its weights alone, set init_params."
+                    )
+                self._adamw[name].set_slot(kind, name, own_array(weight, stored) if is_moment else stored)
             if (unaveraged := checkpoint.training_tensor("weight", name)) is not None:
-                parameter.set_value(unaveraged)
-
-
-def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    if not tensors:
-        return {}
-    with paddle.no_grad():
-        squares = paddle.stack([flat @ flat for flat in (tensor.flatten() for tensor in tensors.values())])
-    return dict(zip(tensors, squares.sqrt().numpy().tolist(), strict=True))
+                self.parameters[name].set_value(own_array(weight, unaveraged))
 
 
 def _depth_from_top(name: str, num_layers: int) -> int:

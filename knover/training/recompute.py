@@ -13,6 +13,9 @@ def enable_recompute(transformer: Transformer, layers_per_segment: int) -> None:
     def run_in_segments(layers: LayerCalls, hidden: Tensor) -> Tensor:
         if not paddle.is_grad_enabled():
             return run_in_order(layers, hidden)
+        if hidden.stop_gradient:  # as under LoRA; Paddle would warn at every step
+            hidden = hidden.detach()
+            hidden.stop_gradient = False
         for start in range(0, len(layers), layers_per_segment):
             segment = partial(run_in_order, layers[start : start + layers_per_segment])
             hidden = recompute(segment, hidden, use_reentrant=False)

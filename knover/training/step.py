@@ -1,8 +1,10 @@
 """One step: gradients from its batches, then an update unless they are unfit."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import paddle
@@ -10,11 +12,12 @@ import paddle
 from knover.common.seeds import derive_seed
 from knover.config.training_options import ScheduleOptions
 from knover.data.batch import Batch
+from knover.parallel.gradients import GradientSum
 from knover.tasks.base import Task
 from knover.tasks.totals import Totals
 from knover.training.average import WeightAverage
 from knover.training.loss_scale import adapt_loss_scale
-from knover.training.optimizer import Optimizer, norms
+from knover.training.optimizer import Optimizer
 from knover.training.schedule import learning_rate
 from knover.training.state import TrainingState
 
@@ -37,43 +40,62 @@ class StepResult:
 class Stepper:
     def __init__(self, task: Task[Any], schedule: ScheduleOptions) -> None:
         options = task.options.step
-        self.optimizer = Optimizer(task.model, options)
-        self.average = WeightAverage(task.model, options.average_decay) if options.average_decay else None
+        self.optimizer = Optimizer(task.model, options, task.ranks)
+        self.average = (
+            WeightAverage(self.optimizer.parameters, options.average_decay) if options.average_decay else None
+        )
         self.schedule = schedule
+        self._gradients = GradientSum(task.model, task.ranks)
         self._task = task
+        self._ranks = task.ranks
         self._options = task.options
 
-    def __call__(self, batches: Sequence[Batch], state: TrainingState) -> StepResult:
-        """Take the step after `state.step`."""
-        paddle.seed(derive_seed(self._options.run.random_seed, "dropout", state.step) % 2**31)
+    def __call__(self, batches: Sequence[Batch], state: TrainingState, spares: int = 0) -> StepResult:
+        """Take the step after `state.step`, with this rank's batches. Every rank gets the same result."""
+        counted = batches[: len(batches) - spares]
+        sizes: Counter[str] = Counter()
+        for batch_sizes in chain(*self._ranks.gather_data([_sizes(batch) for batch in counted])):
+            sizes.update(batch_sizes)
         scale = state.loss_scale or 1.0
-        metrics = self._backpropagate(batches, scale).metrics()
-        gradient_norms = {name: norm / scale for name, norm in norms(self.optimizer.gradients()).items()}
-        global_norm = math.hypot(*gradient_norms.values())
+        totals = self._backpropagate(batches, len(counted), sizes, scale, state.step)
+        gradients = self._gradients.take()
+        gradient_norms = {name: norm / scale for name, norm in self.optimizer.norms(gradients).items()}
+        # The first rank's norms serve all, so that rounding cannot make one skip a step that another takes.
+        (totals, gradient_norms), *others = self._ranks.gather_data((totals, gradient_norms))
+        for other, _ in others:
+            totals.merge(other)
+        metrics, global_norm = totals.metrics(), math.hypot(*gradient_norms.values())
 
         rate = learning_rate(self.schedule, state.step + 1 - state.schedule_origin)
         skipped = self._objection(metrics["loss"], global_norm, state)
         if not skipped:
             limit = self._options.step.max_grad_norm
-            self.optimizer.step(rate, gradient_factor=(limit / max(global_norm, limit) if limit else 1.0) / scale)
+            self.optimizer.step(rate, gradients, (limit / max(global_norm, limit) if limit else 1.0) / scale)
             if self.average:
                 self.average.update()
-        self.optimizer.clear_gradients()
-        tokens = sum(len(batch.sequences.token_ids) for batch in batches)
-        padded = sum(batch.sequences.padded_size for batch in batches)
-        return StepResult(metrics, rate, gradient_norms, global_norm, tokens, padded, skipped)
+        return StepResult(metrics, rate, gradient_norms, global_norm, sizes["tokens"], sizes["padded"], skipped)
 
-    def _backpropagate(self, batches: Sequence[Batch], scale: float) -> Totals:
-        """Every sum is divided by the whole step's count, so the batches add up to one large batch."""
-        counts = {name: sum(batch.counts[name] for batch in batches) for name in batches[0].counts}
+    def _backpropagate(
+        self, batches: Sequence[Batch], counted: int, sizes: Counter[str], scale: float, step: int
+    ) -> Totals:
+        """Every sum is divided by the whole step's count, so the batches of all ranks add up to one large batch."""
         totals = Totals()
         self._task.model.train()
-        for batch in batches:
-            with self._task.precision.autocast():
-                terms = self._task.model(batch)
-            parts = [term.total * (scale * term.weight / counts[term.per]) for term in terms.values() if term.weight]
-            paddle.add_n(parts).backward()
-            totals.add(terms, batch.counts)
+        for number, batch in enumerate(batches):
+            place = self._ranks.data_index + number * self._ranks.degrees.data  # among the step's batches
+            paddle.seed(derive_seed(self._options.run.random_seed, "dropout", step, place) % 2**31)
+            factor = scale * self._gradients.loss_factor * (number < counted)
+            with self._gradients.batch(is_last=number == len(batches) - 1):
+                with self._task.precision.autocast():
+                    terms = self._gradients.model(batch)
+                parts = [
+                    term.total * (factor * term.weight / sizes[term.per]) for term in terms.values() if term.weight
+                ]
+                if number == len(batches) - 1:
+                    self._ranks.meet()  # the sums start in this pass
+                paddle.add_n(parts).backward()
+            if number < counted:
+                totals.add(terms, batch.counts)
         return totals
 
     def _objection(self, loss: float, global_norm: float, state: TrainingState) -> str | None:
@@ -84,3 +106,7 @@ class Stepper:
             return NOT_FINITE
         options = self._options.step
         return SPIKE if options.watches_for_spikes and global_norm > options.global_norm_spike_threshold else None
+
+
+def _sizes(batch: Batch) -> dict[str, int]:
+    return batch.counts | {"tokens": len(batch.sequences.token_ids), "padded": batch.sequences.padded_size}

@@ -1,5 +1,6 @@
 """The training loop. Everything that is not the step itself is a callback."""
 
+import signal
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Callback:
 
 class _Step(NamedTuple):
     batches: list[Batch]
+    spares: int
     last: PlacedBatch
     ends_epoch: bool
 
@@ -57,6 +59,9 @@ class Trainer:
         self.stop_reason: str | None = None
         self.is_cut_short = False
         """By a signal or by bad data: save, and do nothing else that takes time."""
+        self.signal_received: int | None = None
+        """By this rank. It takes effect when the ranks next confer."""
+        self.stopped_by: int | None = None
         self._error: UserError | None = None
 
     def run(self) -> None:
@@ -64,12 +69,22 @@ class Trainer:
             self.notify("on_start", resources)
             for step in resources.enter_context(closing(self._steps())):
                 self.notify("before_step")
-                result = self.stepper(step.batches, self.state)
+                result = self.stepper(step.batches, self.state, step.spares)
+                self.confer()
                 self._advance(step.last, step.ends_epoch)
                 self.notify("after_step", result)
             self.notify("on_end")
+            self.confer()  # no rank leaves while the first is saving
         if self._error:
             raise self._error
+
+    def confer(self) -> bool:
+        """Whether the run is cut short. A signal to any rank stops all at the same point."""
+        number = next(filter(None, self.task.ranks.gather(self.signal_received)), None)
+        if number and not self.stopped_by:
+            self.stopped_by, self.is_cut_short = number, True
+            self.stop_reason = f"{signal.Signals(number).name} was received"
+        return self.is_cut_short
 
     def fail_after_saving(self, error: UserError) -> None:
         self._error = self._error or error
@@ -86,6 +101,7 @@ class Trainer:
         self.state.position = Position(self.epoch + 1) if ends_epoch else last.position_after
 
     def _is_over(self) -> bool:
+        self.confer()
         loop = self.task.options.loop
         if not self.stop_reason and 0 < loop.max_steps <= self.state.step:
             self.stop_reason = f"max_steps={loop.max_steps} is reached"
@@ -108,9 +124,14 @@ class Trainer:
             self.fail_after_saving(error)
 
     def _rest_of_epoch(self, start: Position) -> Iterator[_Step]:
-        groups = chunks(self.stream.epoch(start), self.task.options.step.gradient_accumulation_steps)
+        """Every rank reads the same stream, so its position does not depend on how many there are."""
+        ranks = self.task.ranks
+        groups = chunks(
+            self.stream.epoch(start), self.task.options.step.gradient_accumulation_steps * ranks.degrees.data
+        )
         upcoming = next(groups, None)
         while upcoming:
             current, upcoming = upcoming, next(groups, None)
-            batches = [self.task.batch(placed.examples, for_training=True) for placed in current]
-            yield _Step(batches, current[-1], ends_epoch=upcoming is None)
+            own, spares = ranks.deal(current)
+            batches = [self.task.batch(placed.examples, for_training=True) for placed in own]
+            yield _Step(batches, spares, current[-1], ends_epoch=upcoming is None)

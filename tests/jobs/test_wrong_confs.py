@@ -50,7 +50,7 @@ def test_every_problem_is_named_at_once_and_paddle_is_never_imported(training, t
         ({"max_seq_len": 100}, ["max_seq_len is 100"]),
         ({"eval_metric": "-bow_loss"}, ["no metric 'bow_loss'"]),
         ({"pp_degree": 2}, ["pp_degree"]),
-        ({"use_sharding": True, "sharding_degree": 8}, ["sharding_degree=8", "not supported yet"]),
+        ({"use_sharding": True, "sharding_degree": 8}, ["sharding_degree=8", "has 1 rank"]),
         ({"warmup_steps": 2, "warmup_ratio": 0.1}, ["Keep one"]),
         ({"start_step": 10}, ["above start_step"]),
         ({"save_path": "train.tsv"}, ["save_path", "is a file"]),

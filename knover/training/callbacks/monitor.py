@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from knover.common.errors import UserError, some_of
 from knover.training.callbacks.tensorboard import TensorBoard
-from knover.training.optimizer import norms
 from knover.training.step import StepResult
 from knover.training.trainer import Callback, Trainer
 
@@ -33,18 +32,20 @@ class NormMonitor(Callback):
             return
         gradients = {name: norm for name, norm in result.gradient_norms.items() if name in self._watched}
         self._record("grad_norm", options.local_norm_format, lambda: gradients)
-        self._record("weight_norm", options.weight_state_format, lambda: norms(self._watched))
+        self._record(
+            "weight_norm", options.weight_state_format, lambda: self.trainer.stepper.optimizer.norms(self._watched)
+        )
         self._record("optimizer_norm", options.optimizer_state_format, self._moment_norms)
 
     def _moment_norms(self) -> dict[str, float]:
-        slots = self.trainer.stepper.optimizer.slots()
-        return norms(
-            {
-                f"{name}/{slot}": value
-                for slot, name, value in slots
-                if name in self._watched and slot.startswith("moment")
-            }
-        )
+        optimizer = self.trainer.stepper.optimizer
+        return {
+            f"{name}/{kind}": norm
+            for kind in ("moment1", "moment2")
+            for name, norm in optimizer.norms(
+                {name: value for name, value in optimizer.slots(kind) if name in self._watched}
+            ).items()
+        }
 
     def _record(self, group: str, destinations: str, measure: Callable[[], dict[str, float]]) -> None:
         destinations = destinations or ("tensorboard" if self._board else "log")

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
 from paddle import Tensor
 
-from knover.checkpoint.base import Array, Reference
+from knover.checkpoint.base import OPTIMIZER_SLOTS, Array, Reference
 from knover.checkpoint.native import NativeCheckpoint, Snapshot
 from knover.checkpoint.store import BEST, LATEST, CheckpointStore, step_name
 from knover.common.errors import UserError
@@ -28,6 +28,7 @@ class Saving(Callback):
         super().__init__(trainer)
         self._base = base
         self._store = store
+        self._ranks = trainer.task.ranks
         self._due: list[str] = []
         self._last_timed_save = time.monotonic()
         self._latest_holds: tuple[int, int | None] | None = None
@@ -45,7 +46,7 @@ class Saving(Callback):
 
     def after_validation(self) -> None:
         # `best` goes first: the other checkpoints of this step record that it exists.
-        if self.state.best_step == self.state.step and not self._is_beaten_on_disk():
+        if self.state.best_step == self.state.step and not self._ranks.decide(self._is_beaten_on_disk()):
             self._due.append(BEST)
         if not (self.options.saving.save_steps or self.options.saving.save_checkpoint_seconds):
             self._due.append(LATEST)
@@ -67,7 +68,7 @@ class Saving(Callback):
                 result.gradient_norms.get(_EMBEDDINGS, result.global_norm) <= options.embedding_local_norm_threshold
             )
         if options.save_checkpoint_seconds:
-            is_due = time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds
+            is_due = self._ranks.decide(time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds)
         else:
             is_due = options.save_steps > 0 and self.state.step % options.save_steps == 0
         if is_due:
@@ -95,10 +96,12 @@ class Saving(Callback):
             return
         if LATEST in names:
             self._latest_holds = self.state.step, self.state.validated_step
-        if self.options.saving.async_save:
-            self._writing = self._writer.submit(self._write, self._snapshot(), names)
-        else:
-            self._write(self._snapshot(), names)
+        self._ranks.meet()
+        snapshot = self._snapshot()
+        if self._ranks.is_first and self.options.saving.async_save:
+            self._writing = self._writer.submit(self._write, snapshot, names)
+        elif self._ranks.is_first:
+            self._write(snapshot, names)
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -107,16 +110,18 @@ class Saving(Callback):
 
     def _snapshot(self) -> Snapshot:
         task, optimizer, average = self.trainer.task, self.trainer.stepper.optimizer, self.trainer.stepper.average
-        weights = _copied(average.weights if average else optimizer.parameters)
+        weights = self._copied((average.weights if average else optimizer.parameters).items())
         if not all(np.isfinite(weight).all() for weight in weights.values()):
             raise UserError(
                 f"Stopped at step {self.state.step}: the weights are not finite, and were not saved. "
                 "Lower learning_rate, and resume from the last checkpoint."
             )
         resumable = not self.options.saving.weights_only
-        tensors = {f"{slot}/{name}": value for slot, name, value in optimizer.slots()}
-        if average:
-            tensors |= {f"weight/{name}": value for name, value in optimizer.parameters.items()}
+        tensors: dict[str, Array] = {}
+        for slot in OPTIMIZER_SLOTS if resumable else ():
+            tensors |= self._copied(optimizer.slots(slot), f"{slot}/", is_scalar=not slot.startswith("moment"))
+        if average and resumable:
+            tensors |= self._copied(optimizer.parameters.items(), "weight/")
         return Snapshot(
             self.options.recorded(),
             task.model.shape.to_json(),
@@ -129,7 +134,7 @@ class Saving(Callback):
             and not self.state.nonfinite_in_a_row,
             base=self._base,
             training_state=self.state.to_json() if resumable else None,
-            training_tensors=_copied(tensors) if resumable else {},
+            training_tensors=tensors,
         )
 
     def _write(self, snapshot: Snapshot, names: list[str]) -> None:
@@ -145,6 +150,10 @@ class Saving(Callback):
         if options.keep_checkpoint_max:
             self._store.rotate(options.keep_checkpoint_max, 60 * options.keep_checkpoint_per_n_minutes)
 
-
-def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-    return {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in tensors.items()}
+    def _copied(
+        self, pieces: Iterable[tuple[str, Tensor]], prefix: str = "", is_scalar: bool = False
+    ) -> dict[str, Array]:
+        """Whole, whatever the layout. All ranks take part, and the first keeps the result."""
+        optimizer = self.trainer.stepper.optimizer
+        arrays = ((name, piece.numpy() if is_scalar else optimizer.whole(name, piece)) for name, piece in pieces)
+        return {prefix + name: array for name, array in arrays if self._ranks.is_first}

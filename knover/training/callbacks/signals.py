@@ -13,19 +13,17 @@ _SECONDS_OF_ECHO = 1.0
 
 
 class StopOnSignal(Callback):
-    received: int | None = None
     _received_at = 0.0
 
     def on_start(self, resources: ExitStack) -> None:
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
         for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
             resources.callback(signal.signal, number, signal.signal(number, self._handle))
+            signal.siginterrupt(number, False)  # Paddle takes an interrupted read for a lost rank
 
     def _handle(self, number: int, _frame: object) -> None:
-        if self.received is None:
-            self.received, self._received_at = number, time.monotonic()
-            self.trainer.stop_reason = f"{signal.Signals(number).name} was received"
-            self.trainer.is_cut_short = True
+        if self.trainer.signal_received is None:
+            self.trainer.signal_received, self._received_at = number, time.monotonic()
             with suppress(OSError):  # not through logging, which the signal may have interrupted
                 os.write(2, b"\nFinishing the step and saving. Ctrl-C now leaves without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_OF_ECHO:

@@ -89,5 +89,5 @@ class Validation(Callback):
         totals = Totals()
         task = self.trainer.task
         with progress_bar(tag, task.stream(data, shuffled=False)) as batches:
-            task.evaluate(takewhile(lambda _: not self.trainer.is_cut_short, batches), totals)
+            task.evaluate(takewhile(lambda _: not self.trainer.confer(), batches), totals)
         return totals.metrics()

@@ -1,0 +1,1 @@
+"""Dividing a finished model, and its gradients, between ranks."""

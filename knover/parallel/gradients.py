@@ -1,0 +1,55 @@
+"""Adding up the gradients of the ranks' batches."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from knover.models.base import DialogueModel
+from knover.parallel.pieces import off_mesh, piece_of, summed
+from knover.runtime.ranks import Ranks
+
+
+class GradientSum:
+    """Paddle's DataParallel does it during the backward pass. It cannot take split weights: theirs are summed after."""
+
+    def __init__(self, model: DialogueModel, ranks: Ranks) -> None:
+        degrees = ranks.degrees
+        self._ranks = ranks
+        self._weights = model.trainable()
+        self._is_wrapped = degrees.data > 1 and degrees.mp == 1 and not degrees.shards_weights
+        # A batch may have no use for a head.
+        self.model: Any = paddle.DataParallel(model, find_unused_parameters=True) if self._is_wrapped else model
+        self.loss_factor = degrees.data if self._is_wrapped else 1
+        """DataParallel takes the mean."""
+
+    def batch(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Around a batch's two passes."""
+        return self.model.no_sync() if self._is_wrapped and not is_last else nullcontext()
+
+    def take(self) -> dict[str, Tensor]:
+        """This rank's piece of each gradient. The weights are left without."""
+        used = {name for name, weight in self._weights.items() if weight.grad is not None}
+        owes_sums = self._ranks.degrees.data > 1 and not self._is_wrapped
+        if owes_sums:
+            used = set().union(*self._ranks.gather(used))
+        gradients = {}
+        with paddle.no_grad():
+            for name, weight in self._weights.items():
+                if name in used:
+                    gradients[name] = self._summed(weight) if owes_sums else _own_gradient(weight)
+                    weight.clear_gradient(False)  # by position: a keyword is ignored, and the memory zeroed
+        return gradients
+
+    def _summed(self, weight: Any) -> Tensor:
+        is_summed_over_shards = weight.is_dist() and self._ranks.degrees.shards_weights
+        return summed(_own_gradient(weight), self._ranks.mesh("dp" if is_summed_over_shards else "data"))
+
+
+def _own_gradient(weight: Any) -> Tensor:
+    if weight.grad is None:
+        return paddle.zeros_like(piece_of(weight))
+    gradient: Tensor = weight.grad.detach()
+    piece = off_mesh(gradient, weight.placements[0]) if weight.is_dist() else gradient
+    return piece.view(piece.shape)  # a view keeps the memory when the gradient is cleared

@@ -1,0 +1,42 @@
+"""An estimate of the memory that a rank needs, in float32."""
+
+import math
+from typing import NamedTuple
+
+from knover.config.degrees import Degrees
+from knover.models.base import DialogueModel
+
+_BYTES = 4
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+
+
+def weight_memory(model: DialogueModel, degrees: Degrees) -> Memory:
+    """Of a model that is declared and not yet divided. Its frozen weights have no gradient and no moments."""
+    weights = gradients = moments = 0.0
+    for name, weight in model.named_parameters():
+        is_divided = weight.ndim == 2 and name.startswith("transformer.layers.")
+        size = _BYTES * math.prod(weight.shape) / (degrees.mp if is_divided else 1)
+        held = size / (degrees.sharding if is_divided and degrees.shards_weights else 1)
+        weights += held
+        if not weight.stop_gradient:
+            gradients += held
+            moments += 2 * size / (degrees.sharding if weight.ndim == 2 else 1)
+    return Memory(weights, gradients, moments)
+
+
+def activation_memory(model: DialogueModel, degrees: Degrees, tokens: int, length: int, recomputes: bool) -> float:
+    """What the backward pass keeps of a batch of `tokens`, in sequences of `length`, with labels on a quarter."""
+    shape = model.shape
+    shared = 6 * shape.hidden_size
+    divided = 4 * shape.hidden_size + (2 + 2 * shape.gated_mlp) * shape.inner_hidden_size
+    layer = shared + (divided + 2 * shape.num_attention_heads * length) / degrees.mp
+    layers = layer + shape.num_hidden_layers * shape.hidden_size if recomputes else layer * shape.num_hidden_layers
+    return _BYTES * tokens * (layers + 3 * shape.vocab_size / 4)

@@ -1,0 +1,34 @@
+"""Each rank holds a shard of the layers' matrices, and gathers one only while it multiplies with it."""
+
+from typing import Any
+
+import paddle.distributed as dist
+from paddle.distributed.auto_parallel.api import dtensor_to_local
+
+from knover.models.base import DialogueModel
+from knover.parallel.pieces import ADDENDS, WHOLE
+from knover.runtime.ranks import Ranks
+
+
+def shard_layers(model: DialogueModel, ranks: Ranks) -> None:
+    """Before the weights are filled. A matrix whose rows do not divide evenly stays whole."""
+    mesh = ranks.mesh("sharding")
+    modules: list[Any] = model.transformer.layers.sublayers()
+    for module in modules:
+        weight = getattr(module, "weight", None)
+        if weight is not None and weight.ndim == 2 and weight.shape[0] % ranks.degrees.sharding == 0:
+            module.weight = dist.shard_tensor(weight, mesh, [dist.Shard(0)])
+            module.register_forward_pre_hook(_gather)
+            module.register_forward_post_hook(_release)
+
+
+def _gather(module: Any, _inputs: object) -> None:
+    mesh = module.weight.process_mesh
+    whole = dist.reshard(module.weight, mesh, [WHOLE])
+    # Backwards, this sums the ranks' gradients before the line above shards them: gloo cannot do both at once.
+    whole = dist.reshard(whole, mesh, [WHOLE])
+    vars(module)["weight"] = dtensor_to_local(whole, mesh, [ADDENDS])  # it hides the parameter
+
+
+def _release(module: Any, _inputs: object, _output: object) -> None:
+    del vars(module)["weight"]

@@ -1,0 +1,68 @@
+"""What a launcher, ours or Paddle's, tells a rank. Reading it does not load Paddle."""
+
+import os
+import re
+from importlib import metadata
+from itertools import takewhile
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+PEER_LOST_STATUS = 75
+"""The exit status of a rank that failed only because another one had."""
+LIFELINE = "KNOVER_LIFELINE"
+"""Set by our supervisor: a descriptor that ends when the supervisor does."""
+
+
+def is_launched() -> bool:
+    return "PADDLE_TRAINER_ID" in os.environ
+
+
+def rank() -> int:
+    return int(os.environ.get("PADDLE_TRAINER_ID", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("PADDLE_TRAINERS_NUM", 1)) if is_launched() else 1
+
+
+def local_size() -> int:
+    return int(os.environ.get("PADDLE_LOCAL_SIZE", 1)) if is_launched() else 1
+
+
+def usable_gpus() -> int:
+    if not any(metadata.distributions(name="paddlepaddle-gpu")):
+        return 0
+    return count_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), [path.name for path in Path("/dev").glob("nvidia*")])
+
+
+def count_gpus(visible_devices: str | None, device_files: list[str]) -> int:
+    if visible_devices is None:
+        return sum(bool(re.fullmatch(r"nvidia\d+", name)) for name in device_files)
+    return len(list(takewhile(lambda name: name != "-1", visible_devices.replace(",", " ").split())))
+
+
+def environment_of_rank(index: int, ranks: int, per_node: int, meeting_place: str, on_gpus: bool) -> dict[str, str]:
+    variables = {
+        "PADDLE_TRAINER_ID": index,
+        "PADDLE_TRAINERS_NUM": ranks,
+        "PADDLE_LOCAL_SIZE": per_node,
+        "PADDLE_MASTER": meeting_place,
+        # Paddle wants these two to exist. It connects through the master alone.
+        "PADDLE_CURRENT_ENDPOINT": meeting_place,
+        "PADDLE_TRAINER_ENDPOINTS": ",".join([meeting_place] * ranks),
+        "PADDLE_DISTRI_BACKEND": "nccl" if on_gpus else "gloo",
+        **dict(zip(("MASTER_ADDR", "MASTER_PORT"), meeting_place.split(":"), strict=True)),
+    }
+    if on_gpus:
+        variables["FLAGS_selected_gpus"] = index % per_node
+    return {name: str(value) for name, value in variables.items()}
+
+
+def remove_environment_dumps() -> None:
+    """Paddle's launcher writes the whole environment, with any secret in it, beside its logs."""
+    if folder := os.environ.get("PADDLE_LOG_DIR"):
+        os.environ.pop("PADDLE_BACKUP_ENV_PATH", None)  # or Paddle would look for its copy
+        job = os.environ.get("PADDLE_JOB_ID", "default")
+        for pattern in ("envlog.*", "backup_env.*.json", f"{job}.*.log"):
+            for path in Path(folder).glob(pattern):
+                path.unlink(missing_ok=True)

@@ -1,0 +1,106 @@
+"""This process among the job's ranks. With one rank, everything here is a plain call."""
+
+import io
+import os
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import redirect_stderr, suppress
+from typing import Any, TypeVar
+
+import paddle
+import paddle.distributed as dist
+
+from knover.config.degrees import Degrees
+from knover.runtime import rank_environment as environment
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
+
+
+class Ranks:
+    """Rank numbers count through the parts of a model first, then the shards, then the replicas."""
+
+    def __init__(self, degrees: Degrees) -> None:
+        self.degrees = degrees
+        self.index = environment.rank() if degrees.ranks > 1 else 0
+        self.data_index, self.mp_index = divmod(self.index, degrees.mp)
+        self._meetings = 0
+        if degrees.ranks > 1:
+            _connect()
+            self.meet()
+            _adjust_store_sockets()
+
+    @property
+    def is_first(self) -> bool:
+        """The one that writes files."""
+        return self.index == 0
+
+    def mesh(self, axis: str) -> Any:
+        """The ranks that differ from this one along `axis` alone. `data` is `dp` and `sharding` together."""
+        degrees = self.degrees
+        stride = {"mp": 1, "sharding": degrees.mp, "data": degrees.mp, "dp": degrees.mp * degrees.sharding}[axis]
+        size = getattr(degrees, axis)
+        first = self.index - self.index // stride % size * stride
+        return dist.ProcessMesh(list(range(first, first + size * stride, stride)), dim_names=[axis])
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. All ranks must call this, and the others here, in the same order."""
+        if self.degrees.ranks == 1:
+            return [value]
+        self.meet()
+        values: list[T] = []
+        dist.all_gather_object(values, value)
+        return values
+
+    def gather_data(self, value: T) -> list[T]:
+        """One value for each batch: the parts of a model all have the same."""
+        return self.gather(value)[:: self.degrees.mp]
+
+    def decide(self, value: T) -> T:
+        """The first rank's value."""
+        return self.gather(value if self.is_first else None)[0]  # type: ignore[return-value]
+
+    def deal(self, items: Sequence[T]) -> tuple[list[T], int]:
+        """This rank's items, and how many at their end are spares.
+
+        A rank that is one short gets a spare, whose result must not count, so that all make the same collective calls.
+        """
+        own = list(items[self.data_index :: self.degrees.data])
+        spares = -(-len(items) // self.degrees.data) - len(own)
+        return [*own, *items[:spares]], spares
+
+    def meet(self) -> None:
+        """Wait for all, however long one of them loads, saves or waits for a person. gloo gives up after 30 seconds."""
+        if self.degrees.ranks == 1:
+            return
+        store = paddle.base.core.create_or_get_global_tcp_store()
+        self._meetings += 1
+        arrivals, pause = store.add("knover/arrivals", 1), _FIRST_PAUSE
+        while arrivals < self._meetings * self.degrees.ranks:
+            time.sleep(pause)
+            arrivals, pause = store.add("knover/arrivals", 0), min(1.2 * pause, _LONGEST_PAUSE)
+
+
+def _connect() -> None:
+    host = os.environ.get("PADDLE_MASTER", "").partition(":")[0]
+    if host == environment.LOOPBACK or environment.local_size() == environment.world_size():
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+    with redirect_stderr(io.StringIO()):  # it lists the flags that Paddle itself has set
+        dist.init_parallel_env()
+
+
+def _adjust_store_sockets() -> None:
+    """Once every rank has connected. Paddle has no setting for either of these."""
+    port = os.environ.get("MASTER_PORT") or os.environ.get("PADDLE_MASTER", "").rpartition(":")[2]
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as found:
+            listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            found.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)  # fails for any other kind of socket
+            if listens and str(found.getsockname()[1]) == port:  # on every interface
+                with socket.socket() as idle:
+                    os.dup2(idle.fileno(), descriptor)  # Paddle still has a descriptor to close
+            elif not listens and port in (str(found.getsockname()[1]), str(found.getpeername()[1])):
+                found.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each request waits 40 ms

@@ -1,0 +1,109 @@
+"""Paddle's AdamW on plain tensors, with its state whole or sharded."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.base.framework import EagerParamBase
+
+from knover.config.training_options import StepOptions
+from knover.parallel.pieces import WHOLE, off_mesh, on_mesh, own_array, piece_of
+from knover.runtime.tensors import Floats
+
+_EPSILON = 1e-8
+
+
+class Trained(NamedTuple):
+    values: Tensor
+    """Updated in place."""
+    rate_factor: float
+    is_decayed: bool
+
+
+class AdamW:
+    def __init__(self, tensors: Mapping[str, Trained], options: StepOptions) -> None:
+        self._parameters = {name: self._parameter(item.values) for name, item in tensors.items()}
+        for name, item in tensors.items():
+            self._parameters[name].optimize_attr = {"learning_rate": item.rate_factor}
+        decayed = {self._parameters[name].name for name, item in tensors.items() if item.is_decayed}
+        parameters = list(self._parameters.values())
+        self._adamw: Any = paddle.optimizer.AdamW(
+            0.0,
+            options.beta1,
+            options.beta2,
+            _EPSILON,
+            parameters=parameters,
+            weight_decay=options.weight_decay,
+            apply_decay_param_fun=decayed.__contains__,
+        )
+        self._stepped = self._wrapped(self._adamw)
+        # Paddle would make the slots at the first step, too late to restore them, and its
+        # public state_dict names them by a counter that differs from process to process.
+        self._stepped._create_accumulators(paddle.pir.core.default_main_program().global_block(), parameters)
+
+    def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:
+        self._adamw.set_lr(learning_rate)
+        # What `step` calls. Setting each parameter's `grad` for it would copy all the gradients.
+        pairs = [(parameter, gradients[name]) for name, parameter in self._parameters.items() if name in gradients]
+        self._stepped._apply_optimize(loss=None, startup_program=None, params_grads=pairs)
+
+    def slot(self, kind: str, name: str) -> Tensor:
+        return self._stored(kind, name)
+
+    def set_slot(self, kind: str, name: str, values: Floats) -> None:
+        stored = self._stored(kind, name)
+        piece_of(stored).set_value(own_array(stored, values.reshape(stored.shape)))
+
+    def state_bytes(self) -> int:
+        """On this rank."""
+        return sum(
+            4 * int(piece_of(slot).size) for slots in self._adamw._accumulators.values() for slot in slots.values()
+        )
+
+    def _stored(self, kind: str, name: str) -> Tensor:
+        stored: Tensor = self._adamw._accumulators[kind][self._parameters[name].name]
+        return stored
+
+    def _parameter(self, values: Tensor) -> Any:
+        return EagerParamBase.from_tensor(values.detach())
+
+    def _wrapped(self, adamw: Any) -> Any:
+        return adamw
+
+
+class ShardedAdamW(AdamW):
+    """Each rank keeps the moments of its shard and updates it; then the ranks exchange their shards.
+
+    It is for one tensor, because the exchange makes a copy of all that an optimiser has. The tensor is flattened, so
+    that any shape divides.
+    """
+
+    def __init__(self, name: str, trained: Trained, options: StepOptions, mesh: Any) -> None:
+        self._name, self._values, self._mesh = name, trained.values, mesh
+        super().__init__({name: trained}, options)
+
+    def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:
+        if self._name not in gradients:
+            return
+        super().step(learning_rate, {self._name: self._flat_on_mesh(gradients[self._name])})
+        parameter = self._parameters[self._name]
+        values: Any = self._values.detach()
+        values.copy_(piece_of(parameter).reshape(values.shape), True)
+        alias = self._flat_on_mesh(values)  # it must outlive what get_tensor returns
+        parameter.get_tensor()._share_data_with(alias.get_tensor())
+
+    def slot(self, kind: str, name: str) -> Tensor:
+        whole = off_mesh(self._stored(kind, name), WHOLE)
+        return whole.reshape(self._values.shape) if kind.startswith("moment") else whole
+
+    def _flat_on_mesh(self, values: Tensor) -> Any:
+        return on_mesh(values.detach().reshape([-1]), self._mesh, WHOLE)
+
+    def _parameter(self, values: Tensor) -> Any:
+        return dist.shard_tensor(super()._parameter(values.detach().reshape([-1])), self._mesh, [WHOLE])
+
+    def _wrapped(self, adamw: Any) -> Any:
+        dist.set_mesh(self._mesh)  # shard_optimizer prefers the global mesh to the one that it is given
+        return dist.shard_optimizer(adamw, dist.ShardingStage1("sharding", self._mesh))
