@@ -17,7 +17,7 @@ setup(
     long_description=read("README.md"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["knover", "knover.*"]),
-    package_data={"knover": ["py.typed"]},
+    package_data={"knover": ["py.typed", "**/*.html"]},
     python_requires=">=3.10",
     install_requires=read("requirements.txt").split(),
     extras_require={name: read(f"requirements-{name}.txt").split() for name in ("dev", "oracle")},

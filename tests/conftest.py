@@ -1,7 +1,9 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 from knover.runtime import device
 from tests.support import EXAMPLE, MODELS, TOKENIZER, run, write_architecture, write_rows
@@ -64,3 +66,13 @@ def trained(tmp_path_factory):
             save_path=folder / model,
         ).ok()
     return {model: folder / model / "latest" for model in MODELS}
+
+
+@pytest.fixture
+def page():
+    """A tab of a real browser."""
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not browser:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser) as running:
+        yield running.new_page()

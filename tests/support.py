@@ -26,6 +26,8 @@ JOB_SH = ROOT / "scripts" / "local" / "job.sh"
 EXAMPLE = ROOT / "data" / "example"
 REFERENCE = ROOT.parent / "shared" / "reference"
 needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="Knover's reference outputs are not here")
+CORPORA = REFERENCE.parent / "corpora"
+needs_corpora = pytest.mark.skipif(not CORPORA.is_dir(), reason="the corpora are not here")
 
 TOKENIZER = {
     "vocab_path": ROOT / "package" / "dialog_en" / "vocab.txt",

@@ -7,6 +7,7 @@ LAYERS = [
     "common",
     "config",
     "data",
+    "evaluation",
     "runtime",
     "models",
     "parallel",
@@ -29,4 +30,4 @@ def test_imports_point_one_way():
                 module = getattr(node, "module", node.names[0].name)
                 if imported := re.match(r"knover\.(\w+)", module):
                     assert LAYERS.index(imported[1]) <= LAYERS.index(layer), f"{path} imports {module}"
-                assert not (module.startswith("paddle") and layer in LAYERS[:3]), f"{path} imports Paddle"
+                assert not (module.startswith("paddle") and layer in LAYERS[:4]), f"{path} imports Paddle"

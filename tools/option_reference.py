@@ -22,6 +22,9 @@ LETTERS = {
     "build_tokenizer": "B",
     "split_data": "P",
     "convert_data": "V",
+    "score_replies": "R",
+    "compare": "D",
+    "report": "H",
 }
 INTRODUCTION = """# Options
 
@@ -32,7 +35,7 @@ Each name is a conf variable (`name=value`) and a flag (`--name value`). Switche
 
 Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **O** save_inference_model,
 **K** pre_tokenize, **N** pre_numericalize, **M** merge_lora, **X** export_hf, **G** expand_embedding,
-**B** build_tokenizer, **P** split_data, **V** convert_data.
+**B** build_tokenizer, **P** split_data, **V** convert_data, **R** score_replies, **D** compare, **H** report.
 A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
 
 

@@ -73,8 +73,12 @@ def sync_to_disk(path: Path) -> None:
 
 def metrics_json(metrics: Mapping[str, object], indent: int | None = None) -> str:
     """Strict JSON: a figure that is not finite becomes null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in metrics.items()
-    }
-    return json.dumps(finite, indent=indent, ensure_ascii=False)
+    return json.dumps(_finite(metrics), indent=indent, ensure_ascii=False)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

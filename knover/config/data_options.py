@@ -119,6 +119,12 @@ class BatchOptions:
     skip_bad_rows: bool = option(
         False, "Skip and count bad rows, instead of stopping at the first.", jobs=DATA_JOBS | TOOLS
     )
+    max_eval_rows: int = option(
+        0,
+        "Score only this many rows of each validation or evaluation set, spread evenly. 0: all.",
+        jobs=SCORED_JOBS,
+        at_least=0,
+    )
     in_tokens: bool = option(
         False, "batch_size counts padded tokens, not examples.", conf_defaults={"train": True, "evaluate": True}
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from knover.config.schema import INFER, REPLY_JOBS, SELF_CHAT, option
+from knover.config.schema import EVALUATE, INFER, REPLY_JOBS, SELF_CHAT, option
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class InferenceOptions:
 class DecodingOptions:
     """Decoding"""
 
-    JOBS = REPLY_JOBS
+    JOBS = REPLY_JOBS | EVALUATE
     WHEN: ClassVar[dict[str, Any]] = {"task": "DialogGeneration", "do_generation": True}
 
     decoding_strategy: str = option(
@@ -64,11 +64,13 @@ class DecodingOptions:
 class RankingOptions:
     """Ranking"""
 
-    JOBS = REPLY_JOBS
+    JOBS = REPLY_JOBS | EVALUATE
     WHEN: ClassVar[dict[str, Any]] = DecodingOptions.WHEN
 
     ranking_score: str = option(
-        "decode_score", "The score that picks the reply.", choices=("decode_score", "nsp_score")
+        "decode_score",
+        "The score that picks the reply. consensus_score is a candidate's mean F1 with the others.",
+        choices=("decode_score", "nsp_score", "consensus_score"),
     )
     nsp_init_params: str = option(
         "",

@@ -14,6 +14,7 @@ from knover.config.schema import (
     INFER,
     MODEL_JOBS,
     REPLY_JOBS,
+    SCORE_REPLIES,
     SCORED_JOBS,
     SELF_CHAT,
     SPLIT,
@@ -36,7 +37,7 @@ class RunOptions:
     save_path: str = option(
         "output",
         "Folder for checkpoints, metrics and outputs.",
-        jobs=FILE_JOBS | WEIGHT_TOOLS | EXPAND | BUILD_TOKENIZER | SPLIT,
+        jobs=FILE_JOBS | WEIGHT_TOOLS | EXPAND | BUILD_TOKENIZER | SPLIT | SCORE_REPLIES,
     )
     log_dir: str = option("", "Folder for each rank's log, workerlog.N.")
     log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
@@ -152,13 +153,13 @@ class FileOptions:
         jobs=TRAIN,
         required=True,
     )
-    eval_file: str = option("", "Evaluation data.", jobs=EVALUATE, required=True)
+    eval_file: str = option("", "Evaluation data.", jobs=EVALUATE | SCORE_REPLIES, required=True)
     infer_file: str = option("", "Inference data.", jobs=INFER, required=True)
     output_name: str = option(
         "",
         "Comma-separated fields of inference_output.txt. Unset: response, or score for NSPModel, "
         "or lm_loss when scoring.",
-        jobs=INFER,
+        jobs=INFER | SCORE_REPLIES,
     )
     in_file: str = option("", "One opening line for each episode.", jobs=SELF_CHAT, is_input_path=True)
     out_file: str = option("", "Where the episodes go, as JSON. Unset: they are printed.", jobs=SELF_CHAT)

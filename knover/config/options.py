@@ -8,6 +8,7 @@ from typing import Any
 
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
 from knover.config.decoding_options import DecodingOptions, InferenceOptions, RankingOptions, SelfChatOptions
+from knover.config.evaluation_options import EvaluationOptions
 from knover.config.job_options import (
     BackendOptions,
     FileOptions,
@@ -39,6 +40,7 @@ class Options:
     schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
     saving: SavingOptions = field(default_factory=SavingOptions)
     monitor: MonitorOptions = field(default_factory=MonitorOptions)
+    evaluation: EvaluationOptions = field(default_factory=EvaluationOptions)
     inference: InferenceOptions = field(default_factory=InferenceOptions)
     decoding: DecodingOptions = field(default_factory=DecodingOptions)
     ranking: RankingOptions = field(default_factory=RankingOptions)
@@ -77,6 +79,8 @@ class Options:
         spec = SPECS[name]
         if self.job not in spec.jobs:
             return f"not used by {self.job}"
+        if self.job == "evaluate" and spec.group in ("decoding", "ranking") and not self.evaluation.generation_metrics:
+            return "not used with generation_metrics=false"
         for other, wanted in spec.when.items():
             value = self[other]
             if not (bool(value) if wanted is True else value in (wanted if isinstance(wanted, tuple) else (wanted,))):

@@ -30,7 +30,11 @@ BUILD_TOKENIZER = frozenset({"build_tokenizer"})
 SPLIT = frozenset({"split_data"})
 CONVERT = frozenset({"convert_data"})
 TEXT_TOOLS = BUILD_TOKENIZER | SPLIT | CONVERT
-DATA_JOBS = FILE_JOBS | NUMERICALIZE | TEXT_TOOLS
+SCORE_REPLIES = frozenset({"score_replies"})
+COMPARE = frozenset({"compare"})
+REPORT = frozenset({"report"})
+ANALYSES = SCORE_REPLIES | COMPARE | REPORT
+DATA_JOBS = FILE_JOBS | NUMERICALIZE | TEXT_TOOLS | SCORE_REPLIES
 ALL_JOBS = MODEL_JOBS | TOOLS
 
 _TRUE = ("true", "t", "yes", "y", "1")

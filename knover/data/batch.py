@@ -110,6 +110,12 @@ class Batch:
     wrong_pairs: Sequences | None = None
     """The same contexts with other rows' replies."""
 
+    def by_example(self, label_values: NDArray[np.floating]) -> list[float]:
+        """Each example's sum of a value that every label has."""
+        owners = self.sequences.owners[self.label_places]
+        sums: list[float] = np.bincount(owners, label_values.ravel(), len(self.sequences)).tolist()
+        return sums
+
     @property
     def counts(self) -> dict[str, int]:
         """What sums are divided by. Known before the forward pass, so several batches can act as one."""

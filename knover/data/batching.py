@@ -1,6 +1,6 @@
 """Grouping examples into batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
@@ -32,3 +32,10 @@ def batches(items: Iterable[T], options: BatchOptions, length: Callable[[T], int
         longest, total = max(longest, size), total + size
     if batch:
         yield batch
+
+
+def spread(items: Sequence[T], most: int) -> Sequence[T]:
+    """At most so many, at even steps from the first to the last. 0 keeps all."""
+    if not 0 < most < len(items):
+        return items
+    return [items[index * len(items) // most] for index in range(most)]

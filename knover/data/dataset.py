@@ -1,18 +1,23 @@
 """Files as a stream of examples."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from knover.common.seeds import derive_seed
 from knover.config.architecture import Architecture
 from knover.config.data_options import RecordOptions
+from knover.data.batching import spread
 from knover.data.builders.choice import make_builder
-from knover.data.dialogue import Dialogue, RowError
+from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.formats.base import Reading
-from knover.data.record import Record
+from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record
 from knover.data.rows import START, Cursor, RowReader
 from knover.data.tokenizers.base import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -40,7 +45,17 @@ class DataSet:
     options: RecordOptions
     architecture: Architecture | None = None
     needs_replies: bool = False
+    most_rows: int = 0
+    """Above 0, the set is a sample of its files."""
     has_reported: bool = False
+
+    @cached_property
+    def sample(self) -> Container[int] | None:
+        """The rows to use, or None for all."""
+        if not self.most_rows:
+            return None
+        count = sum(RowReader(self.paths, self.reading, is_quiet=True).read(lambda *_: 1))
+        return set(spread(range(count), self.most_rows)) if count > self.most_rows else None
 
     def __iter__(self) -> Iterator[Example]:
         reader = Reader(self, self.paths)
@@ -61,7 +76,8 @@ class Reader:
         return self.rows.cursor
 
     def __iter__(self) -> Iterator[Example]:
-        return self.rows.read(self._example)
+        examples, sample = self.rows.read(self._example), self._data.sample
+        return examples if sample is None else (example for example in examples if example.data_id in sample)
 
     def report(self) -> None:
         """Log, once for each data set, what was read, cut and left out."""
@@ -69,6 +85,8 @@ class Reader:
             self._data.has_reported = True
             self._builder.report(self.rows.name, "rows")
             self.rows.report()
+            if self._data.sample is not None:
+                logger.info(f"{self.rows.name}: only {self._data.most_rows:,} rows are scored (max_eval_rows).")
 
     def _example(self, data_id: int, content: Dialogue | Record) -> Example:
         if isinstance(content, Dialogue):
@@ -98,6 +116,17 @@ class Reader:
             return Dialogue(dialogue.context, dialogue.reply, items or None)
         self.rows.remarks["rows have a system turn or persona in front of their context (max_knowledge_len is 0)"] += 1
         return Dialogue(items + dialogue.context, dialogue.reply)
+
+
+def dialogue_of(record: Record, tokenizer: Tokenizer) -> Dialogue:
+    """Numerical data has no text but what its ids spell."""
+
+    def turns(type_id: int) -> tuple[Turn, ...]:
+        return tuple(tokenizer.turn_of(ids, role) for ids, role in record.turns_with_roles(type_id, tokenizer.eos_id))
+
+    reply_ids = tokenizer.without_ending(tuple(record.reply_ids))
+    reply = tokenizer.turn_of(reply_ids, record.role_ids[-1] if record.role_ids else None)
+    return Dialogue(turns(CONTEXT_TYPE), reply, turns(KNOWLEDGE_TYPE) or None)
 
 
 def check_ids(record: Record, shape: Architecture, tokenizer: Tokenizer) -> None:

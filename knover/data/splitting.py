@@ -1,6 +1,5 @@
 """Dividing a corpus so that no dialogue, and no copy of one, is on two sides."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache
@@ -8,10 +7,11 @@ from typing import NamedTuple
 
 from knover.common.seeds import random_stream
 from knover.data.dialogue import Dialogue
+from knover.data.groups import Groups
+from knover.data.words import letters
 
 # A shorter exchange, such as thanks and its answer, recurs between dialogues that have nothing else in common.
 _TELLING_BYTES = 40
-_NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 class _Step(NamedTuple):
@@ -27,17 +27,8 @@ class _Step(NamedTuple):
 def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[list[int]]:
     """Groups of row numbers. Rows belong together if they come from one source, if one's turns start the
     other's, or if they share a long exchange. Case, spaces and punctuation do not count."""
-    parents = list(range(len(rows)))
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    @cache
-    def plain(text: str) -> str:
-        return _NOT_A_LETTER.sub("", text.lower())
+    groups = Groups(len(rows))
+    plain = cache(letters)
 
     def steps(row: Dialogue) -> Iterator[_Step]:
         turns = [plain(turn.text) for turn in (*row.context, row.reply) if turn]
@@ -64,17 +55,14 @@ def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[
     for index, row in enumerate(rows):
         own_steps = list(steps(row))
         if any(step.start == last_start for step in own_steps[:-1]):  # it carries on from the row before
-            parents[root(index)] = root(index - 1)
+            groups.join(index, index - 1)
         last_start = own_steps[-1].start
         for key in (sources[index], *keys(own_steps[-1])):
-            parents[root(index)] = root(owners.setdefault(key, index))
+            groups.join(index, owners.setdefault(key, index))
     for index, row in enumerate(rows):
         for key in (key for step in steps(row) for key in keys(step)):
-            parents[root(index)] = root(owners.get(key, index))
-    groups = defaultdict(list)
-    for index in range(len(rows)):
-        groups[root(index)].append(index)
-    return list(groups.values())
+            groups.join(index, owners.get(key, index))
+    return groups.members()
 
 
 def deal(groups: Sequence[list[int]], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:

@@ -11,10 +11,11 @@ from knover.config.data_options import BatchOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.batching import batches
 from knover.data.builders.base import RecordBuilder
-from knover.data.dataset import Example
+from knover.data.dataset import Example, dialogue_of
 from knover.data.dialogue import Dialogue, Turn, chat_dialogue
-from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record
+from knover.data.record import Record
 from knover.data.tokenizers.base import without_chinese_spaces
+from knover.data.words import consensus
 from knover.decoding.constraints import Constraints, barred_ids
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.prompts import PromptEncoder
@@ -122,9 +123,15 @@ class ReplyEngine:
     def _scored(
         self, example: Example, found: Sequence[tuple[int, Hypothesis]], only_contenders: bool
     ) -> list[Candidate]:
-        dialogue = example.dialogue or self._dialogue_of(example.record)
+        dialogue = example.dialogue or dialogue_of(example.record, self._tokenizer)
         repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
         candidates = [self._candidate(latent_id, hypothesis, repetition) for latent_id, hypothesis in found]
+        if self._ranking.ranking_score == "consensus_score" or (len(candidates) > 1 and not only_contenders):
+            agreement = consensus([candidate.text for candidate in candidates])
+            candidates = [
+                dataclasses.replace(item, consensus_score=score)
+                for item, score in zip(candidates, agreement, strict=True)
+            ]
         if only_contenders and self._ranking.ranking_score == "nsp_score":  # no probability makes up for a demotion
             candidates = [item for item in candidates if not item.demoted] or candidates
         if self._reranker and (self._ranking.ranking_score == "nsp_score" or not only_contenders):
@@ -162,17 +169,6 @@ class ReplyEngine:
     def _words(self, turn: Turn) -> list[str]:
         """As the model would write them, so that they compare with a candidate's."""
         return self._tokenizer.decode(self._tokenizer.ids_of_turn(turn)).split()
-
-    def _dialogue_of(self, record: Record) -> Dialogue:
-        """Numerical data has no text but what its ids spell."""
-
-        def turns(type_id: int) -> tuple[Turn, ...]:
-            return tuple(
-                self._tokenizer.turn_of(ids, role)
-                for ids, role in record.turns_with_roles(type_id, self._tokenizer.eos_id)
-            )
-
-        return Dialogue(turns(CONTEXT_TYPE), knowledge=turns(KNOWLEDGE_TYPE) or None)
 
 
 def _describe(data_id: int, dialogue: Dialogue, candidates: Sequence[Candidate]) -> str:

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from knover.config.decoding_options import RankingOptions
-
-T = TypeVar("T")
+from knover.data.words import ngrams
 
 DEMOTION = 1000.0
 
@@ -20,6 +19,7 @@ class Candidate:
     """The ranking score, less 1000 if the candidate is demoted."""
     decode_score: float
     nsp_score: float | None = None
+    consensus_score: float | None = None
     latent_id: int | None = None
     demoted: str | None = None
 
@@ -29,6 +29,7 @@ class Candidate:
             "score": self.score,
             "decode_score": self.decode_score,
             "nsp_score": self.nsp_score,
+            "consensus_score": self.consensus_score,
             "latent_id": self.latent_id,
             "demoted": self.demoted,
             "response_token_ids": self.token_ids,
@@ -53,15 +54,11 @@ class RepetitionFilter:
         word_ngrams = self._word_ngrams(words)
         if self._context_ngrams.intersection(word_ngrams):
             return "echoes the context"
-        token_ngrams = _ngrams(token_ids, self._options.repetition_ngram)
+        token_ngrams = ngrams(token_ids, self._options.repetition_ngram)
         if len(set(word_ngrams)) < len(word_ngrams) or len(set(token_ngrams)) < len(token_ngrams):
             return "repeats itself"
         return None
 
     def _word_ngrams(self, words: Sequence[str]) -> list[tuple[str, ...]]:
         units = [word.lower() for word in words]
-        return _ngrams(list("".join(units)) if self._options.is_cn else units, self._options.repetition_ngram)
-
-
-def _ngrams(items: Sequence[T], size: int) -> list[tuple[T, ...]]:
-    return [tuple(items[start : start + size]) for start in range(len(items) - size + 1)]
+        return ngrams(list("".join(units)) if self._options.is_cn else units, self._options.repetition_ngram)

@@ -9,7 +9,7 @@ from knover.config.degrees import Degrees
 from knover.config.options import Options
 from knover.config.schema import EXPORT, REPLY_JOBS
 from knover.jobs.model_plan import ModelPlan
-from knover.jobs.option_checks import generates
+from knover.jobs.option_checks import decodes, generates
 
 # ONNX Runtime wins on few rows and on all that is not a product; Paddle's MKL wins on large products.
 _WIDE = 1024
@@ -46,13 +46,15 @@ def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendC
             f"ONNX Runtime cannot {work} with {name if checkpoint else 'random weights'}. "
             "Unset backend and quantization, and use Paddle."
         )
-    is_faster = work == "generate" or (name == "NSPModel" and model.architecture.hidden_size < _WIDE)
+    is_faster = model.architecture.hidden_size < _WIDE if name == "NSPModel" else decodes(job)
     return BackendChoice(needs_onnx, needs_onnx or (is_able and is_faster and backend == "auto"), quantization)
 
 
 def _work(job: Options, is_reranker: bool) -> str:
     if job.job in EXPORT:
         return "generate" if job.model.task == "DialogGeneration" else "score"
+    if is_reranker:
+        return "score"
     if job.job not in REPLY_JOBS:
         return job.job
-    return "generate" if generates(job) and not is_reranker else "score"
+    return "generate" if generates(job) else "score"

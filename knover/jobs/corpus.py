@@ -8,9 +8,11 @@ from pathlib import Path
 from knover.common.errors import UserError
 from knover.common.registry import DATA_FORMATS
 from knover.common.writing import replacing
+from knover.data.dataset import dialogue_of
 from knover.data.dialogue import Dialogue
 from knover.data.formats.base import Reading
 from knover.data.rows import RowReader
+from knover.data.tokenizers.base import Tokenizer
 from knover.jobs.data_plan import reading_of
 from knover.jobs.plan import ToolPlan
 
@@ -19,11 +21,18 @@ logger = logging.getLogger(__name__)
 
 def read_corpus(plan: ToolPlan) -> Iterator[tuple[Hashable, Dialogue]]:
     """Each row after its source: the file and line, which the rows of one conversation share."""
-    if plan.options.batches.data_format in ("numerical", "tokenized"):
-        raise UserError(f"data_format={plan.options.batches.data_format}: this tool reads text. Give it the raw files.")
     reader = RowReader(plan.paths, reading_of(plan.options))
     for row in reader.read(lambda _, row: row):
         yield (reader.cursor.file, reader.line), row
+    reader.report()
+
+
+def turns_of(reader: RowReader, tokenizer: Tokenizer | None = None) -> Iterator[list[str]]:
+    """Each row's context and reply as text. Tokenized and numerical data need the tokenizer."""
+    for row in reader.read(lambda _, row: row):
+        if tokenizer and not isinstance(row, Dialogue):
+            row = dialogue_of(row, tokenizer)
+        yield [tokenizer.text_of(turn) if tokenizer else turn.text for turn in (*row.context, row.reply) if turn]
     reader.report()
 
 

@@ -1,5 +1,6 @@
 """A job's data files, found and checked by their first rows."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,17 +10,23 @@ from knover.common.reading import read_entries
 from knover.common.registry import TASKS
 from knover.config.architecture import Architecture
 from knover.config.options import Options
-from knover.config.schema import BUILD_TOKENIZER, TEXT_TOOLS, TOOLS
+from knover.config.schema import BUILD_TOKENIZER, INFER, SCORE_REPLIES, SCORED_JOBS, TEXT_TOOLS, TOOLS
+from knover.data.builders.choice import make_builder
+from knover.data.dataset import DataSet
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
+from knover.data.tokenizers.base import Tokenizer
 from knover.jobs.option_checks import generates, has_room_for_knowledge
 
 MAIN = "train"
 """The key of a job's own data, a name that no validation tag can have."""
-MAIN_OPTIONS = {"train": "train_file", "evaluate": "eval_file", "infer": "infer_file"} | dict.fromkeys(
-    TOOLS | TEXT_TOOLS, "input_file"
-)
+MAIN_OPTIONS = {
+    "train": "train_file",
+    "evaluate": "eval_file",
+    "infer": "infer_file",
+    "score_replies": "eval_file",
+} | dict.fromkeys(TOOLS | TEXT_TOOLS, "input_file")
 
 
 def plan_files(
@@ -60,6 +67,25 @@ def plan_files(
     return files
 
 
+def plan_overlap_files(options: Options, folders: Sequence[Path], findings: Findings) -> list[Path]:
+    if value := options.evaluation.overlap_with:
+        with findings.collecting():
+            return expand("overlap_with", value, options.batches.file_format, folders, options.batches.encoding)
+    return []
+
+
+def data_set(
+    options: Options, tokenizer: Tokenizer, shape: Architecture | None, paths: list[Path], is_main: bool
+) -> DataSet:
+    reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)
+    is_learnt, is_chat, step = is_main and options.job == "train", tokenizer.record_style == "chat", options.step
+    if is_learnt and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
+        turns_kept = make_builder(tokenizer, options.records).turns_kept
+        reading = dataclasses.replace(reading, turns_kept=turns_kept, learns_both_speakers=not is_chat)
+    most_rows = 0 if is_learnt or options.job not in SCORED_JOBS else options.batches.max_eval_rows
+    return DataSet(paths, reading, tokenizer, options.records, shape, needs_replies(options), most_rows)
+
+
 def reading_of(options: Options) -> Reading:
     batches = options.batches
     return Reading(
@@ -68,8 +94,8 @@ def reading_of(options: Options) -> Reading:
         use_role=options.records.use_role or options.job in TEXT_TOOLS | {"pre_tokenize"},
         reply_turns=batches.reply_turns,
         skip_bad_rows=batches.skip_bad_rows,
-        numbers_bad_rows=options.job == "infer",
-        allows_open_end=generates(options) or options.job in BUILD_TOKENIZER,
+        numbers_bad_rows=options.job in INFER | SCORE_REPLIES,
+        allows_open_end=generates(options) or options.job in BUILD_TOKENIZER | SCORE_REPLIES,
     )
 
 
@@ -80,7 +106,9 @@ def needs_replies(options: Options) -> bool:
 def _check_columns(
     path: Path, columns: set[str], options: Options, shape: Architecture | None, findings: Findings
 ) -> None:
-    if options.job in TEXT_TOOLS | {"pre_tokenize"}:
+    if options.job in SCORE_REPLIES and "tgt" not in columns:
+        findings.problems.append(f"{path} has no tgt column, so there is nothing to compare with. Check its header.")
+    if options.job in TEXT_TOOLS | SCORE_REPLIES | {"pre_tokenize"}:
         return
     needed = {"src"} if generates(options) else set()
     if options.model.task and (needs_replies(options) or options.inference.tgt_as_prefix):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserError
 from knover.config.describe import help_text
-from knover.config.schema import CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
+from knover.config.schema import ANALYSES, CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
 from knover.config.sources import Sources, read_sources
 from knover.jobs.lock import FolderLock
 from knover.jobs.logs import log_to_folder, log_to_terminal, logger
@@ -88,7 +88,7 @@ def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
 
 
 def _prepare(job: str, sources: Sources, lock: FolderLock, findings: Findings) -> Plan | ToolPlan:
-    if job in TEXT_TOOLS | EXPAND:
+    if job in TEXT_TOOLS | EXPAND | ANALYSES:
         return make_tool_plan(job, sources, findings)
     plan = make_plan(job, sources, lock, findings)
     run = plan.options.run

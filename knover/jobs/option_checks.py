@@ -11,7 +11,7 @@ from knover.common.registry import MODELS, TASKS
 from knover.config.architecture import Architecture
 from knover.config.lora_targets import lora_targets
 from knover.config.options import SPECS, Options
-from knover.config.schema import CHATS, EXPAND, EXPORT, FILE_JOBS, REPLY_JOBS
+from knover.config.schema import CHATS, EXPAND, EXPORT, FILE_JOBS, REPLY_JOBS, SCORE_REPLIES
 from knover.config.training_options import FROM_THE_DATA
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.stream import pool_sizes
@@ -28,6 +28,7 @@ _OUTPUTS = (
     "out_file",
     "output_file",
     "inference_model_path",
+    "report_file",
 )
 _DATA_OPTIONS = ("train_file", "valid_file", "eval_file", "infer_file")
 
@@ -56,6 +57,12 @@ def with_derived_defaults(options: Options, checkpoint: Checkpoint | None) -> Op
 def generates(options: Options) -> bool:
     has_generator = bool(options.model.task) and "generated_fields" in TASKS.facts(options.model.task)
     return options.job in REPLY_JOBS and has_generator and options.inference.do_generation
+
+
+def decodes(options: Options) -> bool:
+    """Also true of an evaluation that writes replies beside scoring the given ones."""
+    asks = options.evaluation.generation_metrics and not options.why_unused("generation_metrics")
+    return asks or generates(options)
 
 
 def output_fields(options: Options) -> list[str]:
@@ -105,7 +112,7 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
         findings.problems.append(
             f"persona needs a model whose type_vocab_size is 3, unlike {options.model.config_path}."
         )
-    if generates(options):
+    if decodes(options):
         _check_decoding(options, shape, findings)
     for name in ("system_prompt", "persona"):
         if re.search("[\udc80-\udcff]", options[name]):
@@ -116,6 +123,8 @@ def check_tool_options(options: Options, findings: Findings) -> None:
     _check_outputs(options, findings)
     if options.job in EXPAND and not options.model.init_params:
         findings.problems.append("param_path is required: the checkpoint whose table is to be resized.")
+    if (data_format := options.batches.data_format) in ("numerical", "tokenized"):
+        findings.problems.append(f"data_format={data_format}: this tool reads text. Give it the raw files.")
     if options.tools.valid_share + options.tools.test_share >= 1:
         findings.problems.append("valid_share and test_share leave nothing to train on. Lower them.")
 
@@ -143,7 +152,7 @@ def _check_records_and_batches(options: Options, findings: Findings) -> None:
 def _check_outputs(options: Options, findings: Findings) -> None:
     """Now, rather than when the work is done."""
     target = Path(options.run.save_path)
-    makes_a_folder = options.job not in FILE_JOBS and not options.why_unused("save_path")
+    makes_a_folder = options.job not in FILE_JOBS | SCORE_REPLIES and not options.why_unused("save_path")
     if makes_a_folder and (not options.is_given("save_path") or (target.is_dir() and any(target.iterdir()))):
         findings.problems.append("save_path must be set to a new or empty folder, so that nothing is overwritten.")
     target = Path(options.files.inference_model_path)
@@ -277,6 +286,9 @@ def _check_decoding(options: Options, shape: Architecture | None, findings: Find
         findings.problems.append("ranking_score=nsp_score needs a reranker. Set nsp_init_params.")
     if ranking.nsp_init_params and ranking.ranking_score != "nsp_score":
         findings.warnings.append("The reranker scores the candidates but does not choose. Set ranking_score=nsp_score.")
+    is_alone = decoding.num_samples == 1 and decoding.decoding_strategy != "beam_search"
+    if ranking.ranking_score == "consensus_score" and is_alone and options.model.model != "Plato":
+        findings.warnings.append("consensus_score has one candidate to choose from. Raise num_samples.")
     if decoding.min_dec_len >= decoding.max_dec_len:
         findings.warnings.append(
             "min_dec_len is not below max_dec_len, so every reply is cut off and counts as unfinished."

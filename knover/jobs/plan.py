@@ -1,6 +1,5 @@
 """Everything that a job needs, worked out and checked before Paddle loads."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -14,21 +13,20 @@ from knover.config.resolve import input_folders, report_unused, resolve
 from knover.config.schema import CHATS, TOOLS
 from knover.config.sources import Sources
 from knover.data.builders.base import KNOWLEDGE_CUT
-from knover.data.builders.chat_style import ChatBuilder
 from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet, Reader
 from knover.data.dialogue import RowError, chat_dialogue
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs import model_plan
 from knover.jobs.backend_plan import choose_backend
-from knover.jobs.data_plan import MAIN, needs_replies, plan_files, reading_of
+from knover.jobs.data_plan import MAIN, data_set, plan_files, plan_overlap_files
 from knover.jobs.lock import FolderLock
 from knover.jobs.model_plan import ModelPlan
 from knover.jobs.option_checks import (
     check_options,
     check_required,
     check_tool_options,
-    generates,
+    decodes,
     with_derived_defaults,
 )
 from knover.jobs.rank_plan import plan_degrees
@@ -48,6 +46,7 @@ class Plan:
     data_sets: Mapping[str, DataSet]
     input_folders: list[Path]
     degrees: Degrees
+    overlap_paths: list[Path]
 
     @property
     def data(self) -> DataSet:
@@ -94,7 +93,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     if start.checkpoint:
         model_plan.check_weights(options, start.checkpoint, shape, tokenizer, findings)
     reranker = None
-    if options.ranking.nsp_init_params and (generates(options) or not options.model.task):
+    if options.ranking.nsp_init_params and (decodes(options) or not options.model.task):
         with findings.collecting():
             reranker = model_plan.plan_reranker(options, findings)
     check_options(options, start, shape, findings)
@@ -104,23 +103,11 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
             with findings.collecting():
                 choose_backend(options, model, degrees)
     files = plan_files(options, shape, input_folders(sources), findings)
+    overlap_paths = plan_overlap_files(options, input_folders(sources), findings)
     findings.raise_problems()
 
     assert tokenizer
-    reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)
-    in_one_pass = job == "train" and tokenizer.record_style == "chat" and not options.step.last_turn_only
-    turns_kept = ChatBuilder(tokenizer, options.records).turns_kept if in_one_pass else None
-    data_sets = {
-        tag: DataSet(
-            paths,
-            dataclasses.replace(reading, turns_kept=turns_kept if tag == MAIN else None),
-            tokenizer,
-            options.records,
-            shape,
-            needs_replies(options),
-        )
-        for tag, paths in files.items()
-    }
+    data_sets = {tag: data_set(options, tokenizer, shape, paths, tag == MAIN) for tag, paths in files.items()}
     for data in data_sets.values():
         with findings.collecting():
             list(islice(Reader(data, data.paths, is_quiet=True), _ROWS_TRIED))
@@ -128,7 +115,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         _try_a_chat(options, tokenizer, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
-    return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources), degrees)
+    return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources), degrees, overlap_paths)
 
 
 @dataclass(frozen=True)
@@ -137,6 +124,7 @@ class ToolPlan:
 
     options: Options
     paths: list[Path]
+    overlap_paths: list[Path]
 
 
 def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
@@ -144,9 +132,10 @@ def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
     check_required(options, may_be_recorded=False, findings=findings)
     check_tool_options(options, findings)
     files = plan_files(options, None, input_folders(sources), findings)
+    overlap_paths = plan_overlap_files(options, input_folders(sources), findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
-    return ToolPlan(options, files.get(MAIN, []))
+    return ToolPlan(options, files.get(MAIN, []), overlap_paths)
 
 
 def _try_a_chat(options: Options, tokenizer: Tokenizer, findings: Findings) -> None:

@@ -69,7 +69,7 @@ def _assignment(plan: Plan, name: str) -> str:
             if tagged == [("valid", value)]
             else ",".join(f"{tag}:{path}" for (tag, _), path in zip(tagged, paths, strict=True))
         )
-    elif name in MAIN_OPTIONS.values():
+    elif name in (*MAIN_OPTIONS.values(), "overlap_with"):
         value = absolute(value, options.batches.file_format, plan.input_folders)
     elif name == "init_params" and checkpoint and not plan.start.resumes:
         value = checkpoint.address

@@ -17,6 +17,8 @@ class Term(NamedTuple):
     per: str
     """A key of Batch.counts."""
     weight: float = 0.0
+    addends: Tensor | None = None
+    """Of lm_loss: each label's share, so that evaluation can tell the rows apart."""
 
 
 class DialogueModel(nn.Layer):

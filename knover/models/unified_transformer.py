@@ -60,7 +60,8 @@ class UnifiedTransformer(DialogueModel):
 
     def language_terms(self, label_states: Tensor, batch: Batch) -> dict[str, Term]:
         logits = self.logits(label_states)
+        losses = cross_entropies(logits, batch.label_ids)
         return {
-            "lm_loss": Term(cross_entropies(logits, batch.label_ids).sum(), "labels", weight=1.0),
+            "lm_loss": Term(losses.sum(), "labels", weight=1.0, addends=losses),
             "acc": Term(count_correct(logits, batch.label_ids), "labels"),
         }

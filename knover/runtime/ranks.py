@@ -4,7 +4,7 @@ import io
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, suppress
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from knover.config.degrees import Degrees
 from knover.runtime import rank_environment as environment
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 
@@ -70,6 +71,14 @@ class Ranks:
         own = list(items[self.data_index :: self.degrees.data])
         spares = -(-len(items) // self.degrees.data) - len(own)
         return [*own, *items[:spares]], spares
+
+    def share(self, items: Sequence[T], work: Callable[[T], Result]) -> list[Result]:
+        """Every item's result, on every rank. Ranks that need each other's weights all do all the work."""
+        if self.degrees.shards_weights:
+            return list(map(work, items))
+        ways = self.degrees.data
+        parts = self.gather_data(list(map(work, items[self.data_index :: ways])))
+        return [parts[index % ways][index // ways] for index in range(len(items))]
 
     def meet(self) -> None:
         """Wait for all, however long one of them loads, saves or waits for a person. gloo gives up after 30 seconds."""

@@ -19,6 +19,7 @@ from knover.decoding.reranker import Reranker
 from knover.models.base import DialogueModel, Term
 from knover.runtime.precision import Precision
 from knover.runtime.ranks import Ranks
+from knover.runtime.tensors import to_floats
 from knover.tasks.totals import Totals
 
 logger = logging.getLogger(__name__)
@@ -84,9 +85,13 @@ class Task(ABC, Generic[Model]):
         self.model.eval()
         with paddle.no_grad(), self.precision.autocast():
             for at_once in chunks(groups, self.ranks.degrees.data):
-                batch = self.batch(self.ranks.deal(at_once)[0][0], for_training=False)
-                own = Totals()
-                own.add(self.terms(batch), batch.counts)
+                examples = self.ranks.deal(at_once)[0][0]
+                batch = self.batch(examples, for_training=False)
+                own, terms = Totals(), self.terms(batch)
+                own.add(terms, batch.counts)
+                if "lm_loss" in terms and (addends := terms["lm_loss"].addends) is not None:
+                    losses = batch.by_example(to_floats(addends))
+                    own.row_losses = {item.data_id: loss for item, loss in zip(examples, losses, strict=True)}
                 for part in self.ranks.gather_data(own)[: len(at_once)]:
                     totals.merge(part)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import paddle
 
 from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.scoring import label_scores
@@ -17,11 +18,11 @@ from knover.data.negatives import draw_wrong_replies
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
 from knover.decoding.ranking import best_first
+from knover.evaluation.statistics import perplexity
 from knover.models.base import Term
 from knover.models.unified_transformer import UnifiedTransformer
-from knover.runtime.tensors import Floats, tensor, to_floats
+from knover.runtime.tensors import tensor, to_floats
 from knover.tasks.base import Task
-from knover.tasks.totals import perplexity
 
 
 @TASKS.register(
@@ -72,14 +73,17 @@ class DialogGeneration(Task[UnifiedTransformer]):
             return super().terms(batch)
         losses, is_likeliest = label_scores(self.model, self.backend, batch)
         return {
-            "lm_loss": Term(tensor(losses).sum(), "labels", weight=1.0),
+            "lm_loss": Term(tensor(losses).sum(), "labels", weight=1.0, addends=tensor(losses)),
             "acc": Term(tensor(is_likeliest).sum(), "labels"),
         }
 
-    def label_losses(self, batch: Batch) -> Floats:
-        if isinstance(self.backend, PaddleBackend):
-            return to_floats(self.model.label_losses(batch)).ravel()
-        return label_scores(self.model, self.backend, batch)[0]
+    def reply_losses(self, examples: Sequence[Example], latent_id: int | None = None) -> list[float]:
+        """Each reply's negative log-likelihood. Without a `latent_id`, Plato recognises one from the reply."""
+        batch = self.batch(examples, for_training=False)
+        if isinstance(self.backend, PaddleBackend) and latent_id is None:
+            with paddle.no_grad(), self.precision.autocast():
+                return batch.by_example(to_floats(self.model.label_losses(batch)))
+        return batch.by_example(label_scores(self.model, self.backend, batch, latent_id)[0])
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         return self._generate(examples) if self.options.inference.do_generation else self._score(examples)
@@ -99,10 +103,8 @@ class DialogGeneration(Task[UnifiedTransformer]):
         return dataclasses.replace(example, record=prompt)
 
     def _score(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        batch = self.batch(examples, for_training=False)
-        owners = batch.sequences.owners[batch.label_places]
-        losses = np.bincount(owners, weights=self.label_losses(batch))
+        counts = [len(example.record.reply_ids) for example in examples]
         return [
             {"lm_loss": loss, "ppl": perplexity(loss / count), "tokens_num": count}
-            for loss, count in zip(losses.tolist(), np.bincount(owners).tolist(), strict=True)
+            for loss, count in zip(self.reply_losses(examples), counts, strict=True)
         ]

@@ -1,15 +1,17 @@
 """Sums and counts, divided once at the end, so that no figure depends on the batch size."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from knover.evaluation.statistics import perplexity
 from knover.models.base import Term
 
 
 class Totals:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        self.row_losses: dict[int, float] = {}
+        """In evaluation: lm_loss, summed over each row's reply."""
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._kinds: dict[str, tuple[str, float]] = {}
 
@@ -21,6 +23,7 @@ class Totals:
 
     def merge(self, other: "Totals") -> None:
         self.counts.update(other.counts)
+        self.row_losses |= other.row_losses
         self._kinds |= other._kinds
         for name, value in other._sums.items():
             self._sums[name] += value
@@ -33,13 +36,6 @@ class Totals:
             if name == "lm_loss":
                 metrics["ppl"] = perplexity(mean)
         return metrics
-
-
-def perplexity(mean_loss: float) -> float:
-    try:
-        return math.exp(mean_loss)
-    except OverflowError:
-        return math.inf
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

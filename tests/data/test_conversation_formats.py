@@ -14,9 +14,8 @@ from knover.data import json_records
 from knover.data.dialogue import Dialogue, Turn
 from knover.data.formats.base import Reading
 from knover.data.rows import RowReader
-from tests.support import REFERENCE, TOKENIZER, losses, needs_reference, output_rows, plan, run, same_bits, write
+from tests.support import CORPORA, TOKENIZER, losses, needs_reference, output_rows, plan, run, same_bits, write
 
-CORPORA = REFERENCE.parent / "corpora"
 CHATS = [["Hi!", 'Hello, "you".', "Is it late?", "No."], ["Café?", "Yes; 谢谢."]]
 EXPECTED = [(turns[:index], turns[index]) for turns in CHATS for index in range(1, len(turns), 2)]
 
@@ -309,3 +308,14 @@ def test_real_files_of_the_same_dialogues_agree(tmp_path):
     for name, path in {"a": "original/dialogues_validation.txt.gz", "b": "valid.tsv.gz"}.items():
         run("pre_numericalize", input_file=CORPORA / "dailydialog" / path, output_file=name, **TOKENIZER).ok()
     assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
+
+
+def test_with_train_on_inputs_a_dialogue_is_learnt_once(training, tmp_path):
+    data = write(tmp_path / "a.txt", "".join(f"{word} __eou__ " for word in ("a", "the", "I", "you", "it", "to")))
+    for options, replies in (
+        ({}, ["the", "I", "you", "it", "to"]),
+        ({"train_on_inputs": True}, ["to"]),
+        ({"train_on_inputs": True, "max_src_len": 5}, ["the", "you", "to"]),
+    ):
+        rows = plan("train", **training | {"train_file": data} | options).data
+        assert [example.dialogue.reply.text for example in rows] == replies

@@ -44,7 +44,9 @@ def measure(folder: Path, train_file: str, layout: dict[str, object]) -> tuple[f
     }
     command = [ROOT / "scripts/local/job.sh", ROOT / "package/demo/train.conf"]
     subprocess.run([*command, *(f"{name}={value}" for name, value in options.items())], check=True, stdout=sys.stderr)
-    steps = [json.loads(line) for line in (folder / "generator/metrics.jsonl").read_text().splitlines()][WARM_UP_STEPS:STEPS]
+    steps = [json.loads(line) for line in (folder / "generator/metrics.jsonl").read_text().splitlines()][
+        WARM_UP_STEPS:STEPS
+    ]
     return statistics.median(step["tokens_per_second"] for step in steps), steps[-1]["peak_memory_mb"]
 
 

@@ -1,11 +1,12 @@
 """What every record builder provides."""
 
+import dataclasses
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 
 from knover.config.data_options import RecordOptions
-from knover.data.dialogue import Dialogue
+from knover.data.dialogue import Dialogue, RowError
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 
@@ -35,6 +36,12 @@ class RecordBuilder(ABC):
 
     @abstractmethod
     def build(self, dialogue: Dialogue) -> Record: ...
+
+    def turns_kept(self, dialogue: Dialogue) -> int:
+        try:
+            return len(self.build(dataclasses.replace(dialogue, reply=None)).context_turns(self.tokenizer.eos_id))
+        except RowError:  # it is reported when the row itself is built
+            return len(dialogue.context)
 
     def count(self, record: Record) -> None:
         self._counts["records"] += 1

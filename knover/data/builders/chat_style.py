@@ -1,6 +1,5 @@
 """A chat model's records: whatever its template makes of the turns."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, cast
@@ -55,12 +54,6 @@ class ChatBuilder(RecordBuilder):
             prompt.ids, [CONTEXT_TYPE] * size, list(range(size)), None, size - 1, tuple(spans), tuple(earlier_replies)
         )
         return record.with_reply(self._reply(system + turns, dialogue.reply)) if dialogue.reply else record
-
-    def turns_kept(self, dialogue: Dialogue) -> int:
-        try:
-            return len(self.build(dataclasses.replace(dialogue, reply=None)).turn_spans or ())
-        except RowError:  # it is reported when the row itself is built
-            return len(dialogue.context)
 
     def _knowledge(self, items: Sequence[Turn]) -> str:
         budget = self.options.max_knowledge_len

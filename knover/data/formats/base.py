@@ -29,6 +29,8 @@ class Reading:
     """A conversation that ends with the user's turn gives a row without a reply."""
     turns_kept: Callable[[Dialogue], int] | None = None
     """For a model that learns its earlier turns too: how many of a row's context turns fit its budget."""
+    learns_both_speakers: bool = False
+    """Those earlier turns include the other speaker's."""
     bos_id: int = -1
 
 

@@ -87,14 +87,14 @@ class ConversationFormat(DataFormat[Dialogue]):
             reply = turns[index] if index < len(turns) else None
             return Dialogue(turns[:index], reply, conversation.persona or None, system=conversation.system)
 
-        if (
-            reading.turns_kept
-        ):  # a row stands for its speaker's earlier replies, as far back as they and their questions fit
+        # A row stands for the earlier replies that it teaches, as far back as they and their questions fit.
+        if reading.turns_kept:
             pending, replies = replies, []
             while pending:
                 last = pending.pop()
                 first_kept = last - reading.turns_kept(row(last))
-                pending = [index for index in pending if index <= first_kept or (last - index) % 2]
+                stride = 1 if reading.learns_both_speakers else 2
+                pending = [index for index in pending if index <= first_kept or (last - index) % stride]
                 replies.insert(0, last)
         has_open_end = bool(speeches) and not speeches[-1].is_assistant and not takes_all
         if has_open_end and reading.allows_open_end:

@@ -1,0 +1,76 @@
+"""What a run has left in its folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from knover.common.errors import UserError, some_of
+from knover.common.reading import TextFile
+from knover.evaluation.rows import ROWS_FILE, Row, read_rows
+
+_CURVES_FILE = "metrics.jsonl"
+_SELF_CHATS = ("self_chat.json", "self_chat.jsonl")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    curves: list[dict[str, Any]]
+    rows: list[Row]
+    self_chats: list[list[str]]
+
+
+def open_runs(value: str) -> list[Run]:
+    """`a,new:b` is the folders a and b, called a and new."""
+    named = []
+    for item in [value] if Path(value).is_dir() else filter(None, map(str.strip, value.split(","))):
+        tagged = None if Path(item).is_dir() else re.fullmatch(r"([^/:]+):(.+)", item)
+        named.append((tagged[1] if tagged else "", Path(tagged[2] if tagged else item).expanduser()))
+    names = [name or folder.resolve().name for name, folder in named]
+    names = [str(folder) if names.count(name) > 1 else name for name, (_, folder) in zip(names, named, strict=True)]
+    if not named or len(set(names)) < len(names):
+        raise UserError("runs must name each run once, as comma-separated [name:]folder.")
+    return [_open(name, folder) for name, (_, folder) in zip(names, named, strict=True)]
+
+
+def _open(name: str, folder: Path) -> Run:
+    if not folder.is_dir():
+        raise UserError(f"runs: there is no folder {folder}. Name the save_path of a job.")
+    found = [folder / ROWS_FILE] if (folder / ROWS_FILE).is_file() else sorted(folder.glob(f"*/{ROWS_FILE}"))
+    if len(found) > 1:
+        raise UserError(f"runs: {folder} has several evaluations. Name one: {some_of(str(p.parent) for p in found)}.")
+    homes = [folder, folder.resolve().parent] if found == [folder / ROWS_FILE] else [folder]
+    home = next((home for home in homes if (home / _CURVES_FILE).is_file()), folder)
+    chats = next((home / name for name in _SELF_CHATS if (home / name).is_file()), None)
+    run = Run(
+        name, _curves(home / _CURVES_FILE), read_rows(found[0]) if found else [], _episodes(chats) if chats else []
+    )
+    if not (run.curves or run.rows or run.self_chats):
+        raise UserError(f"runs: {folder} has no {_CURVES_FILE} and no {ROWS_FILE}. Name the save_path of a job.")
+    return run
+
+
+def _curves(path: Path) -> list[dict[str, Any]]:
+    entries = []
+    lines = [(number, line) for number, line in TextFile(path) if line.strip()] if path.is_file() else []
+    for number, line in lines:
+        try:
+            entry = json.loads(line)
+            entries.append({**entry, "step": int(entry["step"]), "split": str(entry["split"])})
+        except (ValueError, KeyError, TypeError):
+            if number != lines[-1][0]:  # a job may be writing the last one
+                raise UserError(f"{path}, line {number}: not what training writes. Mend or delete it.") from None
+    return entries
+
+
+def _episodes(path: Path) -> list[list[str]]:
+    lines = [line for _, line in TextFile(path) if line.strip()]
+    try:
+        if path.suffix == ".json":
+            return [list(map(str, episode)) for episode in json.loads("\n".join(lines))]
+        chats = (json.loads(line)["messages"] for line in lines)
+        return [[str(turn["content"]) for turn in chat if turn["role"] != "system"] for chat in chats]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is not what self-chat writes. Make it again, or move it away.") from None

@@ -1,0 +1,83 @@
+"""All that one evaluation has to say, and evaluation.json."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from knover.common.writing import metrics_json, replacing
+from knover.evaluation.leakage import overlap_counts, without_overlap
+from knover.evaluation.metrics import DISTRACTORS, FAMILIES, measure
+from knover.evaluation.questions import Change, baselines, context_use, selection
+from knover.evaluation.rows import Row, write_rows
+from knover.evaluation.statistics import Estimate
+from knover.evaluation.text_metrics import signatures
+
+SUMMARY_FILE = "evaluation.json"
+
+
+class Summary:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self.dialogues = len({row.dialogue for row in rows})
+        counts = {name: sum(map(family.has, rows)) for name, family in FAMILIES.items()}
+        self.rows_measured = {name: count for name, count in counts.items() if count}
+        self.metrics = measure(rows)
+        self.baselines = baselines(rows)
+        self.context_use = context_use(rows)
+        self.selection = selection(rows)
+        self.overlap = overlap_counts(rows) if rows[0].overlaps else {}
+        self.without_overlap = measure(without_overlap(rows))
+        self.only_overlap = measure([row for row in rows if row.overlaps.get("dialogue")])
+        references = [row.reference for row in rows if row.response is not None]
+        self.signatures = signatures(references) if references else {}
+
+    @property
+    def notes(self) -> list[str]:
+        """Where a figure says less than it seems to."""
+        rows = self.rows
+        lossy, cut = sum(bool(row.is_lossy) for row in rows), sum(bool(row.is_cut) for row in rows)
+        holds = {
+            f"Normalisation or unknown tokens changed {lossy:,} of the {len(rows):,} replies. What they lose is "
+            "free, so bits_per_byte is too low beside that of a tokenizer that keeps everything.": lossy,
+            f"{cut:,} replies are cut by max_tgt_len, and bits_per_byte covers what is left of them.": cut,
+            "Plato's ppl and bits_per_byte use a latent recognised from the reply itself, so they are too low "
+            "beside another model's. marginal_bits_per_byte, from marginal_likelihood=true, is not.": rows[
+                0
+            ].has_latent,
+            f"r10_at_1 and mrr need {DISTRACTORS + 1} different replies, which this file lacks.": "accuracy"
+            in self.metrics
+            and "mrr" not in self.metrics,
+            "The rows are of one dialogue, so there are no intervals.": self.dialogues < 2,
+        }
+        return [note for note, applies in holds.items() if applies]
+
+    def write(self, folder: Path, losses: Mapping[str, float]) -> None:
+        leakage = {**self.overlap, "without_overlap": self.without_overlap, "only_overlap": self.only_overlap}
+        parts = {
+            "rows_measured": self.rows_measured,
+            "intervals": {name: [estimate.low, estimate.high] for name, estimate in self.metrics.items()},
+            "signatures": self.signatures,
+            "baselines": self.baselines,
+            "context_use": self.context_use,
+            "leakage": self.overlap and leakage,
+            "selection": self.selection,
+            "notes": self.notes,
+        }
+        content = {
+            **losses,
+            **{name: estimate.value for name, estimate in self.metrics.items() if name not in losses},
+            "dialogues_num": self.dialogues,
+            **{name: _plain(part) for name, part in parts.items() if part},
+        }
+        write_rows(self.rows, folder)
+        with replacing(folder / SUMMARY_FILE) as file:
+            file.write(metrics_json(content, indent=2) + "\n")
+
+
+def _plain(part: Any) -> Any:
+    if isinstance(part, Estimate):
+        return dataclasses.asdict(part)
+    if isinstance(part, Change):
+        return _plain(part._asdict())
+    return {name: _plain(item) for name, item in part.items()} if isinstance(part, dict) else part

@@ -1,0 +1,137 @@
+"""Summaries and comparisons as tables, for the terminal and the report alike."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from knover.evaluation.leakage import without_overlap
+from knover.evaluation.metrics import LOWER_IS_BETTER, NEITHER_IS_BETTER, Estimates
+from knover.evaluation.questions import Change, compare, pair_rows
+from knover.evaluation.rows import Row
+from knover.evaluation.statistics import Estimate
+from knover.evaluation.summary import Summary
+
+_ALTERATIONS = {
+    "no_history": "no history",
+    "last_turn_only": "the last turn only",
+    "shuffled": "the turns shuffled",
+    "swapped": "another dialogue's history",
+    "no_knowledge": "no knowledge",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: Sequence[str]
+    lines: Sequence[Sequence[str]]
+
+    def __str__(self) -> str:
+        lines = [self.header, *self.lines]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        body = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return "\n".join([self.title, self.caption, *body, ""])
+
+
+def figure(value: float, sign: str = "") -> str:
+    return f"{value:{sign}.{3 if abs(value) < 10 else 1}f}" if math.isfinite(value) else "n/a"
+
+
+def with_interval(estimate: Estimate | None, sign: str = "") -> str:
+    if estimate is None:
+        return ""
+    interval = f" [{figure(estimate.low, sign)}, {figure(estimate.high, sign)}]" * math.isfinite(estimate.low)
+    return figure(estimate.value, sign) + interval
+
+
+def verdict(metric: str, change: Change) -> str:
+    if not change.difference.excludes_zero:
+        return "no clear difference"
+    has_risen = change.difference.value > 0
+    if metric in NEITHER_IS_BETTER:
+        return "higher" if has_risen else "lower"
+    return "worse" if has_risen == (metric in LOWER_IS_BETTER) else "better"
+
+
+def metrics_table(summaries: Mapping[str, Summary]) -> Table:
+    """Of runs on one set of rows."""
+    first = next(iter(summaries.values()))
+    with_replies = next((summary for summary in summaries.values() if summary.baselines), first)
+    columns = [(name, summary.metrics) for name, summary in summaries.items()]
+    columns += [(name.replace("_", " "), found) for name, found in with_replies.baselines.items()]
+    counts = dict.fromkeys(
+        f"{family.replace('_', ' ')} on {count:,}"
+        for summary in summaries.values()
+        for family, count in summary.rows_measured.items()
+    )
+    caption = f"{len(first.rows):,} rows of {first.dialogues:,} dialogues; {', '.join(counts)}. Intervals are 95%."
+    return _by_metric("Metrics", caption, columns)
+
+
+def question_tables(summary: Summary) -> list[Table]:
+    tables = []
+    if counts := summary.overlap:
+        rows = len(summary.rows)
+        caption = (
+            f"{counts['overlapping_dialogues']:,} of {summary.dialogues:,} dialogues share an exchange with the "
+            f"training data, and {counts['repeated_dialogues']:,} are in it whole. So are "
+            f"{counts['repeated_rows'] / rows:.1%} of the rows, and the last exchange of "
+            f"{counts['repeated_last_exchanges'] / rows:.1%}."
+        )
+        if "copied_replies" in counts:
+            caption += f" {counts['copied_replies']:,} replies are copies of a training turn."
+        columns = {"all": summary.metrics, "without overlap": summary.without_overlap, "overlap": summary.only_overlap}
+        tables.append(_by_metric("Is the score leakage?", caption, list(columns.items())))
+    if summary.context_use:
+        lines = [
+            [_ALTERATIONS[kind], figure(item.before), figure(item.after), with_interval(item.difference, "+")]
+            for kind, item in summary.context_use.items()
+        ]
+        caption = "bits_per_byte of the same replies. It rises where the model uses what was taken away."
+        tables.append(Table("Does it use its context?", caption, ["given", "intact", "altered", "change"], lines))
+    if summary.selection:
+        lines = [
+            [way, *(figure(item.after) for item in found.values()), with_interval(found["f1"].difference, "+")]
+            for way, found in summary.selection.items()
+        ]
+        header = ["chosen by", *summary.selection["oracle"], "f1 against decode_score"]
+        caption = "The same candidates, chosen in other ways. The oracle knows the reference."
+        tables.append(Table("What does ranking buy?", caption, header, lines))
+    return tables
+
+
+def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequence[Row]) -> list[Table]:
+    """None where the runs have no measured row in common."""
+    pairs = pair_rows(first, second)
+    clean = set(map(id, without_overlap([*first, *second])))
+    subsets = {
+        "": pairs,
+        " that do not overlap the training data": [pair for pair in pairs if clean & {*map(id, pair)}],
+    }
+    tables = []
+    for which, members in subsets.items():
+        if (which and len(members) == len(pairs)) or not (found := compare(members)):
+            continue
+        lines = [
+            [name, figure(item.before), figure(item.after), with_interval(item.difference, "+"), verdict(name, item)]
+            for name, item in found.items()
+        ]
+        caption = f"A paired bootstrap over whole dialogues, on the {len(members):,} rows in common{which}."
+        if "bits_per_byte" in found and first[0].has_latent != second[0].has_latent:
+            caption += " Plato has seen each reply, so its likelihood does not compare."
+            lines = [[*line[:-1], "n/a"] if line[0] in ("ppl", "bits_per_byte") else line for line in lines]
+        header = ["metric", *names, "difference", f"{names[1]} is"]
+        tables.append(Table(f"Is {names[1]} better than {names[0]}?", caption, header, lines))
+    return tables
+
+
+def describe(summary: Summary) -> str:
+    tables = [metrics_table({"this model": summary})] if summary.metrics else []
+    return "\n".join(map(str, [*tables, *question_tables(summary), *summary.notes]))
+
+
+def _by_metric(title: str, caption: str, columns: Sequence[tuple[str, Estimates]]) -> Table:
+    metrics = dict.fromkeys(metric for _, found in columns for metric in found)
+    lines = [[metric, *(with_interval(found.get(metric)) for _, found in columns)] for metric in metrics]
+    return Table(title, caption, ["metric", *(name for name, _ in columns)], lines)

@@ -1,0 +1,91 @@
+"""Metrics of written replies. Words are those of data/words.py; BLEU and chrF are sacrebleu's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from sacrebleu.metrics.bleu import BLEU
+from sacrebleu.metrics.chrf import CHRF
+
+from knover.data.words import is_unspaced, ngrams, unigram_f1, words
+from knover.evaluation.statistics import Statistic, mean, ratio
+
+_REPEATED_WORDS = 3
+_REMEMBERED_PAIRS = 1 << 17
+
+
+def is_chinese(texts: Sequence[str]) -> bool:
+    found = [is_unspaced(word[0]) for text in texts[:1000] for word in words(text)]
+    return 2 * sum(found) > len(found)
+
+
+def similarity(replies: Sequence[str], references: Sequence[str]) -> dict[str, Statistic]:
+    pairs = list(zip(replies, references, strict=True))
+    return {
+        **{name: _sacrebleu_statistic(metric, pairs) for name, metric in _sacrebleu(is_chinese(references)).items()},
+        "f1": mean(f1(*pair) for pair in pairs),
+        "rouge_l": mean(rouge_l(words(reply), words(reference)) for reply, reference in pairs),
+    }
+
+
+def diversity(replies: Sequence[str]) -> dict[str, Statistic]:
+    worded = list(map(words, replies))
+    repeats = (len(set(found)) < len(found) for found in (ngrams(reply, _REPEATED_WORDS) for reply in worded))
+    return {
+        "distinct_1": _distinct(worded, 1),
+        "distinct_2": _distinct(worded, 2),
+        "length": mean(map(len, worded)),
+        "repetition_rate": mean(repeats),
+    }
+
+
+def knowledge_f1(replies: Sequence[str], knowledge: Sequence[Sequence[str]]) -> Statistic:
+    """Over the rows that have knowledge."""
+    return ratio((f1(reply, " ".join(items)), bool(items)) for reply, items in zip(replies, knowledge, strict=True))
+
+
+def f1(reply: str, reference: str) -> float:
+    return unigram_f1(Counter(words(reply)), Counter(words(reference)))
+
+
+def rouge_l(reply: Sequence[str], reference: Sequence[str]) -> float:
+    """The F1 of the longest common subsequence."""
+    above = [0] * (len(reference) + 1)
+    for word in reply:
+        line = [0]
+        for place, other in enumerate(reference):
+            line.append(above[place] + 1 if word == other else max(above[place + 1], line[place]))
+        above = line
+    return 2 * above[-1] / (len(reply) + len(reference)) if above[-1] else 0.0
+
+
+def signatures(references: Sequence[str]) -> dict[str, str]:
+    return {name: str(metric.get_signature()) for name, metric in _sacrebleu(is_chinese(references)).items()}
+
+
+def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
+    """The replies that use an n-gram share its credit. Counting a resample anew would punish its duplicates."""
+    found = [ngrams(reply, size) for reply in replies]
+    users = Counter(ngram for own in found for ngram in set(own))
+    return ratio((sum(1 / users[ngram] for ngram in dict.fromkeys(own)), len(own)) for own in found)
+
+
+@cache
+def _sacrebleu(for_chinese: bool) -> dict[str, Any]:
+    metrics = {"bleu": BLEU(tokenize="zh" if for_chinese else "13a", force=True), "chrf": CHRF()}
+    for metric in metrics.values():
+        metric.corpus_score([""], [[""]])  # a signature needs to know that there is one reference
+    return metrics
+
+
+def _sacrebleu_statistic(metric: Any, pairs: Sequence[tuple[str, str]]) -> Statistic:
+    """Through the two methods that sacrebleu's own significance tests use."""
+    addends = np.array([_counts(metric, *pair) for pair in pairs], np.float64)
+    return Statistic(addends, lambda sums: float(metric._compute_score_from_stats(sums.astype(int).tolist()).score))
+
+
+@lru_cache(_REMEMBERED_PAIRS)
+def _counts(metric: Any, reply: str, reference: str) -> Any:
+    return metric._extract_corpus_statistics([reply], [[reference]])[0]
