@@ -51,6 +51,14 @@ TINY = {
     "postprocess_cmd": "da",
 }
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+EXPERTS = {
+    "num_experts": 6,
+    "expert_hidden_size": 8,
+    "num_shared_experts": 1,
+    "expert_capacity_factor": 1.2,
+    "expert_aux_loss_coef": 0.1,
+    "expert_bias": True,
+}
 MODELS = ("UnifiedTransformer", "Plato", "NSPModel")
 
 

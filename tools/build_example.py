@@ -4,6 +4,7 @@ Usage: python tools/build_example.py
 """
 
 import io
+import json
 import string
 import subprocess
 from pathlib import Path
@@ -15,6 +16,8 @@ EXAMPLE = ROOT / "data" / "example"
 TOKENIZER = ROOT / "package" / "dialog_en"
 HELD_OUT = 10
 PIECES = 1000
+CHATS = 20
+ROLES = ("user", "assistant")
 
 
 def split_dialogues() -> dict[str, list[list[str]]]:
@@ -30,6 +33,13 @@ def table(dialogues: list[list[str]]) -> str:
     """Every turn after the first is a row."""
     rows = [f"{' [SEP] '.join(turns[:index])}\t{turns[index]}" for turns in dialogues for index in range(1, len(turns))]
     return "".join(f"{row}\n" for row in ["src\ttgt", *rows])
+
+
+def chats(dialogues: list[list[str]]) -> str:
+    messages = (
+        [{"role": ROLES[index % 2], "content": turn} for index, turn in enumerate(turns)] for turns in dialogues
+    )
+    return "".join(json.dumps({"messages": chat}) + "\n" for chat in messages)
 
 
 def write_tokenizer(turns: list[str]) -> None:
@@ -54,6 +64,7 @@ def main() -> None:
     for name, dialogues in splits.items():
         (EXAMPLE / f"{name}.tsv").write_text(table(dialogues))
         (EXAMPLE / f"{name}_filelist").write_text(f"./data/example/{name}.tsv\n")
+    (EXAMPLE / "chats.jsonl").write_text(chats(splits["train"][:CHATS]))
     write_tokenizer([turn for turns in splits["train"] for turn in turns])
     for tool in ("pre_tokenized.sh", "pre_numericalize.sh"):
         subprocess.run([ROOT / "knover" / "tools" / tool], check=True)

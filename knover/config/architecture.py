@@ -24,6 +24,7 @@ _FREE_TO_CHANGE = {
     *OPTIONS_IN_JSON,
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout_prob", "initializer_range"),
     *("latent_type_size", "role_type_size"),
+    *("expert_capacity_factor", "expert_drop_policy", "expert_aux_loss_coef", "expert_bias_update_rate"),
 }
 
 
@@ -71,6 +72,28 @@ class Architecture:
     embedding_dropout_prob: float | None = option(
         None, "Dropout for d in pre_encoder_cmd. Unset: hidden_dropout_prob.", at_least=0, below=1
     )
+    num_experts: int = option(0, "Routed experts in place of each feed-forward block. 0: none.", at_least=0)
+    num_experts_per_token: int = option(2, "Experts that each token goes to.", at_least=1)
+    expert_hidden_size: int = option(0, "An expert's width. 0: inner_hidden_size.", at_least=0)
+    num_shared_experts: int = option(0, "Experts that every token goes to.", at_least=0)
+    shared_expert_hidden_size: int = option(0, "A shared expert's width. 0: expert_hidden_size.", at_least=0)
+    shared_expert_gate: bool = option(False, "A learnt sigmoid scales the shared experts' output.")
+    num_dense_layers: int = option(0, "The first layers, which keep their plain block.", at_least=0)
+    router_activation: str = option("softmax", "From a router's logits to weights.", choices=("softmax", "sigmoid"))
+    router_pre_softmax: bool = option(True, "The softmax is over all experts, not only the chosen ones.")
+    normalize_expert_weights: bool = option(True, "The chosen experts' weights add up to 1, if there are several.")
+    expert_weight_scale: float = option(1.0, "Then they are multiplied by this.", above=0)
+    num_expert_groups: int = option(1, "Equal groups of experts.", at_least=1)
+    expert_groups_per_token: int = option(0, "A token's experts come from this many groups. 0: any.", at_least=0)
+    expert_capacity_factor: float = option(
+        0.0, "In training, an expert takes at most this times its even share of a batch. 0: no limit.", at_least=0
+    )
+    expert_drop_policy: str = option(
+        "probs", "Which tokens a full expert drops: the least weighted, or the last.", choices=("probs", "position")
+    )
+    expert_aux_loss_coef: float = option(0.0, "Weight of the balance loss.", at_least=0)
+    expert_bias: bool = option(False, "A bias, which training moves towards an even load, joins in the choice.")
+    expert_bias_update_rate: float = option(0.001, "How far it moves at each step.", at_least=0)
     weight_sharing: bool = option(True, "As the option.")
     use_role: bool = option(False, "As the option.")
     context_attention: str = option("bidirectional", "As the option.", choices=("bidirectional", "causal"))
@@ -86,6 +109,11 @@ class Architecture:
         }
         for name, value in derived.items():
             object.__setattr__(self, name, getattr(self, name) or value)
+        if self.num_experts:
+            object.__setattr__(self, "expert_hidden_size", self.expert_hidden_size or self.inner_hidden_size)
+            object.__setattr__(
+                self, "shared_expert_hidden_size", self.shared_expert_hidden_size or self.expert_hidden_size
+            )
         object.__setattr__(self, "emb_mapping_in", self.emb_mapping_in or self.emb_size != self.hidden_size)
 
     def differences(self, other: "Architecture") -> list[str]:
@@ -146,4 +174,23 @@ def _inconsistencies(shape: Architecture, given: Mapping[str, Any]) -> list[str]
     for name in ("pre_encoder_cmd", "preprocess_cmd", "postprocess_cmd", "post_cls_cmd"):
         if set(getattr(shape, name)) - set("nda"):
             problems.append(f"{name} may hold only the letters n (norm), d (dropout) and a (add the residual).")
-    return problems
+    return problems + (_expert_inconsistencies(shape) if shape.num_experts else [])
+
+
+def _expert_inconsistencies(shape: Architecture) -> list[str]:
+    groups = shape.expert_groups_per_token or shape.num_expert_groups
+    within_reach = shape.num_experts * groups // shape.num_expert_groups
+    is_wrong = {
+        "num_experts must be a multiple of num_expert_groups.": shape.num_experts % shape.num_expert_groups,
+        "expert_groups_per_token must be at most num_expert_groups.": groups > shape.num_expert_groups,
+        f"num_experts_per_token must be at most {within_reach}, the experts that a token can reach.": (
+            shape.num_experts_per_token > within_reach
+        ),
+        "num_dense_layers leaves no layer for the experts. Lower it.": (
+            shape.num_dense_layers > shape.num_hidden_layers - shape.n_layer_per_block
+        ),
+        "a softmax over one chosen expert is always 1, and the router would not learn. Set router_pre_softmax.": (
+            shape.num_experts_per_token == 1 and shape.router_activation == "softmax" and not shape.router_pre_softmax
+        ),
+    }
+    return [problem for problem, holds in is_wrong.items() if holds]

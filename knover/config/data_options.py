@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from knover.common.registry import DATA_FORMATS, TOKENIZERS
 from knover.config.schema import (
-    ALL_JOBS,
     CHATS,
     DATA_JOBS,
     FILE_JOBS,
@@ -12,6 +11,7 @@ from knover.config.schema import (
     NUMERICALIZE,
     SCORED_JOBS,
     SELF_CHAT,
+    TOKENIZER_JOBS,
     TOOLS,
     TRAIN,
     option,
@@ -24,7 +24,7 @@ _KNOVERS = {"tokenizer": "SentencePieceTokenizer"}
 class TokenizerOptions:
     """The tokenizer"""
 
-    JOBS = ALL_JOBS
+    JOBS = TOKENIZER_JOBS
 
     tokenizer: str = option("SentencePieceTokenizer", "The kind of tokenizer.", choices=TOKENIZERS, is_recorded=True)
     vocab_path: str = option("", "Lines of token[TAB id], or a tokenizer.json.", required=True, is_input_path=True)
@@ -145,6 +145,9 @@ class BatchOptions:
         None,
         "true: sort by length. false: shuffle the pool and do not sort it. Unset: as the pool sizes say.",
         jobs=TRAIN,
+    )
+    drop_remainder: bool = option(
+        False, "Leave out a batch that has fewer than batch_size examples.", jobs=TRAIN, when={"in_tokens": False}
     )
     sample_packing: bool = option(
         False,

@@ -25,24 +25,37 @@ class DecodingOptions:
     WHEN: ClassVar[dict[str, Any]] = {"task": "DialogGeneration", "do_generation": True}
 
     decoding_strategy: str = option(
-        "topk_sampling", "How tokens are chosen.", choices=("topk_sampling", "topp_sampling", "beam_search")
+        "topk_sampling",
+        "How tokens are chosen.",
+        choices=("topk_sampling", "topp_sampling", "topk_topp_sampling", "beam_search"),
     )
     topk: int = option(
-        10, "Tokens to sample from; 1 is greedy.", when={"decoding_strategy": "topk_sampling"}, at_least=1
+        10,
+        "Tokens to sample from; 1 is greedy.",
+        when={"decoding_strategy": ("topk_sampling", "topk_topp_sampling")},
+        at_least=1,
     )
     topp: float = option(
-        0.9, "Probability mass to sample from.", when={"decoding_strategy": "topp_sampling"}, above=0, at_most=1
+        0.9,
+        "Probability mass to sample from; with topk, a share of theirs.",
+        when={"decoding_strategy": ("topp_sampling", "topk_topp_sampling")},
+        above=0,
+        at_most=1,
     )
     beam_size: int = option(10, "Beam width.", when={"decoding_strategy": "beam_search"}, at_least=1)
     temperature: float = option(1.0, "Divides the logits.", above=0)
     num_samples: int = option(
         1,
         "Candidates for each context, and for each of Plato's latent values.",
-        when={"decoding_strategy": ("topk_sampling", "topp_sampling")},
+        when={"decoding_strategy": ("topk_sampling", "topp_sampling", "topk_topp_sampling")},
         at_least=1,
     )
     min_dec_len: int = option(1, "Steps during which EOS is barred.", at_least=0)
     max_dec_len: int = option(64, "Most tokens in a reply, EOS included. A chat model's default is 256.", at_least=1)
+    min_total_len: int = option(
+        0, "EOS is also barred until the input and the reply have this many tokens.", at_least=0
+    )
+    max_total_len: int = option(0, "A reply also stops when they have this many. 0: no limit.", at_least=0)
     ignore_unk: bool = option(True, "Bar the unknown token.")
     length_average: bool = option(True, "decode_score is the mean log-probability, not the sum.")
     length_penalty: float = option(

@@ -52,7 +52,13 @@ def resolve_degrees(options: Options, ranks: int) -> Degrees:
 
 
 def why_unsplittable(shape: Architecture, mp_degree: int) -> str | None:
-    for name in ("num_attention_heads", "num_key_value_heads", "inner_hidden_size"):
+    for name in (
+        "num_attention_heads",
+        "num_key_value_heads",
+        "inner_hidden_size",
+        "expert_hidden_size",
+        "shared_expert_hidden_size",
+    ):
         if getattr(shape, name) % mp_degree:
             return f"mp_degree={mp_degree} does not divide the model's {name}, {getattr(shape, name)}."
     return None

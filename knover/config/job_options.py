@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from knover.common.registry import MODELS, TASKS
 from knover.config.schema import (
-    ALL_JOBS,
     BUILD_TOKENIZER,
     CONVERT,
     EVALUATE,
+    EVERY_JOB,
     EXPAND,
     EXPORT,
     FILE_JOBS,
@@ -19,6 +19,7 @@ from knover.config.schema import (
     SELF_CHAT,
     SPLIT,
     TEXT_TOOLS,
+    TOKENIZER_JOBS,
     TOOLS,
     TRAIN,
     WEIGHT_TOOLS,
@@ -48,6 +49,18 @@ class RunOptions:
         aliases=("seed",),
     )
     debug: bool = option(False, "Log the first batch as the model sees it, or every context with its candidates.")
+    yaml_config: str = option(
+        "", "A YAML file of options: ours, MindSpore Transformers' or Axolotl's.", jobs=EVERY_JOB, is_input_path=True
+    )
+    run_mode: str = option(
+        "",
+        "The job, for a YAML file or a conf without a job_script. Unset: train.",
+        choices=tuple(sorted(MODEL_JOBS)),
+        words={"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact"},
+    )
+    dry_run: bool = option(
+        False, "Print each option and its origin, the model's size and its memory, and run nothing.", jobs=EVERY_JOB
+    )
     inspect_data: bool = option(
         False, "Describe the job's data as the model would see it, and run nothing.", jobs=FILE_JOBS
     )
@@ -66,7 +79,7 @@ class ModelOptions:
         "",
         "Weights to start from: a checkpoint of ours or Knover's, a Hugging Face folder, or a name on the hub, as "
         "owner/name[@revision]. All but Knover's also supply the model, the architecture and the tokenizer.",
-        jobs=ALL_JOBS | WEIGHT_TOOLS | EXPAND,
+        jobs=TOKENIZER_JOBS | WEIGHT_TOOLS | EXPAND,
         aliases=("init_pretraining_params", "param_path"),
         is_input_path=True,
     )
@@ -137,7 +150,7 @@ class LoraOptions:
     lora_base: str = option(
         "",
         "Where the base of a LoRA checkpoint is now, if it has moved.",
-        jobs=ALL_JOBS | WEIGHT_TOOLS | EXPAND,
+        jobs=TOKENIZER_JOBS | WEIGHT_TOOLS | EXPAND,
         is_input_path=True,
     )
 
@@ -151,6 +164,7 @@ class FileOptions:
         "",
         "Validation data, as comma-separated [tag:]path. The set tagged valid, the default tag, picks best.",
         jobs=TRAIN,
+        when={"do_eval": True, "val_set_size": 0},
         required=True,
     )
     eval_file: str = option("", "Evaluation data.", jobs=EVALUATE | SCORE_REPLIES, required=True)

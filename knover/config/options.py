@@ -20,6 +20,7 @@ from knover.config.job_options import (
     RunOptions,
 )
 from knover.config.schema import Spec, as_text, specs_of
+from knover.config.settings import InlineArchitecture
 from knover.config.tool_options import ToolOptions
 from knover.config.training_options import LoopOptions, MonitorOptions, SavingOptions, ScheduleOptions, StepOptions
 
@@ -51,6 +52,7 @@ class Options:
     tools: ToolOptions = field(default_factory=ToolOptions)
     origins: Mapping[str, str] = field(default_factory=dict)
     """For each option that the user set: where."""
+    inline_architecture: InlineArchitecture | None = None
 
     def __getitem__(self, name: str) -> Any:
         return getattr(getattr(self, SPECS[name].group), name)

@@ -2,17 +2,13 @@
 
 import os
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from knover.common.errors import Findings
-from knover.common.paths import locate, search_folders
+from knover.common.paths import locate
 from knover.config.options import INACTIVE_NAMES, SPECS, SPECS_BY_ANY_NAME, Options
+from knover.config.schema import MODEL_JOBS
 from knover.config.sources import Sources
-
-
-def input_folders(sources: Sources) -> list[Path]:
-    return search_folders(*([sources.conf.parent] if sources.conf else []))
 
 
 def resolve(job: str, sources: Sources, findings: Findings) -> Options:
@@ -36,16 +32,24 @@ def resolve(job: str, sources: Sources, findings: Findings) -> Options:
             continue
         if spec.kind is str and name.endswith(("_path", "_dir", "_file", "_output")):
             value = os.path.expanduser(value)
-        found = locate(value, input_folders(sources)) if spec.is_input_path else None
+        found = locate(value, sources.input_folders) if spec.is_input_path else None
         values[name] = str(found) if found and os.path.exists(found) else value
-    return Options(job, origins=origins).replace(**values)
+    inline = sources.yaml.architecture if sources.yaml and job in MODEL_JOBS else None
+    return Options(job, origins=origins, inline_architecture=inline).replace(**values)
 
 
 def report_unused(options: Options, sources: Sources, findings: Findings) -> None:
     """Name every setting that has no effect here, with the reason."""
     names_by_reason = defaultdict(list)
+    explicit = {
+        SPECS_BY_ANY_NAME[item.name].name
+        for item in sources.settings
+        if item.name in SPECS_BY_ANY_NAME and not item.is_implied
+    }
+    if options.run.run_mode not in ("", options.job):
+        names_by_reason[f"job_script runs {options.job}"].append("run_mode")
     for name in options.origins:
-        if reason := options.why_unused(name):
+        if name in explicit and (reason := options.why_unused(name)):
             names_by_reason[reason].append(name)
     for name in dict.fromkeys(setting.name for setting in sources.settings):
         if name in INACTIVE_NAMES:

@@ -3,14 +3,16 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from knover.common.errors import Findings, did_you_mean, excerpt, nearest
+from knover.common.errors import Findings, UserError, did_you_mean, excerpt, nearest
+from knover.common.paths import locate, search_folders
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
-
-COMMAND_LINE = "the command line"
+from knover.config.settings import COMMAND_LINE, Setting
+from knover.config.yaml_dialects.dialects import translate
+from knover.config.yaml_dialects.translation import Translation
 
 _KNOWN_NAMES = (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
@@ -19,19 +21,21 @@ _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
 _LOOKS_MISSPELT = 0.8
 
 
-class Setting(NamedTuple):
-    name: str
-    """As the user wrote it: perhaps an alias."""
-    text: str
-    origin: str
-
-
 @dataclass
 class Sources:
     settings: list[Setting] = field(default_factory=list)
     """Lowest precedence first."""
     from_script: bool = False
     conf: Path | None = None
+    yaml: Translation | None = None
+
+    @property
+    def input_folders(self) -> list[Path]:
+        files = (self.conf, self.yaml and self.yaml.path)
+        return search_folders(*(path.parent for path in files if path))
+
+    def last(self, name: str) -> str:
+        return next((setting.text for setting in reversed(self.settings) if setting.name == name), "")
 
 
 def read_sources(job: str, arguments: Sequence[str], environment: Mapping[str, str], findings: Findings) -> Sources:
@@ -41,7 +45,24 @@ def read_sources(job: str, arguments: Sequence[str], environment: Mapping[str, s
         conf = _Conf(environment, findings)
         sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
     sources.settings += parse_flags(arguments, COMMAND_LINE, findings)
+    if yaml_config := sources.last("yaml_config"):
+        path = locate(yaml_config, sources.input_folders)
+        sources.yaml = translate(path, search_folders(path.parent), findings)
+        sources.settings[:0] = sources.yaml.settings
+        if sources.yaml.has_problems:  # what follows from a key that was not read would only mislead
+            findings.raise_problems()
     return sources
+
+
+def choose_job(arguments: Sequence[str], environment: Mapping[str, str]) -> str:
+    """By run_mode. Whatever is wrong with the settings is left for the job to find."""
+    with suppress(UserError, ValueError):
+        return str(
+            SPECS_BY_ANY_NAME["run_mode"].parse(
+                read_sources("train", arguments, environment, Findings()).last("run_mode")
+            )
+        )
+    return "train"
 
 
 def parse_flags(words: Sequence[str], origin: str, findings: Findings) -> list[Setting]:
@@ -77,7 +98,8 @@ class _Conf:
         self._environment = environment
         self._findings = findings
         self._override_names = environment.get("KNOVER_OVERRIDES", "").split()
-        self._text = self.path.read_text("utf-8", "replace") if self.path and self.path.is_file() else ""
+        is_shell = self.path and self.path.is_file() and self.path.suffix.lower() not in (".yaml", ".yml")
+        self._text = self.path.read_text("utf-8", "replace") if self.path and is_shell else ""
         # The shell cannot tell that the conf set a variable which was in the environment already.
         assigned = re.findall(r"^\s*(?:export\s+)?(\w+)=", self._text, re.MULTILINE)
         self._own_names = environment.get("KNOVER_CONF_VARIABLES", "").split() + assigned

@@ -20,14 +20,27 @@ class LoopOptions:
     )
     max_steps: int = option(0, "Stop when the step counter gets here. 0: no limit.", at_least=0)
     start_step: int = option(0, "Where the step counter starts. A checkpoint replaces it.", at_least=0)
+    do_eval: bool = option(True, "Validate. false needs no valid_file, and saves no best.")
+    val_set_size: float = option(
+        0.0,
+        "In place of valid_file, hold out this share of train_file's dialogues, or from 1 up this many.",
+        when={"do_eval": True},
+        at_least=0,
+    )
+    evals_per_epoch: int = option(
+        0, "Set validation_steps from the length of an epoch. 0: off.", when={"do_eval": True}, at_least=0
+    )
     validation_steps: int = option(
         1000,
         "Steps between validations. 0: none by steps.",
         aliases=("eval_step_interval",),
+        when={"do_eval": True, "evals_per_epoch": 0},
         at_least=0,
         words={"-1": 0},
     )
-    eval_epoch_interval: int = option(0, "Epochs between validations. 0: none by epochs.", at_least=0, words={"-1": 0})
+    eval_epoch_interval: int = option(
+        0, "Epochs between validations. 0: none by epochs.", when={"do_eval": True}, at_least=0, words={"-1": 0}
+    )
     eval_metric: str = option("-loss", "The metric that picks best. A leading minus means that lower is better.")
     early_stopping_patience: int = option(
         0, "Stop after this many validations in a row without a new best. 0: never.", at_least=0
@@ -43,6 +56,7 @@ class StepOptions:
     optimizer: str = option("AdamW", "The optimiser.", choices=("AdamW",))
     beta1: float = option(0.9, "Decay of Adam's first moment.", at_least=0, below=1)
     beta2: float = option(0.999, "Decay of Adam's second moment.", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Added to Adam's divisor.", above=0)
     weight_decay: float = option(0.0, "Decoupled weight decay. It skips biases and layer norms.", at_least=0)
     max_grad_norm: float = option(0.1, "Clip the global gradient norm to this. 0: off.", at_least=0)
     gradient_accumulation_steps: int = option(1, "Batches in a step. They act as one large batch.", at_least=1)
@@ -50,6 +64,10 @@ class StepOptions:
     checkpointing_every_n_layers: int = option(
         1, "Layers in each recomputed segment.", when={"use_recompute": True}, at_least=1
     )
+    recompute_layers: int = option(
+        0, "Recompute only this many layers, from the first. 0: all.", when={"use_recompute": True}, at_least=0
+    )
+    recompute_attention: bool = option(False, "In the other layers, recompute the attention weights alone.")
     layer_decay: float = option(
         1.0,
         "Each layer's rate is this times the rate of the layer above it.",
@@ -134,8 +152,11 @@ class SavingOptions:
         0,
         "Steps between step_N checkpoints. 0: rewrite latest at each validation.",
         aliases=("save_checkpoint_steps",),
-        when={"save_checkpoint_seconds": 0},
+        when={"save_checkpoint_seconds": 0, "saves_per_epoch": 0},
         at_least=0,
+    )
+    saves_per_epoch: int = option(
+        0, "Set save_steps from the length of an epoch. 0: off.", when={"save_checkpoint_seconds": 0}, at_least=0
     )
     save_checkpoint_seconds: float = option(0.0, "Seconds between step_N checkpoints. 0: go by save_steps.", at_least=0)
     save_checkpoint: bool = option(True, "Save what resuming needs. false: weights only.")
@@ -171,6 +192,10 @@ class MonitorOptions:
     log_timers_to_tensorboard: bool = option(
         False, "Include speed, memory and time left.", when={"tensorboard_dir": True}
     )
+    log_expert_load_to_tensorboard: bool = option(
+        False, "Include each expert's share of the tokens.", when={"tensorboard_dir": True}
+    )
+    print_expert_load: bool = option(False, "Log each expert's share of the tokens.")
     monitor_on: bool = option(False, "Record the norms of single parameters.")
     monitor_target: str = option(
         ".*",

@@ -1,7 +1,8 @@
 """Files as a stream of examples."""
 
+import dataclasses
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +48,8 @@ class DataSet:
     needs_replies: bool = False
     most_rows: int = 0
     """Above 0, the set is a sample of its files."""
+    keeps: Callable[[Dialogue], bool] | None = None
+    """Where training and validation share their files: which rows are this set's."""
     has_reported: bool = False
 
     @cached_property
@@ -54,8 +57,9 @@ class DataSet:
         """The rows to use, or None for all."""
         if not self.most_rows:
             return None
-        count = sum(RowReader(self.paths, self.reading, is_quiet=True).read(lambda *_: 1))
-        return set(spread(range(count), self.most_rows)) if count > self.most_rows else None
+        whole = Reader(dataclasses.replace(self, most_rows=0), self.paths, is_quiet=True)
+        data_ids = [example.data_id for example in whole]
+        return set(spread(data_ids, self.most_rows)) if len(data_ids) > self.most_rows else None
 
     def __iter__(self) -> Iterator[Example]:
         reader = Reader(self, self.paths)
@@ -76,7 +80,7 @@ class Reader:
         return self.rows.cursor
 
     def __iter__(self) -> Iterator[Example]:
-        examples, sample = self.rows.read(self._example), self._data.sample
+        examples, sample = filter(None, self.rows.read(self._example)), self._data.sample
         return examples if sample is None else (example for example in examples if example.data_id in sample)
 
     def report(self) -> None:
@@ -88,8 +92,10 @@ class Reader:
             if self._data.sample is not None:
                 logger.info(f"{self.rows.name}: only {self._data.most_rows:,} rows are scored (max_eval_rows).")
 
-    def _example(self, data_id: int, content: Dialogue | Record) -> Example:
+    def _example(self, data_id: int, content: Dialogue | Record) -> Example | None:
         if isinstance(content, Dialogue):
+            if self._data.keeps and not self._data.keeps(content):
+                return None
             dialogue = self._placed(content) if self.rows.holds_conversations else content
             example = Example(data_id, self._builder.build(dialogue), dialogue, dialogue.label)
         else:

@@ -15,6 +15,11 @@ _MOST_MISSING_FILES_NAMED = 5
 
 
 def expand(option: str, value: str, file_format: str, folders: Sequence[Path], encoding: str) -> list[Path]:
+    """A value of several lines, as a YAML list gives, names the files of each."""
+    if "\n" in value:
+        return [
+            path for line in value.split("\n") if line for path in expand(option, line, file_format, folders, encoding)
+        ]
     if file_format == "glob":
         return _matching_files(option, value, folders)
     path = locate(value, folders)
@@ -46,6 +51,8 @@ def split_tagged(valid_file: str, folders: Sequence[Path]) -> list[tuple[str, st
 
 def absolute(value: str, file_format: str, folders: Sequence[Path]) -> str:
     """The same files, from any working directory."""
+    if "\n" in value:
+        return "\n".join(absolute(line, file_format, folders) for line in value.split("\n") if line)
     if file_format != "glob":
         return os.path.abspath(locate(value, folders))
     folder = next((folder for folder in folders if glob.glob(value, root_dir=folder, recursive=True)), Path())

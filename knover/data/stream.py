@@ -1,6 +1,7 @@
 """The batches of an epoch, in an order that depends on the seed alone and can be entered anywhere."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,11 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knover.common.errors import UserError
 from knover.common.seeds import random_stream
 from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
 from knover.data.dataset import DataSet, Example, Reader
 from knover.data.rows import Cursor
+
+logger = logging.getLogger(__name__)
 
 Augment = Callable[[list[Example], np.random.Generator], list[Example]]
 """Turns a pool of examples into those to learn from, for instance by adding negatives."""
@@ -63,6 +67,7 @@ class BatchStream:
         self._augment = augment
         self._sort_pool, self._shuffle_pool = pool_sizes(options) if shuffled else (0, 0)
         self._window_size = max(self._sort_pool, self._shuffle_pool, options.neg_pool_size if augment else 0)
+        self._drops_remainder = shuffled and options.drop_remainder and not options.in_tokens
         self._reader: Reader | None = None
 
     def __iter__(self) -> Iterator[list[Example]]:
@@ -77,8 +82,17 @@ class BatchStream:
         else:
             placed = (item for window in windows for group in window for item in group)
             groups = batches(placed, self._options, lambda item: len(item.example.record))
+        kept = dropped = 0
         for group in groups:
+            if self._drops_remainder and len(group) < self._options.batch_size:
+                dropped += len(group)
+                continue
+            kept += 1
             yield PlacedBatch([item.example for item in group], group[-1].position_after, group[-1].share_of_epoch)
+        if dropped and not kept and start == Position(start.epoch):
+            raise UserError(f"drop_remainder leaves no batch of the {dropped:,} rows. Lower batch_size, or unset it.")
+        if dropped and not self.data.has_reported:
+            logger.info(f"drop_remainder leaves {dropped:,} rows out of an epoch.")
         self.report()
 
     def report(self) -> None:

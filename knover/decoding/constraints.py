@@ -33,6 +33,7 @@ class Constraints:
         self._barred = barred
         self._stop_ids = [ending[0] for ending in tokenizer.endings if len(ending) == 1]
         self._options = options
+        self._least_lengths = [max(options.min_dec_len, options.min_total_len - len(prompt)) for prompt in prompts]
         size = options.ngram_blocking
         self._in_context = [_continuations(prompt.context_turns(tokenizer.eos_id), size) for prompt in prompts if size]
 
@@ -44,8 +45,9 @@ class Constraints:
             for scores, hypothesis in zip(logits, hypotheses, strict=True):
                 seen = [*self._prompts[hypothesis.prompt].token_ids, *hypothesis.token_ids]
                 scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        if len(hypotheses[0].token_ids) < self._options.min_dec_len:
-            logits[:, self._stop_ids] = _BARRED
+        length = len(hypotheses[0].token_ids)
+        too_short = [row for row, item in enumerate(hypotheses) if length < self._least_lengths[item.prompt]]
+        logits[np.ix_(as_ints(too_short), as_ints(self._stop_ids))] = _BARRED
         if self._options.ngram_blocking:
             for row, hypothesis in enumerate(hypotheses):
                 logits[row, self._would_repeat(hypothesis)] = _BARRED

@@ -111,6 +111,10 @@ class ReplyEngine:
         records = [prompt.record for prompt in prompts]
         positions = self._model.shape.max_position_embeddings
         limits = [min(options.max_dec_len, positions - record.pos_ids[-1]) for record in records]
+        if options.max_total_len:
+            limits = [
+                min(limit, options.max_total_len - len(item)) for limit, item in zip(limits, records, strict=True)
+            ]
         strategy: Strategy = (
             BeamSearch(len(prompts), options)
             if options.decoding_strategy == "beam_search"

@@ -56,10 +56,13 @@ class Sampling:
         return [Hypothesis(prompt, sample) for prompt in range(len(self._streams)) for sample in samples]
 
     def step(self, live: list[Hypothesis], log_probs: Floats, rows: Ints, done: list[Hypothesis]) -> list[Hypothesis]:
-        if self._options.decoding_strategy == "topk_sampling":
-            tokens, weights = top_k(log_probs, self._options.topk)
+        options = self._options
+        if options.decoding_strategy == "topp_sampling":
+            tokens, weights = top_p(log_probs, options.topp)
         else:
-            tokens, weights = top_p(log_probs, self._options.topp)
+            tokens, weights = top_k(log_probs, options.topk)
+        if options.decoding_strategy == "topk_topp_sampling":
+            weights = _nucleus(weights / weights.sum(axis=1, keepdims=True), options.topp)
         draws = np.array([self._streams[item.prompt][item.sample].random() for item in live])
         cumulative = np.cumsum(weights, axis=1)
         chosen = tokens[np.arange(len(live)), (cumulative > draws[:, None] * cumulative[:, -1:]).argmax(axis=1)]
@@ -104,10 +107,13 @@ def top_p(log_probs: Floats, p: float) -> tuple[Ints, NDArray[np.float64]]:
     size = 64
     while True:  # most steps need only a few of the tokens sorted
         tokens, weights = top_k(log_probs, size)
-        cumulative = np.cumsum(weights, axis=1)
-        if size >= log_probs.shape[1] or cumulative[:, -1].min() >= p:
-            return tokens, np.where(cumulative - weights < p, weights, 0.0)
+        if size >= log_probs.shape[1] or weights.sum(axis=1).min() >= p:
+            return tokens, _nucleus(weights, p)
         size *= 8
+
+
+def _nucleus(weights: NDArray[np.float64], p: float) -> NDArray[np.float64]:
+    return np.where(np.cumsum(weights, axis=1) - weights < p, weights, 0.0)
 
 
 def _likeliest(log_probs: Floats, k: int) -> Ints:

@@ -28,6 +28,8 @@ def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendC
     checkpoint, name = model.checkpoint, model.options.model.model
     work = _work(job, is_reranker=name != job.model.model)
     is_able = checkpoint is not None and work in MODELS.facts(name).get("onnx_work", ())
+    if model.architecture.num_experts:
+        is_able, name = False, "a mixture of experts"
     if degrees.mp > 1 or degrees.shards_weights:
         if backend == "onnx" or quantization != "none" or isinstance(checkpoint, ExportedModel):
             raise UserError("ONNX Runtime, which int8 and exports need, cannot split a model. Unset the degrees.")

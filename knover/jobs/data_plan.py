@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from knover.common.errors import Findings
@@ -16,6 +16,7 @@ from knover.data.dataset import DataSet
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
+from knover.data.holdout import Holdout
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs.option_checks import generates, has_room_for_knowledge
 
@@ -36,7 +37,7 @@ def plan_files(
     named = []
     if (option := MAIN_OPTIONS.get(options.job)) and options[option]:
         named.append((option, MAIN, options[option]))
-    if options.files.valid_file:
+    if options.files.valid_file and not options.why_unused("valid_file"):
         with findings.collecting():
             tagged = split_tagged(options.files.valid_file, folders)
             named += [("valid_file", tag, value) for tag, value in tagged]
@@ -74,7 +75,18 @@ def plan_overlap_files(options: Options, folders: Sequence[Path], findings: Find
     return []
 
 
-def data_set(
+def data_sets(
+    options: Options, tokenizer: Tokenizer, shape: Architecture | None, files: Mapping[str, list[Path]]
+) -> dict[str, DataSet]:
+    sets = {tag: _data_set(options, tokenizer, shape, paths, tag == MAIN) for tag, paths in files.items()}
+    if options.loop.val_set_size and not options.why_unused("val_set_size"):
+        held_out = sets[DEFAULT_TAG] = _data_set(options, tokenizer, shape, files[MAIN], is_main=False)
+        holdout = Holdout(files[MAIN], held_out.reading, options.loop.val_set_size)
+        held_out.keeps, sets[MAIN].keeps = holdout.has, lambda row: not holdout.has(row)
+    return sets
+
+
+def _data_set(
     options: Options, tokenizer: Tokenizer, shape: Architecture | None, paths: list[Path], is_main: bool
 ) -> DataSet:
     reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)

@@ -14,7 +14,7 @@ from pathlib import Path
 from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserError
 from knover.config.describe import help_text
 from knover.config.schema import ANALYSES, CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
-from knover.config.sources import Sources, read_sources
+from knover.config.sources import Sources, choose_job, read_sources
 from knover.jobs.lock import FolderLock
 from knover.jobs.logs import log_to_folder, log_to_terminal, logger
 from knover.jobs.plan import Plan, ToolPlan, make_plan, make_tool_plan
@@ -62,13 +62,18 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, previous_handler)
 
 
+def main_by_run_mode(summary: str) -> int:
+    return main(choose_job(sys.argv[1:], os.environ), summary)
+
+
 def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
     if rank_environment.is_launched():
         rank_environment.remove_environment_dumps()
         follow_the_supervisor()
     findings = Findings()
     try:
-        plan = _prepare(job, read_sources(job, arguments, os.environ, findings), lock, findings)
+        sources = read_sources(job, arguments, os.environ, findings)
+        plan = _prepare(job, sources, lock, findings)
     except UserError:
         _log_each(logging.WARNING, findings.warnings)
         raise
@@ -79,6 +84,9 @@ def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
     _log_each(logging.INFO, findings.notes)
     if plan.options.run.debug:
         logger.setLevel(logging.DEBUG)
+    if plan.options.run.dry_run:
+        importlib.import_module("knover.jobs.dry_run").run(plan, sources)
+        return 0
     if plan.options.run.inspect_data:
         job = "inspect_data"
     if job in MODEL_JOBS:
@@ -94,7 +102,7 @@ def _prepare(job: str, sources: Sources, lock: FolderLock, findings: Findings) -
     run = plan.options.run
     if job in FILE_JOBS and not run.inspect_data and is_owner(plan.options):
         lock.acquire(Path(run.save_path))
-    if run.log_dir and not run.inspect_data and not needs_supervisor(plan.options):
+    if run.log_dir and not (run.inspect_data or run.dry_run) and not needs_supervisor(plan.options):
         log_to_folder(Path(run.log_dir), plan.start.continues_in_place or rank_environment.LIFELINE in os.environ)
     return plan
 

@@ -16,6 +16,7 @@ from knover.config.architecture import Architecture, parse_architecture
 from knover.config.data_options import TokenizerOptions
 from knover.config.options import Options
 from knover.config.schema import SCORED_JOBS, TOOLS, WEIGHT_TOOLS, as_text
+from knover.config.settings import InlineArchitecture
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
 
@@ -61,7 +62,7 @@ def plan_architecture(
         findings.problems += [f"{option}: there is no file {path}. Check the path."] if path else []
         return options, None
     with findings.collecting():
-        architecture, from_json = _read_architecture(path, findings)
+        architecture, from_json = _read_architecture(path, findings, options.inline_architecture)
         for name, value in from_json.items():
             if options.is_given(name) and options[name] != value:
                 findings.warnings.append(f"{name} is {as_text(value)}: {path} says so, and outranks the option.")
@@ -70,13 +71,17 @@ def plan_architecture(
     return options, None
 
 
-def _read_architecture(path: str, findings: Findings) -> tuple[Architecture | None, dict[str, Any]]:
-    content = read_json_object(Path(path))
+def _read_architecture(
+    path: str, findings: Findings, inline: InlineArchitecture | None = None
+) -> tuple[Architecture | None, dict[str, Any]]:
+    content = dict(inline.defaults) if inline and path == inline.source else read_json_object(Path(path))
     if "model_type" in content:
         _, content, unread = translate(content, path)
         if unread:
             findings.warnings.append(f"{path}: {some_of(unread)} is not a setting of this family, and has no effect.")
-    return parse_architecture(content, path, findings)
+    if inline:
+        content |= {name: setting.text for name, setting in inline.keys.items()}
+    return parse_architecture(content, inline.source if inline else path, findings)
 
 
 def with_fitting_budgets(options: Options, shape: Architecture, tokenizer: Tokenizer) -> Options:
@@ -174,12 +179,14 @@ def check_weights(
         has_roles = "role_type_size" in found if shape.use_role else found.pop("role_type_size", None)
     if has_roles and not shape.use_role:
         findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
+    inline = options.inline_architecture
     if differences := [
         f"{key} {value}, not {getattr(shape, key)}" for key, value in found.items() if value != getattr(shape, key)
     ]:
         findings.problems.append(
-            f"{options.model.config_path} does not describe {checkpoint}, which has {some_of(differences)}. "
-            "Use the JSON that the weights were trained with."
+            f"{inline.source if inline else options.model.config_path} does not describe {checkpoint}, which has "
+            f"{some_of(differences)}. "
+            + ("Change those keys, or remove them." if inline else "Use the JSON that the weights were trained with.")
         )
 
 
@@ -206,7 +213,8 @@ def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
             "Convert it once: python -m knover.scripts.train with lr=0 and max_steps=1 saves it in ours."
         )
     else:
-        options = dataclasses.replace(generator, origins={}).replace(
+        inline = None if generator.ranking.nsp_config_path else generator.inline_architecture
+        options = dataclasses.replace(generator, origins={}, inline_architecture=inline).replace(
             model="NSPModel",
             config_path=generator.ranking.nsp_config_path or generator.model.config_path,
             use_role="role_type_size" in tables,

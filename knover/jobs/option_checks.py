@@ -104,6 +104,9 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
     if options.job == "train":
         _check_training(options, start, findings)
         _check_lora(options, start, shape, findings)
+    for name in ("print_expert_load", "log_expert_load_to_tensorboard"):
+        if options[name] and shape and not shape.num_experts:
+            findings.notes.append(f"{name} does not apply: the model has no experts.")
     if options.records.persona and not options.records.max_knowledge_len:
         findings.problems.append(
             "persona would be ignored. Set max_knowledge_len, with a model that was trained on knowledge."
@@ -226,7 +229,11 @@ def _check_training(options: Options, start: StartingPoint, findings: Findings) 
         < loop.max_steps
         <= loop.start_step,
         "early_stopping_patience needs validation_steps or eval_epoch_interval.": loop.early_stopping_patience
-        and not (loop.validation_steps or loop.eval_epoch_interval),
+        and not (loop.do_eval and (loop.validation_steps or loop.eval_epoch_interval or loop.evals_per_epoch)),
+        "val_set_size and valid_file both give the validation data. Unset one.": loop.val_set_size
+        and options.files.valid_file,
+        "val_set_size needs text to tell dialogues apart. Set valid_file instead.": loop.val_set_size
+        and options.batches.data_format == "numerical",
         "warmup_steps and warmup_ratio say the same thing. Keep one.": schedule.warmup_steps and schedule.warmup_ratio,
         "max_decay_steps includes the warm-up, so it must be at least warmup_steps.": not options.why_unused(
             "max_decay_steps"
@@ -294,7 +301,11 @@ def _check_decoding(options: Options, shape: Architecture | None, findings: Find
             "min_dec_len is not below max_dec_len, so every reply is cut off and counts as unfinished."
         )
     before_reply = 0 if records.position_style == "relative" else records.max_src_len + records.max_knowledge_len
-    if shape and 0 < (room := shape.max_position_embeddings - before_reply) < decoding.max_dec_len:
+    if (
+        shape
+        and not decoding.max_total_len
+        and 0 < (room := shape.max_position_embeddings - before_reply) < decoding.max_dec_len
+    ):
         findings.warnings.append(
             f"max_dec_len is {decoding.max_dec_len}, but after the longest context the position table has room for "
             f"{room} tokens. A reply that reaches its end stops there, and counts as unfinished."

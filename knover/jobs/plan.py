@@ -9,7 +9,7 @@ from knover.common.errors import Findings
 from knover.config.architecture import Architecture
 from knover.config.degrees import Degrees
 from knover.config.options import Options
-from knover.config.resolve import input_folders, report_unused, resolve
+from knover.config.resolve import report_unused, resolve
 from knover.config.schema import CHATS, TOOLS
 from knover.config.sources import Sources
 from knover.data.builders.base import KNOWLEDGE_CUT
@@ -19,7 +19,7 @@ from knover.data.dialogue import RowError, chat_dialogue
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs import model_plan
 from knover.jobs.backend_plan import choose_backend
-from knover.jobs.data_plan import MAIN, data_set, plan_files, plan_overlap_files
+from knover.jobs.data_plan import MAIN, data_sets, plan_files, plan_overlap_files
 from knover.jobs.lock import FolderLock
 from knover.jobs.model_plan import ModelPlan
 from knover.jobs.option_checks import (
@@ -71,6 +71,8 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     start = found or StartingPoint()
     if start.checkpoint:
         options = options.underlay(start.checkpoint.options)
+    if options.inline_architecture and not options.model.config_path:
+        options = options.replace(config_path=options.inline_architecture.source)
     check_required(options, may_be_recorded=not found, findings=findings)
 
     shape = None
@@ -102,20 +104,20 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         for model in filter(None, (ModelPlan(options, shape, tokenizer, start.checkpoint), reranker)):
             with findings.collecting():
                 choose_backend(options, model, degrees)
-    files = plan_files(options, shape, input_folders(sources), findings)
-    overlap_paths = plan_overlap_files(options, input_folders(sources), findings)
+    files = plan_files(options, shape, sources.input_folders, findings)
+    overlap_paths = plan_overlap_files(options, sources.input_folders, findings)
     findings.raise_problems()
 
     assert tokenizer
-    data_sets = {tag: data_set(options, tokenizer, shape, paths, tag == MAIN) for tag, paths in files.items()}
-    for data in data_sets.values():
+    sets = data_sets(options, tokenizer, shape, files)
+    for data in sets.values():
         with findings.collecting():
             list(islice(Reader(data, data.paths, is_quiet=True), _ROWS_TRIED))
     if job in CHATS:
         _try_a_chat(options, tokenizer, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
-    return Plan(options, start, tokenizer, shape, reranker, data_sets, input_folders(sources), degrees, overlap_paths)
+    return Plan(options, start, tokenizer, shape, reranker, sets, sources.input_folders, degrees, overlap_paths)
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,8 @@ def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
     options = resolve(job, sources, findings)
     check_required(options, may_be_recorded=False, findings=findings)
     check_tool_options(options, findings)
-    files = plan_files(options, None, input_folders(sources), findings)
-    overlap_paths = plan_overlap_files(options, input_folders(sources), findings)
+    files = plan_files(options, None, sources.input_folders, findings)
+    overlap_paths = plan_overlap_files(options, sources.input_folders, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
     return ToolPlan(options, files.get(MAIN, []), overlap_paths)

@@ -23,7 +23,7 @@ def ranks_per_node(options: Options) -> int:
 
 def needs_supervisor(options: Options) -> bool:
     parallel = options.parallel
-    if rank_environment.is_launched() or options.run.inspect_data:
+    if rank_environment.is_launched() or options.run.inspect_data or options.run.dry_run:
         return False
     return bool(ranks_per_node(options) * parallel.nnodes > 1 or parallel.distributed_args or parallel.max_restarts)
 
@@ -44,6 +44,10 @@ def plan_degrees(options: Options, shape: Architecture | None, findings: Finding
         degrees = resolve_degrees(options, ranks)
     if shape and (problem := why_unsplittable(shape, max(degrees.mp, parallel.mp_degree))):
         findings.problems.append(f"{problem} Choose a degree that does.")
+    if shape and shape.num_experts and degrees.shards_weights:
+        findings.problems.append(
+            "The ranks would need different experts' shards at once. Unset shard_weights, or use_sharding to evaluate."
+        )
     if ranks == 1 and (parallel.is_distributed or parallel.use_sharding):
         findings.notes.append("The job runs in one process, which holds the whole model.")
     return degrees

@@ -1,5 +1,7 @@
 """A job's resolved options and package versions, as a conf that repeats the job."""
 
+import dataclasses
+import json
 import os
 import platform
 import shlex
@@ -19,6 +21,7 @@ _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "sentencepiece", "safe
 _OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
 # Repeating a run must not delete or continue the original.
 _NEVER_REPEATED = ("overwrite_save_path", "resume_training")
+_ALREADY_RESOLVED = ("yaml_config", "run_mode")
 # Setting these, even to their defaults, means something.
 _ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style", "global_norm_spike_threshold")
 
@@ -26,6 +29,12 @@ _ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style", "global
 def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
     """A run that continues keeps its first file, and adds another if its options have changed."""
     path = Path(plan.options.run.save_path) / f"resolved_{plan.options.job}.conf"
+    if plan.options.inline_architecture and plan.architecture:  # the conf must not depend on the YAML file
+        config_path = path.with_suffix(".json")
+        with replacing(config_path) as file:
+            file.write(json.dumps(plan.architecture.to_json(), indent=2) + "\n")
+        options = dataclasses.replace(plan.options, origins={**plan.options.origins, "config_path": ""})
+        plan = dataclasses.replace(plan, options=options.replace(config_path=str(config_path)))
     text = "\n".join(_lines(plan)) + "\n"
     if from_step is not None and path.exists():
         if _assignments(path.read_text("utf-8", "replace")) == _assignments(text):
@@ -82,5 +91,5 @@ def _assignment(plan: Plan, name: str) -> str:
         inside = os.path.relpath(value, root) if Path(value).is_relative_to(root) else name.removesuffix("_dir")
         return f'{name}="$save_path"/{shlex.quote(inside)}'
     is_implied = name in _ONLY_IF_GIVEN or SPECS[name].is_input_path  # a path that was not given is the checkpoint's
-    is_comment = name in _NEVER_REPEATED or (is_implied and not options.is_given(name))
+    is_comment = name in _NEVER_REPEATED + _ALREADY_RESOLVED or (is_implied and not options.is_given(name))
     return f"{'# ' * is_comment}{name}={shlex.quote(value)}"

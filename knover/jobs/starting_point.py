@@ -9,7 +9,7 @@ from knover.checkpoint.store import CheckpointStore
 from knover.common.errors import Findings, UserError, some_of
 from knover.config.options import Options
 from knover.config.schema import EXPORT, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
-from knover.config.sources import COMMAND_LINE
+from knover.config.settings import COMMAND_LINE
 from knover.jobs.lock import FolderLock
 from knover.runtime import rank_environment
 
@@ -25,7 +25,8 @@ class StartingPoint:
 
 def is_owner(options: Options) -> bool:
     """Of all the job's processes, this is the one that may change save_path."""
-    return (rank_environment.rank() if rank_environment.is_launched() else options.parallel.node_rank) == 0
+    rank = rank_environment.rank() if rank_environment.is_launched() else options.parallel.node_rank
+    return rank == 0 and not options.run.dry_run
 
 
 def find_starting_point(options: Options, lock: FolderLock, findings: Findings) -> StartingPoint:

@@ -13,6 +13,7 @@ from knover.data.stream import BatchStream
 from knover.jobs.building import build_task
 from knover.jobs.plan import Plan
 from knover.jobs.resolved_conf import write_resolved_conf
+from knover.training.callbacks.expert_load import ExpertLoad
 from knover.training.callbacks.guard import SkipGuard
 from knover.training.callbacks.metrics_file import MetricsFile
 from knover.training.callbacks.monitor import NormMonitor
@@ -56,8 +57,8 @@ def run(plan: Plan) -> None:
 def build_trainer(plan: Plan) -> Trainer:
     options, checkpoint = plan.options, plan.start.checkpoint
     task = build_task(plan)
-    if options.step.use_recompute:
-        enable_recompute(task.model.transformer, options.step.checkpointing_every_n_layers)
+    if options.step.use_recompute or options.step.recompute_attention:
+        enable_recompute(task.model.transformer, options.step)
     if options.monitor.print_struct:
         logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
     stepper = Stepper(task, options.schedule)
@@ -77,6 +78,11 @@ def build_trainer(plan: Plan) -> Trainer:
         updates = _count_updates(stream, state, options, plan.degrees.data)
         stepper.schedule = fitted_to(options.schedule, updates)
         logger.info(f"The run has {updates:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
+    for per_epoch, interval in (("evals_per_epoch", "validation_steps"), ("saves_per_epoch", "save_steps")):
+        if options[per_epoch] and not options.why_unused(per_epoch):
+            steps = math.ceil(_steps_per_epoch(stream, state, options, plan.degrees.data) / options[per_epoch])
+            task.options = task.options.replace(**{interval: steps})
+            logger.info(f"{per_epoch}={options[per_epoch]} makes {interval}={steps}.")
     return Trainer(task, stream, stepper, state)
 
 
@@ -91,19 +97,28 @@ def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Cal
         Profile(trainer) if monitor.profile and writes else None,
         Progress(trainer),
         NormMonitor(trainer, board) if monitor.monitor_on else None,
+        ExpertLoad(trainer, board),
         SkipGuard(trainer),
-        Validation(trainer, plan.validation_sets),
+        Validation(trainer, plan.validation_sets) if plan.validation_sets else None,
         Saving(trainer, store, base.reference() if base and plan.options.lora.lora_rank else None),
     ]
     return [callback for callback in in_order if callback]
 
 
 def _count_updates(stream: BatchStream, state: TrainingState, options: Options, data_ranks: int) -> int:
-    """The run's length. Batches are counted on the first epoch, once: a checkpoint keeps the count."""
-    loop, accumulated = options.loop, options.step.gradient_accumulation_steps * data_ranks
+    loop = options.loop
     most = loop.max_steps - state.schedule_origin if loop.max_steps else None
     if most and not loop.num_epochs:
         return most
+    updates = loop.num_epochs * _steps_per_epoch(stream, state, options, data_ranks, most)
+    return min(updates, most or updates)
+
+
+def _steps_per_epoch(
+    stream: BatchStream, state: TrainingState, options: Options, data_ranks: int, most: int | None = None
+) -> int:
+    """Batches are counted on the first epoch, once: a checkpoint keeps the count. Counting stops at `most` steps."""
+    accumulated = options.step.gradient_accumulation_steps * data_ranks
     if state.batches_per_epoch is None:
         limit = most and most * accumulated
         with progress_bar("counting batches", islice(stream, limit)) as batches:
@@ -111,5 +126,4 @@ def _count_updates(stream: BatchStream, state: TrainingState, options: Options, 
         if most and count == limit:
             return most
         state.batches_per_epoch = count
-    updates = loop.num_epochs * math.ceil(state.batches_per_epoch / accumulated)
-    return min(updates, most or updates)
+    return math.ceil(state.batches_per_epoch / accumulated)

@@ -100,12 +100,12 @@ class SelfAttention(Module):
 
 
 class FeedForward(Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, width: int) -> None:
         super().__init__()
         self._activation = activation(shape)
-        self.gate = Linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias) if shape.gated_mlp else None
-        self.up = Linear(shape.hidden_size, shape.inner_hidden_size, shape.mlp_bias)
-        self.down = Linear(shape.inner_hidden_size, shape.hidden_size, shape.mlp_bias)
+        self.gate = Linear(shape.hidden_size, width, shape.mlp_bias) if shape.gated_mlp else None
+        self.up = Linear(shape.hidden_size, width, shape.mlp_bias)
+        self.down = Linear(width, shape.hidden_size, shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.gate is None:
@@ -114,13 +114,13 @@ class FeedForward(Module):
 
 
 class TransformerLayer(Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, mlp: Module) -> None:
         super().__init__()
         self.before_attention = Steps.of(shape.preprocess_cmd, shape)
         self.attention = SelfAttention(shape)
         self.after_attention = Steps.of(shape.postprocess_cmd, shape)
         self.before_mlp = Steps.of(shape.preprocess_cmd, shape)
-        self.mlp = FeedForward(shape)
+        self.mlp = mlp
         self.after_mlp = Steps.of(shape.postprocess_cmd, shape)
 
     def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None = None) -> Tensor:

@@ -31,4 +31,6 @@ def add_adapters(model: DialogueModel, options: LoraOptions) -> None:
     for layer in model.transformer.layers:
         for path in lora_targets(options.lora_target_modules, model.shape):
             block, name = path.split(".")
-            setattr(getattr(layer, block), name, LoraLinear(getattr(getattr(layer, block), name), options))
+            for owner in getattr(layer, block).sublayers(include_self=True):  # such as each expert
+                if isinstance(linear := getattr(owner, name, None), Linear):
+                    setattr(owner, name, LoraLinear(linear, options))

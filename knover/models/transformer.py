@@ -9,18 +9,24 @@ from paddle import Tensor, nn
 from knover.config.architecture import Architecture
 from knover.data.batch import Ints, Sequences
 from knover.models.attention import Attention, MaskedAttention
-from knover.models.layers import Linear, Module, Steps, TransformerLayer, zeros
+from knover.models.experts import Experts
+from knover.models.layers import FeedForward, Linear, Module, Steps, TransformerLayer, zeros
 from knover.models.layout import Layout
 from knover.models.rotary import RotaryAttention
 from knover.runtime.tensors import tensor
 
-LayerCalls = Sequence[Callable[[Tensor], Tensor]]
+LayerCalls = Sequence[partial[Tensor]]
 
 
 def run_in_order(layers: LayerCalls, hidden: Tensor) -> Tensor:
     for layer in layers:
         hidden = layer(hidden)
     return hidden
+
+
+def _mlp(shape: Architecture, depth: int) -> Module:
+    is_sparse = shape.num_experts and depth >= shape.num_dense_layers
+    return Experts(shape) if is_sparse else FeedForward(shape, shape.inner_hidden_size)
 
 
 class Embeddings(Module):
@@ -56,8 +62,8 @@ class Transformer(Module):
         self.embeddings = Embeddings(shape)
         self.mapping = Linear(shape.emb_size, shape.hidden_size) if shape.emb_mapping_in else None
         self.before_layers = Steps.of(shape.pre_encoder_cmd, shape, shape.embedding_dropout_prob)
-        distinct_layers = shape.num_hidden_layers // shape.n_layer_per_block
-        self.layers = nn.LayerList([TransformerLayer(shape) for _ in range(distinct_layers)])
+        depths = range(0, shape.num_hidden_layers, shape.n_layer_per_block)
+        self.layers = nn.LayerList([TransformerLayer(shape, _mlp(shape, depth)) for depth in depths])
         self.after_layers = Steps.of(shape.preprocess_cmd, shape)
         self.run_layers: Callable[[LayerCalls, Tensor], Tensor] = run_in_order
         """Replaced from outside to recompute activations."""

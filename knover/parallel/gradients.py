@@ -18,7 +18,9 @@ class GradientSum:
         degrees = ranks.degrees
         self._ranks = ranks
         self._weights = model.trainable()
-        self._is_wrapped = degrees.data > 1 and degrees.mp == 1 and not degrees.shards_weights
+        is_whole = degrees.mp == 1 and not degrees.shards_weights
+        # Each of a step's batches uses other experts, and DataParallel looks only at the last.
+        self._is_wrapped = degrees.data > 1 and is_whole and not model.shape.num_experts
         # A batch may have no use for a head.
         self.model: Any = paddle.DataParallel(model, find_unused_parameters=True) if self._is_wrapped else model
         self.loss_factor = degrees.data if self._is_wrapped else 1
@@ -30,7 +32,7 @@ class GradientSum:
 
     def take(self) -> dict[str, Tensor]:
         """This rank's piece of each gradient. The weights are left without."""
-        used = {name for name, weight in self._weights.items() if weight.grad is not None}
+        used = {name for name, weight in self._weights.items() if _has_gradient(weight)}
         owes_sums = self._ranks.degrees.data > 1 and not self._is_wrapped
         if owes_sums:
             used = set().union(*self._ranks.gather(used))
@@ -47,8 +49,13 @@ class GradientSum:
         return summed(_own_gradient(weight), self._ranks.mesh("dp" if is_summed_over_shards else "data"))
 
 
+def _has_gradient(weight: Any) -> bool:
+    """A split weight keeps an empty one after it is cleared."""
+    return weight.grad is not None and (not weight.is_dist() or weight.grad._is_dense_tensor_hold_allocation())
+
+
 def _own_gradient(weight: Any) -> Tensor:
-    if weight.grad is None:
+    if not _has_gradient(weight):
         return paddle.zeros_like(piece_of(weight))
     gradient: Tensor = weight.grad.detach()
     piece = off_mesh(gradient, weight.placements[0]) if weight.is_dist() else gradient

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from knover.data.batch import Ints
 from knover.evaluation.statistics import perplexity
 from knover.models.base import Term
 
@@ -12,6 +13,7 @@ class Totals:
         self.counts: Counter[str] = Counter()
         self.row_losses: dict[int, float] = {}
         """In evaluation: lm_loss, summed over each row's reply."""
+        self.expert_loads: dict[int, Ints] = {}
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._kinds: dict[str, tuple[str, float]] = {}
 
@@ -21,9 +23,13 @@ class Totals:
             self._sums[name] += float(term.total)
             self._kinds[name] = term.per, term.weight
 
+    def add_loads(self, loads: Mapping[int, Ints]) -> None:
+        self.expert_loads |= {layer: load + self.expert_loads.get(layer, 0) for layer, load in loads.items()}
+
     def merge(self, other: "Totals") -> None:
         self.counts.update(other.counts)
         self.row_losses |= other.row_losses
+        self.add_loads(other.expert_loads)
         self._kinds |= other._kinds
         for name, value in other._sums.items():
             self._sums[name] += value

@@ -12,8 +12,6 @@ from knover.config.training_options import StepOptions
 from knover.parallel.pieces import WHOLE, off_mesh, on_mesh, own_array, piece_of
 from knover.runtime.tensors import Floats
 
-_EPSILON = 1e-8
-
 
 class Trained(NamedTuple):
     values: Tensor
@@ -33,7 +31,7 @@ class AdamW:
             0.0,
             options.beta1,
             options.beta2,
-            _EPSILON,
+            options.adam_epsilon,
             parameters=parameters,
             weight_decay=options.weight_decay,
             apply_decay_param_fun=decayed.__contains__,

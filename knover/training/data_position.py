@@ -53,7 +53,11 @@ def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
     if options.batches.sample_packing:
         batching["sample_packing"] = True
     order = {name: options[name] for name in ("random_seed", "neg_pool_size", "mix_negative_sample")}
-    order |= {name: options[name] for name in ("reply_turns", "last_turn_only") if options[name] != SPECS[name].default}
+    order |= {
+        name: options[name]
+        for name in ("reply_turns", "last_turn_only", "val_set_size", "drop_remainder")
+        if options[name] != SPECS[name].default
+    }
     order["sort_pool_size"], order["shuffle_pool_size"] = pool_sizes(options.batches)
     return {
         "names": hashlib.sha256(b"/".join(bytes(Path(path.name)) for path in paths)).hexdigest(),

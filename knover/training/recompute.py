@@ -1,4 +1,4 @@
-"""Trading time for memory: keep only each segment's input, and run it again in the backward pass."""
+"""Trading time for memory: keep only the input of a part, and run it again in the backward pass."""
 
 from functools import partial
 
@@ -6,19 +6,30 @@ import paddle
 from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
+from knover.config.training_options import StepOptions
+from knover.models.attention import Attention
 from knover.models.transformer import LayerCalls, Transformer, run_in_order
 
 
-def enable_recompute(transformer: Transformer, layers_per_segment: int) -> None:
+def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
     def run_in_segments(layers: LayerCalls, hidden: Tensor) -> Tensor:
         if not paddle.is_grad_enabled():
             return run_in_order(layers, hidden)
         if hidden.stop_gradient:  # as under LoRA; Paddle would warn at every step
             hidden = hidden.detach()
             hidden.stop_gradient = False
-        for start in range(0, len(layers), layers_per_segment):
-            segment = partial(run_in_order, layers[start : start + layers_per_segment])
+        whole = layers[: options.recompute_layers or None] if options.use_recompute else []
+        for start in range(0, len(whole), options.checkpointing_every_n_layers):
+            segment = partial(run_in_order, whole[start : start + options.checkpointing_every_n_layers])
             hidden = recompute(segment, hidden, use_reentrant=False)
-        return hidden
+        rest = layers[len(whole) :]
+        if options.recompute_attention:
+            rest = [partial(call, attention=partial(_attend_again, call.keywords["attention"])) for call in rest]
+        return run_in_order(rest, hidden)
 
     transformer.run_layers = run_in_segments
+
+
+def _attend_again(attention: Attention, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    attended: Tensor = recompute(partial(attention, layer), query, key, value, use_reentrant=False)
+    return attended

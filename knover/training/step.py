@@ -11,11 +11,12 @@ import paddle
 
 from knover.common.seeds import derive_seed
 from knover.config.training_options import ScheduleOptions
-from knover.data.batch import Batch
+from knover.data.batch import Batch, Ints
 from knover.parallel.gradients import GradientSum
 from knover.tasks.base import Task
 from knover.tasks.totals import Totals
 from knover.training.average import WeightAverage
+from knover.training.balancing import Balancer, imbalance
 from knover.training.loss_scale import adapt_loss_scale
 from knover.training.optimizer import Optimizer
 from knover.training.schedule import learning_rate
@@ -35,6 +36,7 @@ class StepResult:
     padded_tokens: int
     skipped: str | None
     """Why the weights were left as they were."""
+    expert_loads: dict[int, Ints]
 
 
 class Stepper:
@@ -46,6 +48,7 @@ class Stepper:
         )
         self.schedule = schedule
         self._gradients = GradientSum(task.model, task.ranks)
+        self._balancer = Balancer(task.model)
         self._task = task
         self._ranks = task.ranks
         self._options = task.options
@@ -64,16 +67,18 @@ class Stepper:
         (totals, gradient_norms), *others = self._ranks.gather_data((totals, gradient_norms))
         for other, _ in others:
             totals.merge(other)
-        metrics, global_norm = totals.metrics(), math.hypot(*gradient_norms.values())
+        loads = totals.expert_loads
+        metrics, global_norm = totals.metrics() | imbalance(loads), math.hypot(*gradient_norms.values())
 
         rate = learning_rate(self.schedule, state.step + 1 - state.schedule_origin)
         skipped = self._objection(metrics["loss"], global_norm, state)
         if not skipped:
             limit = self._options.step.max_grad_norm
             self.optimizer.step(rate, gradients, (limit / max(global_norm, limit) if limit else 1.0) / scale)
+            self._balancer.move_biases(loads)
             if self.average:
                 self.average.update()
-        return StepResult(metrics, rate, gradient_norms, global_norm, sizes["tokens"], sizes["padded"], skipped)
+        return StepResult(metrics, rate, gradient_norms, global_norm, sizes["tokens"], sizes["padded"], skipped, loads)
 
     def _backpropagate(
         self, batches: Sequence[Batch], counted: int, sizes: Counter[str], scale: float, step: int
@@ -86,8 +91,10 @@ class Stepper:
             paddle.seed(derive_seed(self._options.run.random_seed, "dropout", step, place) % 2**31)
             factor = scale * self._gradients.loss_factor * (number < counted)
             with self._gradients.batch(is_last=number == len(batches) - 1):
-                with self._task.precision.autocast():
+                with self._task.precision.autocast(), self._balancer.listening():
                     terms = self._gradients.model(batch)
+                balance_terms, loads = self._balancer.take(batch)
+                terms |= balance_terms
                 parts = [
                     term.total * (factor * term.weight / sizes[term.per]) for term in terms.values() if term.weight
                 ]
@@ -96,6 +103,7 @@ class Stepper:
                 paddle.add_n(parts).backward()
             if number < counted:
                 totals.add(terms, batch.counts)
+                totals.add_loads(loads)
         return totals
 
     def _objection(self, loss: float, global_norm: float, state: TrainingState) -> str | None:

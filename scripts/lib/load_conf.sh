@@ -28,12 +28,15 @@ knover_clean_text() {
     esac | LC_ALL=C sed -e $'1s/^\xef\xbb\xbf//' -e $'s/\r$//' | LC_ALL=C tr '\r' '\n'
 }
 
-knover_text=$(knover_clean_text "$knover_conf")
+case $knover_conf in
+    *.[yY][aA][mM][lL] | *.[yY][mM][lL]) knover_is_yaml=yes knover_text=$(printf 'yaml_config=%q' "$knover_conf") ;;
+    *) knover_is_yaml='' knover_text=$(knover_clean_text "$knover_conf") ;;
+esac
 if ! knover_syntax_error=$(bash -n <<<"$knover_text" 2>&1); then
     knover_fail "$knover_conf is not valid shell: ${knover_syntax_error#bash: }"
 fi
 knover_is_clean=
-if [[ $knover_text == "$(tr -d '\0' <"$knover_conf")" ]]; then knover_is_clean=yes; fi
+if [[ ! $knover_is_yaml && $knover_text == "$(tr -d '\0' <"$knover_conf")" ]]; then knover_is_clean=yes; fi
 
 # To the shell, `lr = 0.1` is a command that fails. The job must not go on with lr unset.
 knover_check_failure() {

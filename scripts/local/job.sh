@@ -5,7 +5,7 @@
 source "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../lib/common.sh"
 
 if [[ $# == 0 || $1 == -h || $1 == --help ]]; then
-    echo "usage: $0 CONF [name=value ...]"
+    echo "usage: $0 CONF_OR_YAML [name=value ...]"
     echo "Try package/demo/quickstart.conf. docs/options.md lists the names."
     exit $(($# ? 0 : 2))
 fi
@@ -17,6 +17,7 @@ knover_conf=$1
 source "$knover_root/scripts/lib/load_conf.sh" "$knover_conf" "${@:2}"
 set +eu # whatever the conf has switched on
 
+[[ ${job_script:-} || ! ${yaml_config:-}${run_mode:-} ]] || job_script=$knover_root/scripts/local/run.sh
 [[ ${job_script:-} ]] || knover_fail "$knover_conf sets no job_script. Add one, such as job_script=./scripts/single_gpu/train.sh."
 knover_script=
 for knover_candidate in "$job_script" "$(dirname -- "$knover_conf")/$job_script" "$knover_root/$job_script"; do

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
-from knover.config.options import INACTIVE_NAMES, SPECS, SPECS_BY_ANY_NAME
+from knover.config.degrees import resolve_degrees
+from knover.config.options import INACTIVE_NAMES, SPECS, SPECS_BY_ANY_NAME, Options
 from tests.support import REFERENCE, ROOT, needs_reference, shell
 
 SURFACE = REFERENCE.parent / "specs" / "knover-surface.md"
-SHELL_ONLY = {"job_script", "train_args", "eval_args", "infer_args", "CUDA_VISIBLE_DEVICES"}
+SHELL_ONLY = {"job_script", "train_args", "eval_args", "infer_args", "save_args", "CUDA_VISIBLE_DEVICES"}
 
 
 def table_rows(start, end, prefix):
@@ -33,7 +34,9 @@ def test_every_flag_of_knover_is_known_and_has_its_default():
             continue
         spec = SPECS_BY_ANY_NAME[name]
         if default in ("req", "none", "empty"):
-            assert spec.default == {"num_samples": 1}.get(name, "")
+            assert spec.default == {"num_samples": 1, "inference_model_path": "output/inference_model"}.get(name, "")
+        elif name in ("dp_degree", "sharding_degree", "mp_degree"):  # ours follow the number of ranks
+            assert getattr(resolve_degrees(Options("train"), ranks=1), name.removesuffix("_degree")) == int(default)
         else:
             assert spec.default == spec.parse(default), name
 

@@ -197,3 +197,17 @@ def test_repetition(options, reply, objection):
 
 def test_chinese_loses_its_spaces():
     assert without_chinese_spaces("我 用 iPhone 15 拍照 ， ok") == "我用iPhone 15拍照，ok"
+
+
+def test_lengths_that_count_the_input(trained, tmp_path):
+    rows = write(tmp_path / "rows.tsv", "src\nthe\nthe the the the\n")
+    options = {"min_total_len": 20, "max_total_len": 20, "output_name": "candidates"}
+    run("infer", init_params=trained["UnifiedTransformer"], infer_file=rows, batch_size=2, **options).ok()
+    assert [len(json.loads(row[0])[0]["response_token_ids"]) for row in output_rows("output")] == [20 - 4, 20 - 7]
+
+
+def test_top_p_within_top_k():
+    options = DecodingOptions(decoding_strategy="topk_topp_sampling", topk=3, topp=0.7, num_samples=300)
+    sampling, log_probs = Sampling([0], options), np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.15, 0.15]), (300, 1)))
+    drawn = sampling.step(sampling.start(), log_probs, np.zeros(300, int), [])
+    assert {item.token_ids for item in drawn} == {(1,), (2,)}

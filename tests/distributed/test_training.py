@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support import job_sh, metrics, run, same_bits, weights, write_conf, write_rows
+from tests.support import EXPERTS, job_sh, metrics, run, same_bits, weights, write_architecture, write_conf, write_rows
 
 SHARDED = {"use_sharding": True}
 LAYOUTS = {
@@ -129,3 +129,17 @@ def test_skipping_stopping_and_saving_by_the_clock_are_decided_together(uneven, 
     assert "early_stopping_patience" in out
     assert "Training ends at step 4" in (tmp_path / "log" / "workerlog.1").read_text()
     assert list((tmp_path / "out").glob("step_*"))
+
+
+@pytest.mark.parametrize("layout", ["data parallel", "sharded", "tensor parallel"])
+def test_a_mixture_of_experts(uneven, layout, tmp_path):
+    """With so many experts, some get no token on one rank, or on both."""
+    data, parts, more = LAYOUTS[layout]
+    shape = write_architecture(tmp_path / "moe.json", **EXPERTS | {"num_experts": 40})
+    options = uneven | {"config_path": shape, "batch_size": 1, "gradient_accumulation_steps": 2}
+    on_ranks(options, data * parts, tmp_path, **more)
+    run("train", **options | {"gradient_accumulation_steps": 2 * data, "save_path": "one"}).ok()
+    assert_same_run(tmp_path / "out", tmp_path / "one")
+    run("train", **options, **SHARDED, shard_weights=True, nproc_per_node=2, overwrite_save_path=True).refused(
+        "experts"
+    )

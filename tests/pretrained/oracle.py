@@ -42,12 +42,25 @@ TINY_MODELS = {
     "qwen2": ("Qwen2ForCausalLM", LLAMA),
     "gpt2": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "n_inner": 40}),
     "gpt2 untied": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "tie_word_embeddings": False}),
+    "mixtral": ("MixtralForCausalLM", LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2 moe": (
+        "Qwen2MoeForCausalLM",
+        LLAMA
+        | {
+            "num_experts": 5,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 12,
+            "shared_expert_intermediate_size": 20,
+            "mlp_only_layers": [0],
+        },
+    ),
     "bert": ("BertForPreTraining", BERT),
     "cross-encoder": ("BertForSequenceClassification", BERT | {"num_labels": 1}),
     "roberta": ("RobertaForMaskedLM", BERT | {"type_vocab_size": 1, "pad_token_id": 0}),
     "distilbert": ("DistilBertForMaskedLM", SIZES | {"hidden_dim": 40, "max_position_embeddings": 130}),
 }
 DECODERS = list(TINY_MODELS)[:6]
+MIXTURES = ["mixtral", "qwen2 moe"]
 
 
 def train_tokenizer(for_bert):
@@ -77,8 +90,8 @@ def save_tiny(folder, name, template=CHATML, dtype="float32", **saving):
         for weight in model.parameters():
             weight += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **saving)
-    tokenizer = train_tokenizer(for_bert=name not in DECODERS)
-    tokenizer.chat_template = template if name in DECODERS else None
+    tokenizer = train_tokenizer(for_bert=name not in DECODERS + MIXTURES)
+    tokenizer.chat_template = template if name in DECODERS + MIXTURES else None
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -103,9 +116,9 @@ def write_chats(path, chats):
     return write(path, "src\ttgt\n" + "".join(f"{' [SEP] '.join(turns)}\tIt is fine.\n" for turns in chats))
 
 
-def assert_same_logits(name, rows):
+def assert_same_logits(name, rows, backends=("paddle", "onnx")):
     theirs = load(name)
-    for backend in ("paddle", "onnx"):
+    for backend in backends:
         job = plan("evaluate", init_params=name, eval_file=rows, backend=backend)
         ours = build_task(job)
         records = [example.record for example in job.data]

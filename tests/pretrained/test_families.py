@@ -12,6 +12,7 @@ from knover.jobs.building import build_task
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     DECODERS,
+    MIXTURES,
     TINY_MODELS,
     assert_same_logits,
     edit_json,
@@ -23,7 +24,7 @@ from tests.pretrained.oracle import (
     transformers,
     write_chats,
 )
-from tests.support import EXAMPLE, TOKENIZER, losses, output_rows, plan, run, write
+from tests.support import EXAMPLE, TOKENIZER, losses, output_rows, plan, run, weights, write
 
 CHATS = [
     ["Hi!"],
@@ -163,3 +164,22 @@ def test_wrong_confs(rows, tmp_path):
     assert "logit_cap" in run("evaluate", init_params=llama, eval_file=rows).ok().err
     (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
     run("evaluate", init_params=llama, eval_file=rows).refused("Only safetensors")
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixture_of_experts(name, rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", name)
+    assert_same_logits(folder, rows, backends=["auto"])
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    ours = [reply["response_token_ids"] for reply in our_replies(folder, rows, 12)]
+    assert ours == their_replies(folder, CHATS, 12, eos_token_id=[0, 2])
+    run("infer", init_params=folder, infer_file=rows, quantization="int8").refused("mixture of experts")
+    assert (
+        "warning"
+        not in run(
+            "train", init_params=folder, train_file=rows, valid_file=rows, lora_rank=2, max_steps=2, save_path="lora"
+        )
+        .ok()
+        .err
+    )
+    assert any(".experts.1.up.lora_b" in name and weight.any() for name, weight in weights("lora/latest").items())

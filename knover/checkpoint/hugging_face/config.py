@@ -6,9 +6,10 @@ from typing import Any
 from knover.checkpoint.hugging_face.decoders import DECODERS
 from knover.checkpoint.hugging_face.encoders import ENCODERS
 from knover.checkpoint.hugging_face.family import Config, Family
+from knover.checkpoint.hugging_face.mixtures import MIXTURES
 from knover.common.errors import UserError
 
-FAMILIES = DECODERS | ENCODERS
+FAMILIES = DECODERS | MIXTURES | ENCODERS
 
 
 def translate(content: Mapping[str, Any], source: object) -> tuple[Family, dict[str, Any], list[str]]:

@@ -1,0 +1,1 @@
+"""YAML files, ours and other trainers', as settings."""

@@ -1,0 +1,36 @@
+"""Telling whose YAML a file is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from knover.common.errors import Findings
+from knover.config.yaml_dialects import axolotl, mindformers
+from knover.config.yaml_dialects.document import Node, read_yaml
+from knover.config.yaml_dialects.fates import Fate
+from knover.config.yaml_dialects.translation import Translation
+
+
+class Dialect(NamedTuple):
+    name: str
+    is_it: Callable[[Node], bool]
+    fates: Mapping[str, Fate]
+    apply_rules: Callable[[Translation], None]
+
+
+DIALECTS = (
+    Dialect("MindSpore Transformers", mindformers.is_it, mindformers.FATES, mindformers.apply_rules),
+    Dialect("Axolotl", axolotl.is_it, axolotl.FATES, axolotl.apply_rules),
+    Dialect("knover", lambda _: True, {}, lambda _: None),
+)
+
+
+def translate(path: Path, folders: Sequence[Path], findings: Findings) -> Translation:
+    root = read_yaml(path)
+    dialect = next(dialect for dialect in DIALECTS if dialect.is_it(root))
+    translation = Translation(path, folders, dialect.name, dialect.fates, findings)
+    for name, node in root.children.items():
+        translation.read(name, node)
+    dialect.apply_rules(translation)
+    translation.finish()
+    return translation

@@ -1,0 +1,209 @@
+"""Walking a YAML file with a table of fates."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from knover.common.errors import Findings, did_you_mean, excerpt
+from knover.common.paths import locate
+from knover.config.architecture import KEYS
+from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
+from knover.config.schema import Spec, as_text
+from knover.config.settings import InlineArchitecture, Setting
+from knover.config.yaml_dialects.document import Node
+from knover.config.yaml_dialects.fates import (
+    NOT_APPLICABLE,
+    REFUSED,
+    Fate,
+    joined,
+    key,
+    not_applicable,
+    option,
+    text,
+)
+
+_LISTS = {"valid_file": ",", "output_name": ",", "lora_target_modules": ",", "runs": ",", "persona": " [SEP] "}
+_LISTS |= dict.fromkeys(("train_file", "eval_file", "infer_file", "input_file", "overlap_with"), "\n")
+OWN_FATES: dict[str, Fate] = {
+    **{
+        name: option(spec.name, convert=joined(_LISTS[name]) if name in _LISTS else text)
+        for name, spec in SPECS_BY_ANY_NAME.items()
+    },
+    **{name: not_applicable(reason) for name, reason in INACTIVE_NAMES.items()},
+    **{f"architecture.{name}": key(name) for name in KEYS},
+    "yaml_config": Fate(REFUSED, "one YAML file cannot include another"),
+    "job_script": Fate(REFUSED, "in a YAML file, run_mode picks the job"),
+}
+_MOST_HINTS = 30
+
+
+class Translation:
+    def __init__(
+        self, path: Path, folders: Sequence[Path], dialect: str, fates: Mapping[str, Fate], findings: Findings
+    ) -> None:
+        self.path = path
+        self.folders = folders
+        self.dialect = dialect
+        self.has_problems = False
+        self.nodes: dict[str, Node] = {}
+        """The keys that have a value, by their whole names."""
+        self.architecture_defaults: dict[str, Any] = {}
+        self._fates = {**OWN_FATES, **fates}
+        self._foreign = set(fates)
+        self._sections = {name[:end] for name in self._fates for end in range(len(name)) if name[end] == "."}
+        self._findings = findings
+        self._settings: dict[str, Setting] = {}
+        self._own_settings: dict[str, Setting] = {}
+        self._keys: dict[str, Setting] = {}
+        self._outcomes: dict[tuple[int, str], list[str]] = defaultdict(list)
+        self._skipped: dict[str, list[str]] = defaultdict(list)
+        self._unknown = 0
+
+    @property
+    def settings(self) -> list[Setting]:
+        """Our own names can stand in any dialect, and win."""
+        return list((self._settings | self._own_settings).values())
+
+    @property
+    def architecture(self) -> InlineArchitecture | None:
+        return InlineArchitecture(str(self.path), self._keys, self.architecture_defaults) if self._keys else None
+
+    @property
+    def outcomes(self) -> list[tuple[str, str]]:
+        return [
+            (f"line {line}, {name}", ", ".join(dict.fromkeys(made)) or "honoured")
+            for (line, name), made in sorted(self._outcomes.items())
+        ]
+
+    def read(self, name: str, node: Node) -> None:
+        """Give this key, or each key below it, its fate."""
+        fate = self._fates.get(name)
+        if name in self._sections and (node.children or not fate):
+            if node.value and not node.children:
+                self.problem(name, "expected keys below it. Check the indentation.", node)
+            for child in node.keys_below(name):
+                self.read(*child)
+        elif not fate:
+            self._warn_of(name, node)
+        elif not node.value:
+            self._outcomes[node.line, name].append("unset")
+        else:
+            self.nodes[name] = node
+            self._meet(name, node, fate)
+
+    def _meet(self, name: str, node: Node, fate: Fate) -> None:
+        self._outcomes.setdefault((node.line, name), [])
+        if fate.kind == NOT_APPLICABLE:
+            self.skip(name, fate.explanation)
+        elif fate.kind == REFUSED and fate.is_off(node):
+            self._outcomes[node.line, name].append("asks for nothing")
+        elif fate.kind == REFUSED:
+            other = f", or set it to {fate.off_values[0]}" if fate.off_values else ""
+            self.problem(name, f"refused, because {fate.explanation}. Remove it{other}.")
+        with self.reading(name):
+            for target, convert in fate.options.items():
+                (self.set_key if fate.is_architecture else self.set)(target, convert(node), name)
+
+    def _warn_of(self, name: str, node: Node) -> None:
+        self._unknown += 1
+        hint = ""
+        if self._unknown <= _MOST_HINTS:
+            section, _, last = name.rpartition(".")
+            siblings = [
+                known.rpartition(".")[2]
+                for known in (*self._fates, *self._sections)
+                if known.rpartition(".")[0] == section
+            ]
+            elsewhere = next((known for known in self._fates if known.endswith(f".{last}")), None)
+            hint = (
+                f" Did you mean {elsewhere}?"
+                if elsewhere
+                else did_you_mean(last[:100], siblings, section and f"{section}.")
+            )
+        self._outcomes[node.line, name].append("unknown")
+        self._findings.warnings.append(
+            f"{self.path}, line {node.line}: {excerpt(name, 100)} is not a known key, and has no effect.{hint}"
+        )
+
+    def finish(self) -> None:
+        notes = self._findings.notes
+        notes.append(f"{self.path} is read as {self.dialect} YAML. dry_run=true shows what became of each key.")
+        for reason, names in self._skipped.items():
+            notes.append(
+                f"{', '.join(dict.fromkeys(names))} {'does' if len(names) == 1 else 'do'} not apply: {reason}."
+            )
+
+    def origin(self, name: str, node: Node | None = None) -> str:
+        return f"{self.path}, line {(node or self.nodes[name]).line}, {name}"
+
+    def problem(self, name: str, message: str, node: Node | None = None) -> None:
+        self.has_problems = True
+        self._findings.problems.append(f"{self.origin(name, node)}: {message}")
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """A ValueError in the block is a problem with this key."""
+        try:
+            yield
+        except ValueError as error:
+            self.problem(name, str(error))
+
+    def skip(self, name: str, reason: str) -> None:
+        if name in self.nodes:
+            self._skipped[reason].append(name)
+            self._outcomes[self.nodes[name].line, name] = [f"not applicable: {reason}"]
+
+    def first(self, *names: str) -> str | None:
+        """Of keys that say the same, the first that is given. It overrides the others."""
+        given = [name for name in names if name in self.nodes]
+        for name in given[1:]:
+            if self.nodes[name].plain() != self.nodes[given[0]].plain():
+                self.skip(name, f"{given[0]} wins")
+        return given[0] if given else None
+
+    def get(self, name: str | None, default: Any) -> Any:
+        """A key's value, of the type of `default`."""
+        if name is not None and name in self.nodes:
+            with self.reading(name):
+                return Spec("", kind=type(default)).parse(self.nodes[name].text)
+        return default
+
+    def copy(self, target: str, *names: str) -> None:
+        if name := self.first(*names):
+            self.set(target, self.get(name, ""), name)
+
+    def set(self, target: str, value: object, name: str, is_implied: bool = False) -> None:
+        settings = self._settings if name in self._foreign else self._own_settings
+        other = settings.get(target)
+        if settings is self._own_settings and other and other.text != as_text(value):
+            self.problem(name, f"it is one option with {other.origin}, which has another value. Keep one.")
+        settings[target] = Setting(target, as_text(value), self.origin(name), is_implied)
+        self._note(name, target, value)
+
+    def set_key(self, target: str, value: object, name: str) -> None:
+        with self.reading(name):
+            self._keys[target] = Setting(target, as_text(KEYS[target].parse(value)), self.origin(name))
+        self._note(name, target, value)
+
+    def default(self, **values: object) -> None:
+        """Where the other trainer's default is not ours."""
+        for target, value in values.items():
+            self._settings.setdefault(target, Setting(target, as_text(value), f"the default of {self.dialect}", True))
+
+    def set_length(self, name: str) -> None:
+        """One length for a whole sequence becomes our two budgets."""
+        length = self.get(name, 0)
+        self.set("max_src_len", length - length // 2, name)
+        self.set("max_tgt_len", length // 2, name)
+        self.set("max_knowledge_len", 0, name)
+
+    def files(self, value: str) -> list[str]:
+        """A folder stands for the files in it."""
+        path = locate(value, self.folders)
+        found = sorted(str(file) for file in path.glob("[!.]*") if file.is_file()) if path.is_dir() else []
+        return found or [value]
+
+    def _note(self, name: str, target: str, value: object) -> None:
+        self._outcomes[self.nodes[name].line, name].append(f"{target}={as_text(value)}".replace("\n", " "))

@@ -1,0 +1,92 @@
+"""A mixture of experts in place of the feed-forward block."""
+
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor, nn
+
+from knover.config.architecture import Architecture
+from knover.data.batch import Ints
+from knover.models.layers import FeedForward, Module, zeros
+from knover.models.routing import choose_experts, within_capacity
+from knover.runtime.tensors import take, tensor, to_floats
+
+
+class Routed(NamedTuple):
+    """What one call did."""
+
+    load: Ints
+    """The tokens that chose each expert."""
+    dropped: int
+    balance_loss: Tensor
+
+
+class Experts(Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self._shape = shape
+        self.router = self.create_parameter([shape.hidden_size, shape.num_experts], zeros())
+        # No gradient reaches it: see training/balancing.py.
+        self.router_bias = self.create_parameter([shape.num_experts], is_bias=True) if shape.expert_bias else None
+        self.experts = nn.LayerList([FeedForward(shape, shape.expert_hidden_size) for _ in range(shape.num_experts)])
+        shared_width = shape.num_shared_experts * shape.shared_expert_hidden_size
+        self.shared = FeedForward(shape, shared_width) if shared_width else None
+        has_gate = shared_width and shape.shared_expert_gate
+        self.shared_gate = self.create_parameter([shape.hidden_size, 1], zeros()) if has_gate else None
+        self.calls: list[Routed] | None = None
+        """Where calls are noted, while someone listens."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        shape = self._shape
+        with paddle.amp.auto_cast(enable=False):  # half precision would tie the experts
+            logits = hidden.astype("float32") @ self.router
+        scores = F.softmax(logits) if shape.router_activation == "softmax" else F.sigmoid(logits)
+        bias = 0 if self.router_bias is None else to_floats(self.router_bias)
+        chosen = choose_experts(to_floats(scores) + bias, shape)
+        weights = self._weights(scores, chosen)
+        choices = np.arange(chosen.size)
+        if self.training and shape.expert_capacity_factor:
+            choices = choices[within_capacity(chosen, to_floats(weights), shape)]
+        outputs = self._run_experts(hidden, chosen, choices)
+        mixed: Tensor = (outputs * weights.unsqueeze(-1).astype(outputs.dtype)).sum(axis=1)
+        if self.shared is not None:
+            shared = self.shared(hidden)
+            mixed = mixed + (shared if self.shared_gate is None else shared * F.sigmoid(hidden @ self.shared_gate))
+        if self.training:  # also when nobody listens: a recomputation must repeat every operation
+            load = np.bincount(chosen.ravel(), minlength=shape.num_experts)
+            routed = Routed(load, chosen.size - len(choices), _balance_loss(scores, load))
+            if self.calls is not None:
+                self.calls.append(routed)
+        return mixed
+
+    def _weights(self, scores: Tensor, chosen: Ints) -> Tensor:
+        shape = self._shape
+        places = np.arange(len(chosen))[:, None] * shape.num_experts + chosen
+        weights = take(scores.flatten(), places.ravel()).reshape(chosen.shape)
+        # A softmax over the chosen alone is their share of the softmax over all.
+        is_after_choice = shape.router_activation == "softmax" and not shape.router_pre_softmax
+        if is_after_choice or (shape.normalize_expert_weights and shape.num_experts_per_token > 1):
+            weights = _shares(weights)
+        return weights * shape.expert_weight_scale
+
+    def _run_experts(self, hidden: Tensor, chosen: Ints, choices: Ints) -> Tensor:
+        """Each expert once, on its own tokens: [tokens, experts for each token, width]. A dropped choice gives 0."""
+        choices = choices[np.argsort(chosen.ravel()[choices], kind="stable")]
+        experts, counts = np.unique(chosen.ravel()[choices], return_counts=True)
+        inputs = paddle.split(take(hidden, choices // chosen.shape[1]), counts.tolist())
+        outputs = [self.experts[expert](rows) for expert, rows in zip(experts.tolist(), inputs, strict=True)]
+        outputs.append(paddle.zeros([1, hidden.shape[1]], outputs[0].dtype))
+        places = np.full(chosen.size, len(choices))
+        places[choices] = np.arange(len(choices))
+        return take(paddle.concat(outputs), places).reshape([*chosen.shape, -1])
+
+
+def _shares(weights: Tensor) -> Tensor:
+    return weights / (weights.sum(axis=1, keepdim=True) + 1e-20)
+
+
+def _balance_loss(scores: Tensor, load: Ints) -> Tensor:
+    """The Switch Transformer's: 1 where the load is even."""
+    return (_shares(scores).mean(axis=0) * tensor((len(load) * load / load.sum()).astype(np.float32))).sum()

@@ -1,0 +1,61 @@
+"""Keeping a mixture's experts evenly loaded: the balance loss, the bias, and the figures that show it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import paddle
+
+from knover.data.batch import Batch, Ints
+from knover.models.base import DialogueModel, Term
+from knover.models.experts import Experts, Routed
+from knover.runtime.tensors import tensor
+
+
+class Balancer:
+    """For a model without experts, it does nothing."""
+
+    def __init__(self, model: DialogueModel) -> None:
+        self._shape = model.shape
+        layers = enumerate(model.transformer.layers)
+        self._mixtures = {index: layer.mlp for index, layer in layers if isinstance(layer.mlp, Experts)}
+        self._calls: dict[int, list[Routed]] = {}
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Around a forward pass, and not the backward one, in which recomputation calls the layers again."""
+        self._calls = {index: [] for index in self._mixtures}
+        for index, mixture in self._mixtures.items():
+            mixture.calls = self._calls[index]
+        try:
+            yield
+        finally:
+            for mixture in self._mixtures.values():
+                mixture.calls = None
+
+    def take(self, batch: Batch) -> tuple[dict[str, Term], dict[int, Ints]]:
+        """The terms of that pass, which count by its examples, and each layer's load."""
+        by_layer, self._calls = self._calls, {}
+        calls = [call for own in by_layer.values() for call in own]
+        if not calls:
+            return {}, {}
+        examples = len(batch.sequences)
+        balance_loss = paddle.add_n([call.balance_loss for call in calls]) / len(calls)
+        terms = {"aux_loss": Term(balance_loss * examples, "examples", self._shape.expert_aux_loss_coef)}
+        if self._shape.expert_capacity_factor:
+            share = sum(call.dropped for call in calls) / sum(int(call.load.sum()) for call in calls)
+            terms["dropped_share"] = Term(paddle.to_tensor(share * examples), "examples")
+        return terms, {index: np.sum([call.load for call in own], axis=0) for index, own in by_layer.items()}
+
+    def move_biases(self, loads: dict[int, Ints]) -> None:
+        """Up for the experts with less than the mean load of the whole step, and down for those with more."""
+        for index, load in loads.items():
+            bias = self._mixtures[index].router_bias
+            if bias is not None and not bias.stop_gradient:
+                change = self._shape.expert_bias_update_rate * np.sign(load.mean() - load)
+                bias.set_value(bias.detach() + tensor(change.astype(np.float32)))
+
+
+def imbalance(loads: dict[int, Ints]) -> dict[str, float]:
+    """The busiest expert's load over the mean load, in the layer where that is highest."""
+    return {"expert_imbalance": max(float(load.max() / load.mean()) for load in loads.values())} if loads else {}

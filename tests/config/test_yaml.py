@@ -1,0 +1,283 @@
+"""YAML files in the three dialects."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from knover.config.architecture import KEYS
+from knover.config.options import SPECS_BY_ANY_NAME
+from knover.config.yaml_dialects import axolotl, mindformers
+from tests.support import (
+    EXAMPLE,
+    REFERENCE,
+    ROOT,
+    TOKENIZER,
+    job_sh,
+    losses,
+    needs_reference,
+    output_rows,
+    plan,
+    run,
+    shell,
+    write,
+    write_conf,
+    write_rows,
+)
+
+SPECS = REFERENCE.parent / "specs"
+EXAMPLES = ROOT / "package" / "yaml"
+MINDFORMERS = (EXAMPLES / "mindformers.yaml").read_text()
+TYPE = r"(?:bool|int|float|str|string|list|dict|-)(?:[ /(][\w /()]*)?"
+
+
+def documented_keys():
+    text = (SPECS / "mindformers-config.txt").read_text()
+    keys = re.findall(rf"^([a-z][\w.]+) \|\n(?:.* \|\n)?{TYPE} \|$", text, re.MULTILINE)
+    keys += re.findall(r"^((?:recompute|swap)_config\.\w+)$", text, re.MULTILINE)
+    callbacks = text.split("\nMFLossMonitor\nThis")[1].split("\nCheckpointMonitor\nThis")
+    for kind, section in zip(("MFLossMonitor", "CheckpointMonitor"), callbacks, strict=True):
+        keys += [f"callbacks[].{kind}.{key}" for key in re.findall(rf"(\w+)\n{TYPE}\nOptional$", section, re.MULTILINE)]
+    return set(keys) - {"int", "str", "bool", "float", "string", "list"}
+
+
+@needs_reference
+def test_every_key_of_the_two_documents_has_a_fate():
+    keys = documented_keys()
+    assert len(keys) > 240 and {"seed", "mstx", "swap_config.swap", "callbacks[].CheckpointMonitor.prefix"} <= keys
+    sections = {name.partition(".")[0] for name in mindformers.FATES}
+    assert keys - set(mindformers.FATES) == {"eval_dataset", "eval_dataset_task"} < sections
+    keys = set(re.findall(r"^(\w+):", (SPECS / "axolotl-data-precision.txt").read_text(), re.MULTILINE))
+    assert len(keys) == 5 and all(axolotl.FATES[key].kind == "honoured" for key in keys)
+
+
+def test_fates_name_real_options_and_the_reference_is_current():
+    for fate in (*mindformers.FATES.values(), *axolotl.FATES.values()):
+        assert set(fate.options) <= set(KEYS if fate.is_architecture else SPECS_BY_ANY_NAME)
+    page = shell(sys.executable, "-m", "tools.yaml_reference", cwd=ROOT).ok().out
+    assert (ROOT / "docs" / "yaml-keys.md").read_text() == page, (
+        "Run: python -m tools.yaml_reference > docs/yaml-keys.md"
+    )
+
+
+def trains_and_infers_as(example, training, decoding, **overrides):
+    rows = write_rows(Path("rows.tsv"), 3, "test.tsv")
+    assert "warning" not in job_sh(EXAMPLES / example, save_path="yaml", log_steps=1, max_steps=4, **overrides).ok().err
+    run("train", **training | overrides, save_path="conf", log_steps=1, max_steps=4).ok()
+    assert len(losses("yaml")) == 4
+    assert (losses("yaml"), losses("yaml", "valid")) == (losses("conf"), losses("conf", "valid"))
+    job_sh(
+        EXAMPLES / example,
+        run_mode="predict",
+        init_params="yaml/latest",
+        infer_file=rows,
+        save_path="yaml",
+        **decoding[0],
+    ).ok()
+    run("infer", init_params="conf/latest", infer_file=rows, save_path="conf", **decoding[0] | decoding[1]).ok()
+    assert output_rows("yaml") == output_rows("conf") and len(output_rows("yaml")) == 3
+
+
+def test_our_own_example():
+    shape = json.loads((ROOT / "package" / "demo" / "small.json").read_text())
+    shape |= {"num_experts": 4, "expert_hidden_size": 128, "expert_aux_loss_coef": 0.01}
+    options = {"model": "UnifiedTransformer", **TOKENIZER, "config_path": write(Path("a.json"), json.dumps(shape))}
+    options |= {"train_file": EXAMPLE / "train.tsv", "valid_file": EXAMPLE / "valid.tsv", "max_src_len": 32}
+    options |= {"max_tgt_len": 48, "lr": 0.002, "lr_scheduler": "cosine", "warmup_ratio": 0.1, "max_grad_norm": 1}
+    trains_and_infers_as("knover.yaml", options, ({"max_dec_len": 8}, {}))
+    job_sh("yaml/resolved_train.conf", save_path="again").ok()
+    assert losses("again") == losses("yaml")
+
+
+def test_the_mindformers_example():
+    llama = {"model_type": "llama", "hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    llama |= {"num_key_value_heads": 2, "vocab_size": 1001, "max_position_embeddings": 128, "intermediate_size": 256}
+    shape = write(Path("a.json"), json.dumps(llama | {"rms_norm_eps": 1e-5}))
+    options = {"model": "UnifiedTransformer", **TOKENIZER, "config_path": shape, "seed": 7, "group_by_length": False}
+    options |= {"train_file": EXAMPLE / "train.tsv", "valid_file": EXAMPLE / "valid.tsv", "max_src_len": 64}
+    options |= {"max_tgt_len": 64, "lr": 0.002, "lr_scheduler": "cosine", "warmup_ratio": 0.1, "max_grad_norm": 1}
+    options |= {"beta2": 0.95, "adam_epsilon": 1e-6, "weight_decay": 0.01}
+    decoding = {"decoding_strategy": "topk_topp_sampling", "topk": 5, "topp": 0.9, "max_dec_len": 32}
+    trains_and_infers_as("mindformers.yaml", options, ({}, decoding))
+
+
+def test_the_axolotl_example(tmp_path):
+    base = pytest.importorskip("tests.pretrained.oracle").save_tiny(tmp_path / "base", "llama")
+    options = {"train_file": EXAMPLE / "chats.jsonl", "val_set_size": 0.1, "lora_rank": 8, "lora_dropout": 0.05}
+    options |= {"lora_target_modules": "query,value", "batch_size": 1, "gradient_accumulation_steps": 2, "seed": 42}
+    options |= {"lr": 5e-4, "lr_scheduler": "cosine", "warmup_ratio": 0.1, "max_grad_norm": 1, "group_by_length": False}
+    budgets = {"max_src_len": 128, "max_tgt_len": 128, "max_knowledge_len": 0}
+    trains_and_infers_as("axolotl.yaml", options, ({"max_dec_len": 8, **budgets}, {}), init_params=base, **budgets)
+
+
+def mindformers_plan(changes, job="train", **options):
+    """The example, with dotted keys that replace its own."""
+    text = MINDFORMERS
+    for key in changes:
+        text = re.sub(rf"(?m)^ *{key.rpartition('.')[2]}:.*\n", "", text)
+    text += "".join(f"{key}: {value}\n" for key, value in changes.items())
+    return plan(job, yaml_config=write(Path("a.yaml"), text), **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, {"batch_size": 16, "num_epochs": 2, "recompute_attention": True, "bf16": "auto", "nproc_per_node": 0}),
+        ({}, {"amp_loss_scaling": 1, "use_dynamic_loss_scaling": False, "save_steps": 50, "log_steps": 10}),
+        (
+            {"lr_scale": "on", "lr_scale_factor": 64, "train_dataset.repeat": 3},
+            {"learning_rate": 5e-4, "num_epochs": 6},
+        ),
+        ({"recompute_config.recompute": [1]}, {"use_recompute": True, "recompute_layers": 1}),
+        ({"runner_wrapper.use_clip_grad": "no", "do_eval": False}, {"max_grad_norm": 0, "do_eval": False}),
+        (
+            {"train_dataset.data_loader.shuffle": False, "resume_training": True},
+            {"sort_pool_size": 0, "resume_training": True},
+        ),
+        (
+            {"use_parallel": True, "parallel_config.model_parallel": 2, "parallel.enable_parallel_optimizer": True},
+            {"nproc_per_node": 16, "mp_degree": 2, "sharding_degree": 8, "dp_degree": 1},
+        ),
+        (
+            {
+                "monitor_config.target": ["a", "b"],
+                "monitor_config.local_norm_format": ["log"],
+                "metric.type": "PerplexityMetric",
+            },
+            {"monitor_target": "a|b", "local_norm_format": "log", "eval_metric": "-ppl"},
+        ),
+        ({"lr": 0.5}, {"learning_rate": 0.5}),
+    ],
+)
+def test_what_mindformers_keys_become(changes, expected):
+    options = mindformers_plan(changes).options
+    assert {name: options[name] for name in expected} == expected
+
+
+def test_experts_in_both_model_configs():
+    legacy = {"expert_num": 4, "num_experts_chosen": 1, "capacity_factor": 1.5, "aux_loss_factor": [0.05]}
+    shape = mindformers_plan({f"moe_config.{key}": value for key, value in legacy.items()}).architecture
+    assert (shape.num_experts, shape.num_dense_layers, shape.expert_aux_loss_coef) == (4, 1, 0.05)
+    mcore = """
+    model:
+      model_config: {model_type: qwen2, hidden_size: 16, num_layers: 2, num_attention_heads: 2, vocab_size: 1001,
+        num_moe_experts: 8, moe_router_num_groups: 4, moe_router_group_topk: 1, hidden_act: swiglu, kv_channels: 4}
+    """
+    shape = plan(
+        "evaluate", yaml_config=write(Path("m.yaml"), mcore), eval_file=EXAMPLE / "test.tsv", **TOKENIZER
+    ).architecture
+    assert (shape.num_expert_groups, shape.router_pre_softmax, shape.value_size, shape.qkv_bias) == (4, False, 4, True)
+
+
+def test_what_axolotl_keys_become(trained, tmp_path):
+    parts = [write_rows(tmp_path / "data" / name, 3) for name in ("a.tsv", "b.tsv")]
+    text = f"""
+    base_model: {trained["Plato"]}
+    datasets: [{{path: data, type: sharegpt}}, {{path: {EXAMPLE}, data_files: [test.tsv], roles_to_train: [assistant]}}]
+    max_steps: 5
+    num_epochs: 1
+    learning_rate: 1e-3
+    cosine_min_lr_ratio: 0.1
+    lora_r: 4
+    fp16:
+    """
+    found = plan("train", yaml_config=write(Path("a.yml"), text))
+    assert [path.resolve() for path in found.data.paths] == [*parts, EXAMPLE / "test.tsv"]
+    expected = {
+        "num_epochs": 0,
+        "min_learning_rate": 1e-4,
+        "lora_rank": 0,
+        "do_eval": False,
+        "group_by_length": None,
+        "fp16": None,
+    }
+    assert {name: found.options[name] for name in expected} == expected
+
+
+def test_precedence_origins_and_the_dry_run(training, tmp_path):
+    keys = training | {"lr": "1e-5", "beta1": 0.1, "beta2": 0.1, "weight_decay": 0.1, "log_dir": "log"}
+    yaml = write(Path("my run.yaml"), "".join(f"{name}: {value}\n" for name, value in keys.items()))
+    conf = write(
+        Path("a.conf"), f"yaml_config='{yaml}'\nbeta1=0.2\nbeta2=0.2\nweight_decay=0.2\ntrain_args='--beta2 0.3'\n"
+    )
+    before = set(tmp_path.iterdir())
+    out = job_sh(conf, dry_run=True, weight_decay=0.4).ok().out
+    for line in (
+        r"learning_rate=1e-05 +my run.yaml, line 9, lr",
+        r"beta1=0.2 +\S*a.conf",
+        r"beta2=0.3 +train_args",
+        r"weight_decay=0.4 +the command line",
+        r"ema_decay=0.0 +default",
+        r"num_epochs=0 +worked out.*",
+        r"memory on each rank .*MB.*",
+    ):
+        assert re.search(rf"^  {line}$", out, re.MULTILINE), line
+    assert set(tmp_path.iterdir()) == before
+    count = re.search(r"^  parameters +([\d,]+)$", out, re.MULTILINE)[1]
+    assert f"{count} parameters" in job_sh(conf).ok().out
+    conf = write_conf(tmp_path / "b.conf", "interact", init_params="out/latest")
+    assert re.search("max_src_len=128 +the checkpoint", job_sh(conf, dry_run=True).ok().out)
+
+
+def test_keys_that_do_nothing_are_named_once():
+    text = MINDFORMERS.replace("sink_mode", "sink_mod") + "shuffle: 1\n"
+    outcome = run("train", yaml_config=write(Path("a.yaml"), text), dry_run=True).ok()
+    assert (
+        "line 19: 'runner_config.sink_mod' is not a known key, and has no effect. Did you mean runner_config.sink_mode?"
+        in outcome.err
+    )
+    assert "train_dataset.data_loader.shuffle?" in outcome.err
+    assert outcome.out.count("context.mode, context.device_target do not apply") == 1
+    assert "train_dataset.batch_size does not apply: runner_config.batch_size wins" in outcome.out
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            MINDFORMERS.replace("pipeline_stage: 1", "pipeline_stage: 2"),
+            ["line 58", "pipeline_stage", "refused", "to 1"],
+        ),
+        (MINDFORMERS + "swap_config: {swap: True}", ["swap_config.swap", "memory"]),
+        (MINDFORMERS.replace("CosineWith", "PolynomialWith"), ["lr_schedule.type", "LinearWithWarmUpLR"]),
+        (MINDFORMERS.replace("2e-3", "fast"), ["line 34, lr_schedule.learning_rate", "a number"]),
+        (MINDFORMERS.replace("hidden_size: 96", "hidden_size: [96]"), ["model.model_config.hidden_size", "list"]),
+        (MINDFORMERS.replace("Llama", "Glm"), ["model.arch.type", "families"]),
+        (MINDFORMERS.replace("SFTDataLoader", "MindDataset"), ["data_loader.type", "refused"]),
+        (MINDFORMERS.replace("''", "a.ckpt"), ["load_checkpoint", "Hugging Face"]),
+        (
+            "base_model: a\nadapter: qlora\nload_in_4bit: true\noptimizer: adamw_bnb_8bit",
+            ["line 2", "line 3", "line 4"],
+        ),
+        ("datasets:\n  - path: tatsu-lab/alpaca\n    type: completion", ["line 2", "local file", "line 3", "alpaca"]),
+        ("lr: 1\nlearning_rate: 2", ["line 2", "one option"]),
+        ("lr: 1\nlr: 2", ["line 2", "line 1"]),
+        ("a:\n\tb: 1", ["line 2", "spaces"]),
+        ("lr: !!python/object/apply:os.system [touch hacked]", ["line 1", "tag"]),
+        ("a: &a [*a]", ["limit"]),
+        (LAUGHS, ["limit"]),
+        ("a: " + "[" * 100_000, ["limit"]),
+        ("#" * 300_000, ["limit"]),
+        ("- a", ["key: value"]),
+        ("", ["key: value"]),
+        ("lr: 1\n---\nlr: 2", ["one YAML document"]),
+        ("lr: \x07", ["line 1", "U+0007"]),
+    ],
+    ids=range(22),
+)
+def test_a_wrong_file(text, words):
+    run("train", yaml_config=write(Path("a.yaml"), text)).refused("a.yaml", *words)
+    assert [path.name for path in Path().iterdir()] == ["a.yaml"]
+
+
+def test_a_file_as_people_save_it_with_merges():
+    text = MINDFORMERS.replace("eval_dataset:\n", "eval_dataset:\n  <<: *train\n") + "---\n"
+    saved = write(Path("a.yaml"), text.replace("\n", "\r\n").encode("utf-16"))
+    found, clean = (plan("train", yaml_config=path) for path in (saved, EXAMPLES / "mindformers.yaml"))
+    assert found.architecture == clean.architecture
+    assert (found.options.files, found.options.batches) == (clean.options.files, clean.options.batches)

@@ -1,0 +1,57 @@
+"""Holding out, going without validation, intervals by epoch, and recomputing parts."""
+
+from pathlib import Path
+
+import pytest
+
+from knover.models.attention import MaskedAttention
+from knover.models.layers import FeedForward
+from tests.support import checkpoint_names, losses, plan, run, same_bits
+
+
+@pytest.mark.parametrize(("size", "held_out"), [(0.25, 2), (3, 3), (0.001, 1)])
+def test_val_set_size_holds_out_whole_dialogues(training, size, held_out):
+    whole = [example.dialogue for example in plan("train", **training).data]
+    sets = plan("train", **training | {"valid_file": ""}, val_set_size=size).data_sets
+    train, valid = ([example.dialogue for example in sets[tag]] for tag in ("train", "valid"))
+    assert sorted(map(repr, train + valid)) == sorted(map(repr, whole))
+    openings = [{row.context[0] for row in rows} for rows in (train, valid)]
+    assert len(openings[1]) == held_out and openings[0].isdisjoint(openings[1])
+
+
+def test_val_set_size_that_cannot_be(training):
+    run("train", **training, val_set_size=0.1).refused("valid_file")
+    run("train", **training | {"valid_file": ""}, val_set_size=50).refused("val_set_size", "all")
+
+
+def test_without_validation(training):
+    run("train", **training | {"valid_file": ""}, do_eval=False).ok()
+    assert (checkpoint_names("out"), losses("out", "valid")) == (["latest"], [])
+
+
+def test_intervals_by_epoch_and_the_remainder(training):
+    training |= {"max_steps": 0, "num_epochs": 2, "batch_size": 14, "drop_remainder": True}
+    assert "leaves 4 rows" in run("train", **training, evals_per_epoch=2, saves_per_epoch=1).ok().out
+    assert [step for step, _ in losses("out", "valid")] == [2, 4, 6, 8]
+    assert checkpoint_names("out") == ["best", "latest", "step_4", "step_8"]
+    run("train", **training | {"batch_size": 61, "save_path": "b"}).refused("drop_remainder")
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({"use_recompute": True, "recompute_layers": 1}, (3, 3)),
+        ({"recompute_attention": True}, (4, 2)),
+        ({"use_recompute": True, "recompute_layers": 1, "recompute_attention": True}, (4, 3)),
+    ],
+)
+def test_only_the_chosen_parts_run_again(training, options, calls, monkeypatch):
+    training |= {"max_steps": 1, "do_eval": False}
+    run("train", **training | {"save_path": "plain"}).ok()
+    called = []
+    for kind, method in ((MaskedAttention, "__call__"), (FeedForward, "forward")):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *given, f=original, k=kind: called.append(k) or f(*given))
+    run("train", **training, **options).ok()
+    assert (called.count(MaskedAttention), called.count(FeedForward)) == calls
+    assert same_bits(Path("out/latest"), Path("plain/latest"))
