@@ -76,3 +76,13 @@ def page():
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser) as running:
         yield running.new_page()
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """Options with which a reply goes on until it is stopped."""
+    folder = tmp_path_factory.mktemp("endless")
+    shape = write_architecture(folder / "a.json", position_type="rotary", max_position_embeddings=10**7)
+    files = {"train_file": EXAMPLE / "test.tsv", "config_path": shape, "save_path": folder}
+    run("train", model="UnifiedTransformer", **TOKENIZER, **files, do_eval=False, max_steps=1).ok()
+    return {"init_params": folder / "latest", "min_dec_len": 10**6, "max_dec_len": 10**6 + 1, "topk": 900}

@@ -13,6 +13,8 @@ LETTERS = {
     "infer": "I",
     "interact": "C",
     "self_chat": "S",
+    "run_server": "W",
+    "load": "L",
     "save_inference_model": "O",
     "pre_tokenize": "K",
     "pre_numericalize": "N",
@@ -33,9 +35,10 @@ Generated from the option dataclasses by `python -m tools.option_reference`.
 Each name is a conf variable (`name=value`) and a flag (`--name value`). Switches take `true t yes y 1` or
 `false f no n 0`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
 
-Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **O** save_inference_model,
-**K** pre_tokenize, **N** pre_numericalize, **M** merge_lora, **X** export_hf, **G** expand_embedding,
-**B** build_tokenizer, **P** split_data, **V** convert_data, **R** score_replies, **D** compare, **H** report.
+Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **W** the server, **L** knover.load,
+**O** save_inference_model, **K** pre_tokenize, **N** pre_numericalize, **M** merge_lora, **X** export_hf,
+**G** expand_embedding, **B** build_tokenizer, **P** split_data, **V** convert_data,
+**R** score_replies, **D** compare, **H** report.
 A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
 
 

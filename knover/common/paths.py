@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-PROJECT_ROOT = Path(__file__).resolve().parents[2]
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+"""Where the scripts, confs and example data are: in an installed package, or in the checkout."""
 
 
 def search_folders(*beside: Path) -> list[Path]:
-    """Where a relative path is tried: the working directory, the given folders, then the checkout."""
-    checkout = [PROJECT_ROOT] if (PROJECT_ROOT / "scripts" / "local" / "job.sh").exists() else []
-    return [Path(), *beside, *checkout]
+    """Where a relative path is tried: the working directory, the given folders, then the scripts' own root."""
+    return [Path(), *beside, Path(os.environ.get("KNOVER_ROOT") or BUNDLED)]
 
 
 def locate(name: str, folders: Iterable[Path]) -> Path:

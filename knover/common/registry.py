@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from knover.common.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -29,11 +31,22 @@ class Registry(Generic[T]):
 
     def register(self, name: str, **facts: Any) -> Callable[[Any], Any]:
         def decorate(implementation: T) -> T:
-            self._entries[name] = _Entry(implementation.__module__, facts)
+            if not implementation.__module__.startswith(f"{self._package}."):
+                if name in self._entries and self._entries[name].module != implementation.__module__:
+                    raise UserError(
+                        f"{implementation.__module__} registers {name}, which is taken. Choose another name."
+                    )
+                self._entries[name] = _Entry(implementation.__module__, self._inherited(implementation) | facts)
             self._registered[name] = implementation
             return implementation
 
         return decorate
+
+    def _inherited(self, implementation: Any) -> dict[str, Any]:
+        """A user's subclass has its base's facts, but the ONNX graph knows nothing of what it changes."""
+        bases = [name for base in implementation.__mro__ for name, known in self._registered.items() if known is base]
+        facts = {fact: value for fact, value in self.facts(bases[0]).items() if fact != "onnx_work"} if bases else {}
+        return facts | {"bases": bases}
 
     def names(self) -> list[str]:
         return sorted(self._entries)

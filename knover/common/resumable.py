@@ -1,11 +1,14 @@
 """A long output that reaches the disk as it is made, and that an interrupted job can continue."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from knover.common.writing import explaining_write_errors, replacing
+
+logger = logging.getLogger(__name__)
 
 
 class ResumableLines:
@@ -15,19 +18,27 @@ class ResumableLines:
         """`signature` must differ wherever the lines would."""
         self.path = path
         self._signature = signature
-        self._partial = path.with_name(f".{path.name}.partial")
+        self.partial = path.with_name(f".{path.name.removesuffix('.gz')}.partial")
         self._progress = path.with_name(f".{path.name}.progress")
         self.count, self._bytes = self._earlier_progress()
-        self.discards_earlier_lines = not self.count and self._progress.exists()
+        self._discards_earlier_lines = not self.count and self._progress.exists()
         with explaining_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self.count:
                 self._progress.unlink(missing_ok=True)
-            with self._partial.open("ab") as file:
+            with self.partial.open("ab") as file:
                 file.truncate(self._bytes)
 
+    def report(self, noun: str) -> None:
+        if self.count:
+            logger.info(f"Continuing an interrupted job, after its {self.count:,} {noun}s.")
+        if self._discards_earlier_lines:
+            logger.info(
+                f"An interrupted job had other options, weights or data, so this one starts from the first {noun}."
+            )
+
     def append(self, lines: Sequence[str]) -> None:
-        with explaining_write_errors(self.path), self._partial.open("ab") as file:
+        with explaining_write_errors(self.path), self.partial.open("ab") as file:
             self._bytes += file.write("".join(lines).encode())
             file.flush()
             os.fsync(file.fileno())
@@ -37,13 +48,18 @@ class ResumableLines:
 
     def finish(self) -> None:
         with explaining_write_errors(self.path):
-            self._partial.replace(self.path)
+            if self.path.suffix == ".gz":
+                with self.partial.open(encoding="utf-8", newline="") as lines, replacing(self.path) as file:
+                    file.writelines(lines)
+                self.partial.unlink()
+            else:
+                self.partial.replace(self.path)
             self._progress.unlink(missing_ok=True)
 
     def _earlier_progress(self) -> tuple[int, int]:
         try:
             progress = json.loads(self._progress.read_text())
-            if progress["signature"] == self._signature and progress["bytes"] <= self._partial.stat().st_size:
+            if progress["signature"] == self._signature and progress["bytes"] <= self.partial.stat().st_size:
                 return progress["lines"], progress["bytes"]
         except (OSError, ValueError, KeyError, TypeError):
             pass

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from knover.common.registry import DATA_FORMATS, TOKENIZERS
 from knover.config.schema import (
-    CHATS,
     DATA_JOBS,
     FILE_JOBS,
+    LIVE_JOBS,
     MODEL_JOBS,
     NUMERICALIZE,
     SCORED_JOBS,
@@ -83,7 +83,9 @@ class RecordOptions:
         when={"tokenizer": "HuggingFaceTokenizer", "task": "DialogGeneration"},
         is_recorded=True,
     )
-    persona: str = option("", "Knowledge for every turn of a chat, as items joined by [SEP].", jobs=CHATS)
+    persona: str = option(
+        "", "Knowledge that stays for every turn of a chat, as items joined by [SEP].", jobs=LIVE_JOBS
+    )
 
     @property
     def total_budget(self) -> int:

@@ -110,3 +110,9 @@ class SelfChatOptions:
 
     num_episode: int = option(10, "Episodes that open with Hi!", when={"in_file": ""}, at_least=1)
     num_turn: int = option(10, "Exchanges in an episode, of two replies each.", at_least=1)
+    partner_init_params: str = option("", "Another model, for the side that opens.", is_input_path=True)
+    out_format: str = option(
+        "",
+        "Knover's list of lists, or JSON Lines that train directly. Unset: messages for a .jsonl out_file, else json.",
+        choices=("json", "messages"),
+    )

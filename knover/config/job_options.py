@@ -12,6 +12,7 @@ from knover.config.schema import (
     EXPORT,
     FILE_JOBS,
     INFER,
+    LOAD,
     MODEL_JOBS,
     REPLY_JOBS,
     SCORE_REPLIES,
@@ -40,7 +41,7 @@ class RunOptions:
         "Folder for checkpoints, metrics and outputs.",
         jobs=FILE_JOBS | WEIGHT_TOOLS | EXPAND | BUILD_TOKENIZER | SPLIT | SCORE_REPLIES,
     )
-    log_dir: str = option("", "Folder for each rank's log, workerlog.N.")
+    log_dir: str = option("", "Folder for each rank's log, workerlog.N.", jobs=MODEL_JOBS - LOAD)
     log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
     random_seed: int = option(
         11,
@@ -48,18 +49,28 @@ class RunOptions:
         jobs=SCORED_JOBS | EXPAND | BUILD_TOKENIZER | SPLIT,
         aliases=("seed",),
     )
-    debug: bool = option(False, "Log the first batch as the model sees it, or every context with its candidates.")
+    debug: bool = option(
+        False, "Log the first batch as the model sees it, or every context with its candidates.", jobs=MODEL_JOBS - LOAD
+    )
     yaml_config: str = option(
         "", "A YAML file of options: ours, MindSpore Transformers' or Axolotl's.", jobs=EVERY_JOB, is_input_path=True
     )
     run_mode: str = option(
         "",
         "The job, for a YAML file or a conf without a job_script. Unset: train.",
-        choices=tuple(sorted(MODEL_JOBS)),
-        words={"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact"},
+        jobs=MODEL_JOBS - LOAD,
+        choices=tuple(sorted(MODEL_JOBS - LOAD)),
+        words={"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact", "serve": "run_server"},
+    )
+    plugins: str = option(
+        "",
+        "Comma-separated modules or .py files that register your own model, task or tokenizer.",
+        jobs=EVERY_JOB,
     )
     dry_run: bool = option(
-        False, "Print each option and its origin, the model's size and its memory, and run nothing.", jobs=EVERY_JOB
+        False,
+        "Print each option and its origin, the model's size and its memory, and run nothing.",
+        jobs=EVERY_JOB - LOAD,
     )
     inspect_data: bool = option(
         False, "Describe the job's data as the model would see it, and run nothing.", jobs=FILE_JOBS
@@ -176,7 +187,13 @@ class FileOptions:
         jobs=INFER | SCORE_REPLIES,
     )
     in_file: str = option("", "One opening line for each episode.", jobs=SELF_CHAT, is_input_path=True)
-    out_file: str = option("", "Where the episodes go, as JSON. Unset: they are printed.", jobs=SELF_CHAT)
+    out_file: str = option("", "Where the episodes go. Unset: they are printed.", jobs=SELF_CHAT)
+    persona_file: str = option(
+        "",
+        "Personas for the episodes in turn: on each line the assistant's, and after a tab the user's.",
+        jobs=SELF_CHAT,
+        is_input_path=True,
+    )
     inference_model_path: str = option(
         "output/inference_model", "A new or empty folder for the ONNX export.", jobs=EXPORT
     )
@@ -235,7 +252,7 @@ class BackendOptions:
 class ParallelOptions:
     """Parallelism"""
 
-    JOBS = MODEL_JOBS - EXPORT
+    JOBS = MODEL_JOBS - EXPORT - LOAD
 
     is_distributed: bool = option(False, "Start a rank for each visible GPU. scripts/distributed sets it.")
     nproc_per_node: int = option(

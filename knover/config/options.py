@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from knover.common.registry import Registry
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
 from knover.config.decoding_options import DecodingOptions, InferenceOptions, RankingOptions, SelfChatOptions
 from knover.config.evaluation_options import EvaluationOptions
@@ -20,6 +21,7 @@ from knover.config.job_options import (
     RunOptions,
 )
 from knover.config.schema import Spec, as_text, specs_of
+from knover.config.server_options import ServerOptions
 from knover.config.settings import InlineArchitecture
 from knover.config.tool_options import ToolOptions
 from knover.config.training_options import LoopOptions, MonitorOptions, SavingOptions, ScheduleOptions, StepOptions
@@ -46,6 +48,7 @@ class Options:
     decoding: DecodingOptions = field(default_factory=DecodingOptions)
     ranking: RankingOptions = field(default_factory=RankingOptions)
     self_chat: SelfChatOptions = field(default_factory=SelfChatOptions)
+    server: ServerOptions = field(default_factory=ServerOptions)
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
     backend: BackendOptions = field(default_factory=BackendOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
@@ -56,6 +59,13 @@ class Options:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(getattr(self, SPECS[name].group), name)
+
+    def is_a(self, name: str, value: Any) -> bool:
+        """Whether an option has this value, or names a user's subclass of it."""
+        choices, own = SPECS[name].choices, self[name]
+        return bool(
+            own == value or (own and isinstance(choices, Registry) and value in choices.facts(own).get("bases", ()))
+        )
 
     def is_given(self, name: str) -> bool:
         return name in self.origins
@@ -85,7 +95,8 @@ class Options:
             return "not used with generation_metrics=false"
         for other, wanted in spec.when.items():
             value = self[other]
-            if not (bool(value) if wanted is True else value in (wanted if isinstance(wanted, tuple) else (wanted,))):
+            values = wanted if isinstance(wanted, tuple) else (wanted,)
+            if not (bool(value) if wanted is True else any(self.is_a(other, item) for item in values)):
                 return f"not used with {other}={as_text(value)}" if value != "" else f"not used without {other}"
         return None
 
@@ -106,7 +117,6 @@ INACTIVE_NAMES: dict[str, str] = {
             "select_top_k max_knowledge_num num_classes do_dense_emb do_kag_training multi_eval "
             "max_topic_len embedding_type"
         ),
-        "for the server, which is not supported yet": "port api_name bot_name",
         "without effect in Knover too": "use_turn",
     }.items()
     for name in names.split()

@@ -16,14 +16,18 @@ TRAIN = frozenset({"train"})
 EVALUATE = frozenset({"evaluate"})
 INFER = frozenset({"infer"})
 SELF_CHAT = frozenset({"self_chat"})
-CHATS = SELF_CHAT | {"interact"}
+SERVER = frozenset({"run_server"})
+LOAD = frozenset({"load"})
+"""knover.load, in Python."""
+CHATS = SELF_CHAT | SERVER | {"interact"}
+LIVE_JOBS = CHATS | LOAD
 NUMERICALIZE = frozenset({"pre_numericalize"})
 TOOLS = NUMERICALIZE | {"pre_tokenize"}
 SCORED_JOBS = TRAIN | EVALUATE
 FILE_JOBS = TRAIN | EVALUATE | INFER
-REPLY_JOBS = INFER | CHATS
+REPLY_JOBS = INFER | LIVE_JOBS
 EXPORT = frozenset({"save_inference_model"})
-MODEL_JOBS = FILE_JOBS | CHATS | EXPORT
+MODEL_JOBS = FILE_JOBS | LIVE_JOBS | EXPORT
 WEIGHT_TOOLS = frozenset({"merge_lora", "export_hf"})
 EXPAND = frozenset({"expand_embedding"})
 BUILD_TOKENIZER = frozenset({"build_tokenizer"})
@@ -73,6 +77,8 @@ class Spec:
     is_input_path: bool = False
     is_recorded: bool = False
     """A checkpoint remembers the value."""
+    is_secret: bool = False
+    """The value is never shown."""
 
     @property
     def allowed(self) -> list[str]:
@@ -94,9 +100,10 @@ class Spec:
         if self.allowed and text not in self.allowed:
             if text in _NOT_SUPPORTED_YET.get(self.name, ()):
                 raise ValueError(f"{text} is not supported yet. Choose from {', '.join(self.allowed)}.")
-            raise ValueError(
-                f"expected one of {', '.join(self.allowed)}, found {excerpt(text)}.{did_you_mean(text, self.allowed)}"
+            hint = did_you_mean(text, self.allowed) or " For one of your own, set plugins." * isinstance(
+                self.choices, Registry
             )
+            raise ValueError(f"expected one of {', '.join(self.allowed)}, found {excerpt(text)}.{hint}")
         return text
 
     def _parse_number(self, text: str) -> float:

@@ -38,13 +38,15 @@ class Sources:
         return next((setting.text for setting in reversed(self.settings) if setting.name == name), "")
 
 
-def read_sources(job: str, arguments: Sequence[str], environment: Mapping[str, str], findings: Findings) -> Sources:
+def read_sources(
+    job: str, arguments: Sequence[str], environment: Mapping[str, str], findings: Findings, origin: str = COMMAND_LINE
+) -> Sources:
     sources = Sources()
     # scripts/lib/launch.sh sets this, to an empty string if the environment stands in for a conf.
     if "KNOVER_CONF" in environment:
         conf = _Conf(environment, findings)
         sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
-    sources.settings += parse_flags(arguments, COMMAND_LINE, findings)
+    sources.settings += parse_flags(arguments, origin, findings)
     if yaml_config := sources.last("yaml_config"):
         path = locate(yaml_config, sources.input_folders)
         sources.yaml = translate(path, search_folders(path.parent), findings)

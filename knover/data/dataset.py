@@ -20,6 +20,8 @@ from knover.data.tokenizers.base import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_IN_FRONT = "rows have a system turn or persona in front of their context (max_knowledge_len is 0)"
+
 
 @dataclass(slots=True)
 class Example:
@@ -96,7 +98,9 @@ class Reader:
         if isinstance(content, Dialogue):
             if self._data.keeps and not self._data.keeps(content):
                 return None
-            dialogue = self._placed(content) if self.rows.holds_conversations else content
+            dialogue = self._builder.placed(content, stays=False) if self.rows.holds_conversations else content
+            if len(dialogue.context) > len(content.context):
+                self.rows.remarks[_IN_FRONT] += 1
             example = Example(data_id, self._builder.build(dialogue), dialogue, dialogue.label)
         else:
             example = Example(data_id, content)
@@ -108,20 +112,6 @@ class Reader:
             check_ids(example.record, self._data.architecture, self._data.tokenizer)
         self._builder.count(example.record)
         return example
-
-    def _placed(self, dialogue: Dialogue) -> Dialogue:
-        """A system turn and a persona, where this model can see them."""
-        has_budget = self._data.options.max_knowledge_len > 0
-        if self._data.tokenizer.record_style == "chat":
-            if has_budget or not dialogue.knowledge:
-                return dialogue
-            lines = (dialogue.system or self._data.options.system_prompt, *(item.text for item in dialogue.knowledge))
-            return Dialogue(dialogue.context, dialogue.reply, system="\n".join(filter(None, lines)))
-        items = dialogue.background()
-        if has_budget or not items:
-            return Dialogue(dialogue.context, dialogue.reply, items or None)
-        self.rows.remarks["rows have a system turn or persona in front of their context (max_knowledge_len is 0)"] += 1
-        return Dialogue(items + dialogue.context, dialogue.reply)
 
 
 def dialogue_of(record: Record, tokenizer: Tokenizer) -> Dialogue:

@@ -1,6 +1,5 @@
 """A dialogue as text, whatever file or keyboard it came from."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,12 +32,10 @@ class Dialogue:
     """None is no knowledge column; an empty cell is one empty item."""
     label: int | None = None
     system: str = ""
+    pinned: int = 0
+    """The first context turns, which stay when later ones no longer fit."""
 
     def background(self) -> tuple[Turn, ...]:
         """For a model or a format without a system turn: its lines, then the knowledge."""
         lines = (Turn(line.strip()) for line in self.system.split("\n") if line.strip())
         return (*lines, *(self.knowledge or ()))
-
-
-def chat_dialogue(turns: Iterable[str], persona: str) -> Dialogue:
-    return Dialogue(tuple(map(Turn, turns)), knowledge=tuple(map(Turn, split_turns(persona))) if persona else None)

@@ -1,8 +1,7 @@
-"""The one reply engine behind inference, chat and self-chat."""
+"""The one reply engine behind inference, evaluation, chat, self-chat, the server and the Python API."""
 
-import dataclasses
-import logging
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from knover.backends.base import Backend
@@ -11,26 +10,25 @@ from knover.config.data_options import BatchOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.batching import batches
 from knover.data.builders.base import RecordBuilder
-from knover.data.dataset import Example, dialogue_of
-from knover.data.dialogue import Dialogue, Turn, chat_dialogue
+from knover.data.dataset import Example
+from knover.data.dialogue import Dialogue
+from knover.data.live import live_example
 from knover.data.record import Record
-from knover.data.tokenizers.base import without_chinese_spaces
-from knover.data.words import consensus
 from knover.decoding.constraints import Constraints, barred_ids
+from knover.decoding.decoder import Decoder
+from knover.decoding.draft import Draft, Request
 from knover.decoding.hypothesis import Hypothesis
+from knover.decoding.judge import Judge
 from knover.decoding.prompts import PromptEncoder
-from knover.decoding.ranking import DEMOTION, Candidate, RepetitionFilter, best_first
+from knover.decoding.ranking import Candidate, best_first
+from knover.decoding.reply_text import ReplyText
 from knover.decoding.reranker import Reranker
-from knover.decoding.search import BeamSearch, Sampling, Strategy, search
-from knover.decoding.session import Session
+from knover.decoding.search import BeamSearch, Sampling, Search, Strategy
 from knover.models.unified_transformer import UnifiedTransformer
 
-logger = logging.getLogger(__name__)
-
-# Bounds the cache when a batch is large, or samples and latent values multiply it.
-_CELLS_AT_ONCE = BatchOptions(in_tokens=True, batch_size=12288)
+CELLS_AT_ONCE = 12288
+"""Bounds the cache when a batch is large, or samples and latent values multiply it."""
 _USUAL_REPLY_LENGTH = 24
-_ONE_PROMPT_AT_ONCE = BatchOptions(in_tokens=False, batch_size=1)
 
 
 class _Prompt(NamedTuple):
@@ -41,6 +39,8 @@ class _Prompt(NamedTuple):
 
 
 class ReplyEngine:
+    """It decodes a batch of examples in one call, or live requests step by step: begin, Decoder.step, finish."""
+
     def __init__(
         self,
         model: UnifiedTransformer,
@@ -53,61 +53,80 @@ class ReplyEngine:
     ) -> None:
         """`is_chat`: a context usually begins with the one before it."""
         self.builder = builder
+        self.decoding = decoding
         self._model = model
         self._backend = backend
         self._encoder = PromptEncoder(model, backend, is_chat)
         self._tokenizer = builder.tokenizer
-        self._decoding = decoding
-        self._ranking = ranking
+        self._is_cn = ranking.is_cn
         self._reranker = reranker
-        self._barred = barred_ids(self._tokenizer, model.shape.vocab_size, decoding.ignore_unk)
-
-    def reply(self, chats: Sequence[Sequence[str]], data_ids: Sequence[int]) -> list[Candidate]:
-        """The best next turn for each list of turns."""
-        dialogues = [chat_dialogue(turns, self.builder.options.persona) for turns in chats]
-        examples = [
-            Example(data_id, self.builder.build(dialogue), dialogue)
-            for data_id, dialogue in zip(data_ids, dialogues, strict=True)
-        ]
-        for example in examples:
-            self.builder.count(example.record)
-        return self.winners(examples)
+        self._judge = Judge(self._tokenizer, ranking, reranker)
+        self._barred = cache(partial(barred_ids, self._tokenizer, model.shape.vocab_size))
 
     def winners(self, examples: Sequence[Example]) -> list[Candidate]:
-        """The best of each example's candidates. The reranker is spared those that cannot win."""
-        return [best_first(found)[0] for found in self._ranked(examples, not logger.isEnabledFor(logging.DEBUG))]
+        return [best_first(found)[0] for found in self._ranked(examples, only_contenders=True)]
 
     def candidates(self, examples: Sequence[Example]) -> list[list[Candidate]]:
         """For each example, in the decoder's order. A record's reply, if it has one, is continued."""
         return self._ranked(examples, only_contenders=False)
 
+    def example(self, dialogue: Dialogue, data_id: int = 0) -> tuple[Example, list[str]]:
+        """Of a live dialogue; also what it lost to the budgets. Raises RowError."""
+        return live_example(self.builder, self._model.shape, dialogue, data_id)
+
+    def decoder(self) -> Decoder:
+        return Decoder(self._backend)
+
+    def begin(self, request: Request, decoder: Decoder) -> Draft:
+        """Encodes the context. Raises RowError."""
+        example, cuts = self.example(request.dialogue, request.data_id)
+        options, text = request.decoding, ReplyText(self._tokenizer, self._is_cn, request.stop)
+        prompts = self._prompts([example], options)
+        search = self._start(prompts, options, text, decoder)
+        cells = sum(_cells_needed(options, prompt) for prompt in prompts)
+        return Draft(request, example, cuts, search, text, cells, len(prompts) * _rows_of_a_prompt(options) == 1)
+
+    def finish(self, draft: Draft, only_contenders: bool = False) -> list[Candidate]:
+        """Of a draft that is done, best first."""
+        options = draft.request.decoding
+        found = [(self._latent(item.prompt), item) for item in _in_order(draft.search, options)]
+        try:
+            return best_first(self._judge.candidates(draft.example, found, options, draft.text, only_contenders))
+        finally:
+            if self._reranker:
+                self._reranker.builder.forget()
+
     def _ranked(self, examples: Sequence[Example], only_contenders: bool) -> list[list[Candidate]]:
+        options, text = self.decoding, ReplyText(self._tokenizer, self._is_cn)
+        decoded: list[list[tuple[int | None, Hypothesis]]] = [[] for _ in examples]
+        at_once = BatchOptions(in_tokens=True, batch_size=1 if options.mem_efficient else CELLS_AT_ONCE)
+        for group in batches(self._prompts(examples, options), at_once, partial(_cells_needed, options)):
+            decoder = self.decoder()
+            search = self._start(group, options, text, decoder)
+            while decoder.is_busy:
+                decoder.step()
+            for hypothesis in _in_order(search, options):
+                prompt = group[hypothesis.prompt]
+                decoded[prompt.owner].append((self._latent(prompt.latent_id), hypothesis))
+        return [
+            self._judge.candidates(example, found, options, text, only_contenders)
+            for example, found in zip(examples, decoded, strict=True)
+        ]
+
+    def _prompts(self, examples: Sequence[Example], options: DecodingOptions) -> list[_Prompt]:
         # The tokens are part of the seed so that the turns of a chat do not all reuse the same draws.
-        prompts = [
+        return [
             _Prompt(
                 owner,
                 item.record,
                 latent,
-                derive_seed(self._decoding.generate_seed, item.data_id, latent, item.record.token_ids),
+                derive_seed(options.generate_seed, item.data_id, latent, item.record.token_ids),
             )
             for owner, item in enumerate(examples)
             for latent in range(self._model.num_latents)
         ]
-        decoded: list[list[tuple[int, Hypothesis]]] = [[] for _ in examples]
-        at_once = _ONE_PROMPT_AT_ONCE if self._decoding.mem_efficient else _CELLS_AT_ONCE
-        for group in batches(prompts, at_once, self._cells_needed):
-            for hypothesis in self._decode(group):
-                prompt = group[hypothesis.prompt]
-                decoded[prompt.owner].append((prompt.latent_id, hypothesis))
-        return [self._scored(example, found, only_contenders) for example, found in zip(examples, decoded, strict=True)]
 
-    def _cells_needed(self, prompt: _Prompt) -> int:
-        options = self._decoding
-        rows = options.beam_size if options.decoding_strategy == "beam_search" else options.num_samples
-        return len(prompt.record) + rows * min(options.max_dec_len, _USUAL_REPLY_LENGTH)
-
-    def _decode(self, prompts: Sequence[_Prompt]) -> list[Hypothesis]:
-        options, tokenizer = self._decoding, self._tokenizer
+    def _start(self, prompts: Sequence[_Prompt], options: DecodingOptions, text: ReplyText, decoder: Decoder) -> Search:
         records = [prompt.record for prompt in prompts]
         positions = self._model.shape.max_position_embeddings
         limits = [min(options.max_dec_len, positions - record.pos_ids[-1]) for record in records]
@@ -120,64 +139,22 @@ class ReplyEngine:
             if options.decoding_strategy == "beam_search"
             else Sampling([prompt.seed for prompt in prompts], options)
         )
-        session = Session(self._backend, self._encoder.encode(records, [prompt.latent_id for prompt in prompts]))
-        found = search(session, strategy, Constraints(records, self._barred, tokenizer, options), limits, tokenizer)
-        return sorted(found, key=lambda item: (item.prompt, item.sample, -item.score(options)))
+        constraints = Constraints(records, self._barred(options.ignore_unk), self._tokenizer, options)
+        search = Search(strategy, constraints, limits, text.has_ended)
+        decoder.add(search, self._encoder.encode(records, [prompt.latent_id for prompt in prompts]))
+        return search
 
-    def _scored(
-        self, example: Example, found: Sequence[tuple[int, Hypothesis]], only_contenders: bool
-    ) -> list[Candidate]:
-        dialogue = example.dialogue or dialogue_of(example.record, self._tokenizer)
-        repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
-        candidates = [self._candidate(latent_id, hypothesis, repetition) for latent_id, hypothesis in found]
-        if self._ranking.ranking_score == "consensus_score" or (len(candidates) > 1 and not only_contenders):
-            agreement = consensus([candidate.text for candidate in candidates])
-            candidates = [
-                dataclasses.replace(item, consensus_score=score)
-                for item, score in zip(candidates, agreement, strict=True)
-            ]
-        if only_contenders and self._ranking.ranking_score == "nsp_score":  # no probability makes up for a demotion
-            candidates = [item for item in candidates if not item.demoted] or candidates
-        if self._reranker and (self._ranking.ranking_score == "nsp_score" or not only_contenders):
-            replies = [self._whole_reply(example.record, candidate) for candidate in candidates]
-            candidates = [
-                dataclasses.replace(candidate, nsp_score=score)
-                for candidate, score in zip(candidates, self._reranker.scores(dialogue, replies), strict=True)
-            ]
-        candidates = [
-            dataclasses.replace(item, score=getattr(item, self._ranking.ranking_score) - DEMOTION * bool(item.demoted))
-            for item in candidates
-        ]
-        if logger.isEnabledFor(logging.DEBUG):
-            logger.debug(_describe(example.data_id, dialogue, candidates))
-        return candidates
-
-    def _candidate(self, latent_id: int, hypothesis: Hypothesis, repetition: RepetitionFilter) -> Candidate:
-        text_ids = self._tokenizer.without_ending(hypothesis.token_ids)
-        text = self._tokenizer.decode(text_ids)
-        score = hypothesis.score(self._decoding)
-        return Candidate(
-            without_chinese_spaces(text) if self._ranking.is_cn else text,
-            hypothesis.token_ids,
-            score,
-            score,
-            latent_id=latent_id if self._model.num_latents > 1 else None,
-            demoted="unfinished" if text_ids == hypothesis.token_ids else repetition.objection(text.split(), text_ids),
-        )
-
-    def _whole_reply(self, record: Record, candidate: Candidate) -> Turn:
-        """With any forced prefix, since that is what has to fit the context."""
-        ids = [*record.reply_ids, *self._tokenizer.without_ending(candidate.token_ids)]
-        return self._tokenizer.turn_of(ids, record.role_ids[-1] if record.role_ids else None)
-
-    def _words(self, turn: Turn) -> list[str]:
-        """As the model would write them, so that they compare with a candidate's."""
-        return self._tokenizer.decode(self._tokenizer.ids_of_turn(turn)).split()
+    def _latent(self, latent_id: int) -> int | None:
+        return latent_id if self._model.num_latents > 1 else None
 
 
-def _describe(data_id: int, dialogue: Dialogue, candidates: Sequence[Candidate]) -> str:
-    lines = [f"Example {data_id}: {' [SEP] '.join(turn.text for turn in dialogue.context)}"]
-    for candidate in best_first(candidates):
-        reason = f"  ({candidate.demoted})" if candidate.demoted else ""
-        lines.append(f"  {candidate.score:10.4f}  {candidate.text}{reason}")
-    return "\n".join(lines)
+def _rows_of_a_prompt(options: DecodingOptions) -> int:
+    return options.beam_size if options.decoding_strategy == "beam_search" else options.num_samples
+
+
+def _cells_needed(options: DecodingOptions, prompt: _Prompt) -> int:
+    return len(prompt.record) + _rows_of_a_prompt(options) * min(options.max_dec_len, _USUAL_REPLY_LENGTH)
+
+
+def _in_order(search: Search, options: DecodingOptions) -> list[Hypothesis]:
+    return sorted(search.done, key=lambda item: (item.prompt, item.sample, -item.score(options)))

@@ -8,10 +8,13 @@ from knover.config.decoding_options import RankingOptions
 from knover.data.words import ngrams
 
 DEMOTION = 1000.0
+UNFINISHED = "unfinished"
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One possible reply. A score that was not computed is None."""
+
     text: str
     token_ids: tuple[int, ...]
     """As generated, with EOS if it ended."""
@@ -22,6 +25,7 @@ class Candidate:
     consensus_score: float | None = None
     latent_id: int | None = None
     demoted: str | None = None
+    """Why it lost those 1000."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {

@@ -1,7 +1,7 @@
 """Choosing tokens: top-k, top-p and beam search, on NumPy arrays."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 from knover.common.seeds import random_stream
 from knover.config.decoding_options import DecodingOptions
 from knover.data.batch import Ints, as_ints
-from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.constraints import Constraints
 from knover.decoding.hypothesis import Hypothesis
-from knover.decoding.session import Session
 from knover.runtime.tensors import Floats
 
 
@@ -24,24 +22,40 @@ class Strategy(Protocol):
         """All the hypotheses that remain: the live ones, each a token longer, and those that were done."""
 
 
-def search(
-    session: Session, strategy: Strategy, constraints: Constraints, limits: Sequence[int], tokenizer: Tokenizer
-) -> list[Hypothesis]:
-    """Decode until every hypothesis has ended or has reached its prompt's limit."""
-    live = strategy.start()
-    rows = as_ints(hypothesis.prompt for hypothesis in live)
-    done: list[Hypothesis] = []
-    while True:
-        remaining = strategy.step(live, constraints.log_probabilities(session.logits[rows], live), rows, done)
-        live, done = [], []
+class Search:
+    """The hypotheses of some prompts, until each has ended or has reached its prompt's limit."""
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        constraints: Constraints,
+        limits: Sequence[int],
+        has_ended: Callable[[tuple[int, ...]], bool],
+    ) -> None:
+        self.live = strategy.start()
+        self.done: list[Hypothesis] = []
+        self.num_rows = len(limits)
+        """In the session: at first one for each prompt, and then one for each live hypothesis."""
+        self._rows = as_ints(hypothesis.prompt for hypothesis in self.live)
+        self._strategy = strategy
+        self._constraints = constraints
+        self._limits = limits
+        self._has_ended = has_ended
+
+    def step(self, logits: Floats) -> None:
+        """`logits` are those of its own rows."""
+        log_probs = self._constraints.log_probabilities(logits[self._rows], self.live)
+        remaining = self._strategy.step(self.live, log_probs, self._rows, self.done)
+        self.live, self.done = [], []
         for hypothesis in remaining:
             ids = hypothesis.token_ids
-            has_ended = len(tokenizer.without_ending(ids)) < len(ids) or len(ids) >= limits[hypothesis.prompt]
-            (done if has_ended else live).append(hypothesis)
-        if not live:
-            return done
-        session.advance(as_ints(item.parent_row for item in live), as_ints(item.token_ids[-1] for item in live))
-        rows = np.arange(len(live))
+            is_done = len(ids) >= self._limits[hypothesis.prompt] or self._has_ended(ids)
+            (self.done if is_done else self.live).append(hypothesis)
+        self.num_rows = len(self.live)
+        self._rows = np.arange(self.num_rows)
+
+    def cancel(self) -> None:
+        self.live = []
 
 
 class Sampling:

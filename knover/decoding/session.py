@@ -30,20 +30,32 @@ class _Rows(NamedTuple):
 class Session:
     """Starts with one row for each prompt. `logits` always has the next token's logits for each row."""
 
+    logits: Floats
+    _cache: Cache
+    _last_ids: Ints
     _lines: Ints
     _visible: Bools
 
     def __init__(self, backend: Backend, prompts: Iterable[Encoded]) -> None:
         self._backend = backend
-        encoded = list(prompts)
-        self.logits: Floats = np.concatenate([part.logits for part in encoded])
-        self._last_ids = np.concatenate([part.tokens.id_table()[part.tokens.ends - 1] for part in encoded])
-        self._move_in(
-            [
-                _Rows(part.cache, np.arange(len(part.columns)), np.arange(part.columns.max()) < part.columns[:, None])
-                for part in encoded
-            ]
-        )
+        self._take_in(list(prompts), has_rows=False)
+
+    def add(self, prompts: Iterable[Encoded]) -> None:
+        """A row for each of more prompts, after the rows that there are."""
+        self._take_in(list(prompts), has_rows=True)
+
+    def _take_in(self, encoded: Sequence[Encoded], has_rows: bool) -> None:
+        logits = [part.logits for part in encoded]
+        last_ids = [part.tokens.id_table()[part.tokens.ends - 1] for part in encoded]
+        rows = [
+            _Rows(part.cache, np.arange(len(part.columns)), np.arange(part.columns.max()) < part.columns[:, None])
+            for part in encoded
+        ]
+        if has_rows:
+            logits, last_ids = [self.logits, *logits], [self._last_ids, *last_ids]
+            rows.insert(0, _Rows(self._cache, self._lines, self._visible))
+        self.logits, self._last_ids = np.concatenate(logits), np.concatenate(last_ids)
+        self._move_in(rows)
 
     def advance(self, parents: Ints, token_ids: Ints) -> None:
         """Row i becomes the former row parents[i] and one more token. Rows without a child are dropped."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from knover.common.errors import UserError, some_of
 from knover.common.reading import TextFile
+from knover.evaluation.episodes import read_episodes
 from knover.evaluation.rows import ROWS_FILE, Row, read_rows
 
 _CURVES_FILE = "metrics.jsonl"
@@ -45,7 +46,7 @@ def _open(name: str, folder: Path) -> Run:
     home = next((home for home in homes if (home / _CURVES_FILE).is_file()), folder)
     chats = next((home / name for name in _SELF_CHATS if (home / name).is_file()), None)
     run = Run(
-        name, _curves(home / _CURVES_FILE), read_rows(found[0]) if found else [], _episodes(chats) if chats else []
+        name, _curves(home / _CURVES_FILE), read_rows(found[0]) if found else [], read_episodes(chats) if chats else []
     )
     if not (run.curves or run.rows or run.self_chats):
         raise UserError(f"runs: {folder} has no {_CURVES_FILE} and no {ROWS_FILE}. Name the save_path of a job.")
@@ -63,14 +64,3 @@ def _curves(path: Path) -> list[dict[str, Any]]:
             if number != lines[-1][0]:  # a job may be writing the last one
                 raise UserError(f"{path}, line {number}: not what training writes. Mend or delete it.") from None
     return entries
-
-
-def _episodes(path: Path) -> list[list[str]]:
-    lines = [line for _, line in TextFile(path) if line.strip()]
-    try:
-        if path.suffix == ".json":
-            return [list(map(str, episode)) for episode in json.loads("\n".join(lines))]
-        chats = (json.loads(line)["messages"] for line in lines)
-        return [[str(turn["content"]) for turn in chat if turn["role"] != "system"] for chat in chats]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is not what self-chat writes. Make it again, or move it away.") from None

@@ -54,7 +54,7 @@ def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendC
 
 def _work(job: Options, is_reranker: bool) -> str:
     if job.job in EXPORT:
-        return "generate" if job.model.task == "DialogGeneration" else "score"
+        return "generate" if job.is_a("task", "DialogGeneration") else "score"
     if is_reranker:
         return "score"
     if job.job not in REPLY_JOBS:

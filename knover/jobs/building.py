@@ -35,10 +35,11 @@ from knover.tasks.base import Task
 logger = logging.getLogger(__name__)
 
 
-def build_task(plan: Plan) -> Task[Any]:
+def build_task(plan: Plan, beside: Task[Any] | None = None) -> Task[Any]:
+    """`beside`: a task that this job already has."""
     options = plan.options
-    precision = start_precision(options.precision)
-    ranks = Ranks(plan.degrees)
+    precision = beside.precision if beside else start_precision(options.precision)
+    ranks = beside.ranks if beside else Ranks(plan.degrees)
     if ranks.degrees.ranks > 1:
         degrees = ranks.degrees
         logger.info(

@@ -52,10 +52,10 @@ def plan_files(
     except (LookupError, ValueError):
         findings.problems.append(f"encoding: there is none called {reading.encoding!r}. Try gbk, shift_jis or cp1252.")
         return files
-    if options.files.in_file:
+    for name, entry in (("in_file", "opening"), ("persona_file", "persona")):
         with findings.collecting():
-            if not read_entries(Path(options.files.in_file), reading.encoding):
-                findings.problems.append(f"in_file: {options.files.in_file} is empty. Write one opening on each line.")
+            if options[name] and not read_entries(Path(options[name]), reading.encoding):
+                findings.problems.append(f"{name}: {options[name]} is empty. Write one {entry} on each line.")
     for option, tag, value in named:
         with findings.collecting():
             files[tag] += expand(option, value, options.batches.file_format, folders, reading.encoding)

@@ -37,6 +37,8 @@ def run(plan: Plan | ToolPlan, sources: Sources) -> None:
 
 
 def _assignment(name: str, value: object) -> str:
+    if value and name in SPECS and SPECS[name].is_secret:
+        return f"{name}=(hidden)"
     return f"{name}={shlex.quote(as_text(value)) if as_text(value) else ''}"
 
 

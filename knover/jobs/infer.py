@@ -80,10 +80,7 @@ def _windows(examples: Iterable[Example], options: BatchOptions) -> Iterator[_Wi
 def _open_output(plan: Plan) -> ResumableLines:
     path = Path(plan.options.run.save_path) / "inference_output.txt"
     output = ResumableLines(path, signature_of(plan, plan.data.paths))
-    if output.count:
-        logger.info(f"Continuing an interrupted job, after its {output.count:,} rows.")
-    if output.discards_earlier_lines:
-        logger.info("An interrupted job had other options, weights or data, so this one starts from the first row.")
+    output.report("row")
     return output
 
 

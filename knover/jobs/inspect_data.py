@@ -53,7 +53,7 @@ def _as_fed(example: Example, options: Options, tokenizer: Tokenizer, is_trainin
     record = example.record
     if generates(options):
         return record.as_prompt(options.inference.tgt_as_prefix, tokenizer.eos_id).token_ids, set()
-    if options.model.task != "DialogGeneration":
+    if not options.is_a("task", "DialogGeneration"):
         return record.token_ids, set()
     marked = set(range(record.reply_start + 1, len(record)))
     if is_training:

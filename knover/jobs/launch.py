@@ -18,6 +18,7 @@ from knover.config.sources import Sources, choose_job, read_sources
 from knover.jobs.lock import FolderLock
 from knover.jobs.logs import log_to_folder, log_to_terminal, logger
 from knover.jobs.plan import Plan, ToolPlan, make_plan, make_tool_plan
+from knover.jobs.plugins import import_plugins
 from knover.jobs.rank_plan import needs_supervisor
 from knover.jobs.starting_point import is_owner
 from knover.jobs.supervisor import Supervisor, follow_the_supervisor
@@ -73,6 +74,7 @@ def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
     findings = Findings()
     try:
         sources = read_sources(job, arguments, os.environ, findings)
+        import_plugins(sources)
         plan = _prepare(job, sources, lock, findings)
     except UserError:
         _log_each(logging.WARNING, findings.warnings)
@@ -89,7 +91,7 @@ def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
         return 0
     if plan.options.run.inspect_data:
         job = "inspect_data"
-    if job in MODEL_JOBS:
+    if job in MODEL_JOBS and not sources.last("plugins"):  # they have started it
         device.start()
     importlib.import_module(f"knover.jobs.{job}").run(plan)
     return 0

@@ -8,6 +8,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from knover.common.terminal import printable
 from knover.common.writing import explaining_write_errors
 from knover.runtime import rank_environment
 
@@ -17,7 +18,7 @@ logger = logging.getLogger("knover")
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return prefix + super().format(record)
+        return prefix + printable(super().format(record))
 
 
 class _TerminalHandler(logging.Handler):

@@ -11,7 +11,7 @@ from knover.checkpoint.hugging_face.config import translate
 from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.reading import read_json_object
-from knover.common.registry import MODELS
+from knover.common.registry import MODELS, TOKENIZERS
 from knover.config.architecture import Architecture, parse_architecture
 from knover.config.data_options import TokenizerOptions
 from knover.config.options import Options
@@ -38,6 +38,13 @@ class ModelPlan:
     architecture: Architecture
     tokenizer: Tokenizer
     checkpoint: Checkpoint | None
+
+
+def check_recorded_names(checkpoint: Checkpoint) -> None:
+    """A checkpoint never says which code to import."""
+    for option, registry in (("model", MODELS), ("tokenizer", TOKENIZERS)):
+        if (name := checkpoint.options.get(option)) and name not in registry.names():
+            raise UserError(f"{checkpoint} has {option}={name}. Set plugins to the module that registers it.")
 
 
 def plan_tokenizer(options: Options, findings: Findings) -> Tokenizer | None:
@@ -193,7 +200,10 @@ def check_weights(
 def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
     """One of ours brings everything that it needs. One of Knover's borrows from the generator."""
     checkpoint = open_checkpoint("nsp_init_params", generator.ranking.nsp_init_params)
-    is_another_model = checkpoint.options.get("model", "NSPModel") != "NSPModel"
+    check_recorded_names(checkpoint)
+    is_another_model = (
+        not Options("").replace(model=checkpoint.options.get("model", "NSPModel")).is_a("model", "NSPModel")
+    )
     if (
         is_another_model
         or "nsp_head.classifier.weight" not in checkpoint.shapes
@@ -207,7 +217,7 @@ def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
             findings.notes.append(f"nsp_config_path does not apply: {checkpoint} records its architecture.")
         if generator.is_given("attention_style"):
             options = options.replace(attention_style=generator.heads.attention_style)
-    elif generator.tokenizer.tokenizer != "SentencePieceTokenizer":
+    elif not generator.is_a("tokenizer", "SentencePieceTokenizer"):
         raise UserError(
             f"nsp_init_params: {checkpoint} is in Knover's format, and this generator has no tokenizer to lend it. "
             "Convert it once: python -m knover.scripts.train with lr=0 and max_steps=1 saves it in ours."
@@ -234,7 +244,7 @@ def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
     hint = "" if checkpoint.options else " (The reranker's JSON is nsp_config_path.)"
     findings.problems += [f"nsp_init_params: {problem}{hint}" for problem in own.problems]
     for name in ("max_knowledge_len", "use_role"):
-        is_in_use = generator.is_given(name) or generator.tokenizer.tokenizer == "SentencePieceTokenizer"
+        is_in_use = generator.is_given(name) or generator.is_a("tokenizer", "SentencePieceTokenizer")
         if is_in_use and generator[name] and not options[name]:
             findings.warnings.append(
                 f"The reranker was trained without {name}, so it sees less than the generator does."

@@ -76,7 +76,7 @@ def output_names(options: Options) -> list[str]:
 
 def has_room_for_knowledge(options: Options, shape: Architecture) -> bool:
     """Only Knover's records give knowledge a type of its own."""
-    return options.tokenizer.tokenizer == "HuggingFaceTokenizer" or not 0 < shape.type_vocab_size <= KNOWLEDGE_TYPE
+    return options.is_a("tokenizer", "HuggingFaceTokenizer") or not 0 < shape.type_vocab_size <= KNOWLEDGE_TYPE
 
 
 def check_required(options: Options, may_be_recorded: bool, findings: Findings) -> None:
@@ -107,13 +107,11 @@ def check_options(options: Options, start: StartingPoint, shape: Architecture | 
     for name in ("print_expert_load", "log_expert_load_to_tensorboard"):
         if options[name] and shape and not shape.num_experts:
             findings.notes.append(f"{name} does not apply: the model has no experts.")
-    if options.records.persona and not options.records.max_knowledge_len:
+    takes_knowledge = options.records.max_knowledge_len and not options.why_unused("persona")
+    if takes_knowledge and shape and not has_room_for_knowledge(options, shape):
         findings.problems.append(
-            "persona would be ignored. Set max_knowledge_len, with a model that was trained on knowledge."
-        )
-    elif options.records.persona and shape and not has_room_for_knowledge(options, shape):
-        findings.problems.append(
-            f"persona needs a model whose type_vocab_size is 3, unlike {options.model.config_path}."
+            f"A persona as knowledge needs a type_vocab_size of 3, unlike {options.model.config_path}. "
+            "Set max_knowledge_len=0, and it leads the context."
         )
     if decodes(options):
         _check_decoding(options, shape, findings)
@@ -179,7 +177,7 @@ def _check_task(options: Options, checkpoint: Checkpoint | None, findings: Findi
     own_task = MODELS.facts(model)["task"]
     if options.job in CHATS and "generated_fields" not in TASKS.facts(own_task):
         findings.problems.append(f"model={model} cannot write replies. Name it in nsp_init_params, beside a generator.")
-    elif task and task != own_task:
+    elif task and not options.is_a("task", own_task):
         findings.problems.append(f"model={model} does task={own_task}, not {task}. Change one of them.")
     elif task and options.job == "infer":
         fields = output_fields(options)
@@ -189,7 +187,11 @@ def _check_task(options: Options, checkpoint: Checkpoint | None, findings: Findi
                     f"output_name: this job has no field {name!r}, only {', '.join(fields)}."
                     + did_you_mean(name, fields)
                 )
-    if options.is_given("attention_style") and task == "DialogGeneration" and not options.ranking.nsp_init_params:
+    if (
+        options.is_given("attention_style")
+        and options.is_a("task", "DialogGeneration")
+        and not options.ranking.nsp_init_params
+    ):
         findings.notes.append("attention_style does not apply: there is no NSPModel in this job.")
 
     trained_as = checkpoint.options.get("context_attention", "bidirectional") if checkpoint else None
@@ -294,7 +296,7 @@ def _check_decoding(options: Options, shape: Architecture | None, findings: Find
     if ranking.nsp_init_params and ranking.ranking_score != "nsp_score":
         findings.warnings.append("The reranker scores the candidates but does not choose. Set ranking_score=nsp_score.")
     is_alone = decoding.num_samples == 1 and decoding.decoding_strategy != "beam_search"
-    if ranking.ranking_score == "consensus_score" and is_alone and options.model.model != "Plato":
+    if ranking.ranking_score == "consensus_score" and is_alone and not options.is_a("model", "Plato"):
         findings.warnings.append("consensus_score has one candidate to choose from. Raise num_samples.")
     if decoding.min_dec_len >= decoding.max_dec_len:
         findings.warnings.append(

@@ -1,21 +1,25 @@
 """Everything that a job needs, worked out and checked before Paddle loads."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from knover.common.errors import Findings
+from knover.checkpoint.opening import open_checkpoint
+from knover.common.errors import Findings, UserError
 from knover.config.architecture import Architecture
 from knover.config.degrees import Degrees
-from knover.config.options import Options
+from knover.config.options import SPECS_BY_ANY_NAME, Options
 from knover.config.resolve import report_unused, resolve
-from knover.config.schema import CHATS, TOOLS
+from knover.config.schema import LIVE_JOBS, TOOLS
+from knover.config.settings import Setting
 from knover.config.sources import Sources
 from knover.data.builders.base import KNOWLEDGE_CUT
 from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet, Reader
-from knover.data.dialogue import RowError, chat_dialogue
+from knover.data.dialogue import RowError
+from knover.data.live import chat_dialogue, live_example
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs import model_plan
 from knover.jobs.backend_plan import choose_backend
@@ -47,6 +51,8 @@ class Plan:
     input_folders: list[Path]
     degrees: Degrees
     overlap_paths: list[Path]
+    partner: "Plan | None"
+    """The other side of a self-chat."""
 
     @property
     def data(self) -> DataSet:
@@ -70,6 +76,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         found = find_starting_point(options, lock, findings)
     start = found or StartingPoint()
     if start.checkpoint:
+        model_plan.check_recorded_names(start.checkpoint)
         options = options.underlay(start.checkpoint.options)
     if options.inline_architecture and not options.model.config_path:
         options = options.replace(config_path=options.inline_architecture.source)
@@ -113,11 +120,14 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     for data in sets.values():
         with findings.collecting():
             list(islice(Reader(data, data.paths, is_quiet=True), _ROWS_TRIED))
-    if job in CHATS:
-        _try_a_chat(options, tokenizer, findings)
+    if job in LIVE_JOBS and shape:
+        _try_a_chat(options, tokenizer, shape, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
-    return Plan(options, start, tokenizer, shape, reranker, sets, sources.input_folders, degrees, overlap_paths)
+    partner = _plan_partner(options, sources, lock, findings) if options.self_chat.partner_init_params else None
+    return Plan(
+        options, start, tokenizer, shape, reranker, sets, sources.input_folders, degrees, overlap_paths, partner
+    )
 
 
 @dataclass(frozen=True)
@@ -140,11 +150,33 @@ def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
     return ToolPlan(options, files.get(MAIN, []), overlap_paths)
 
 
-def _try_a_chat(options: Options, tokenizer: Tokenizer, findings: Findings) -> None:
-    builder = make_builder(tokenizer, options.records)
+def _try_a_chat(options: Options, tokenizer: Tokenizer, shape: Architecture, findings: Findings) -> None:
     try:
-        builder.build(chat_dialogue(["Hi!"], options.records.persona))
+        _, cuts = live_example(make_builder(tokenizer, options.records), shape, chat_dialogue(["Hi!"], ""))
     except RowError as error:
         findings.problems.append(f"A chat cannot start: {error}")
-    if builder.tally[KNOWLEDGE_CUT]:
+        return
+    if KNOWLEDGE_CUT in cuts:
         findings.warnings.append("persona is longer than max_knowledge_len, and is cut.")
+
+
+def _plan_partner(own: Options, sources: Sources, lock: FolderLock, findings: Findings) -> Plan:
+    """It decodes and ranks as the job's own model does. One in Knover's format also borrows that one's files."""
+    path = own.self_chat.partner_init_params
+    brings_files = bool(open_checkpoint("partner_init_params", path).options)
+
+    def is_shared(name: str) -> bool:
+        spec = SPECS_BY_ANY_NAME.get(name)
+        is_of_the_model = spec and (spec.is_recorded or spec.group in ("model", "tokenizer", "lora"))
+        return name == "system_prompt" or not (brings_files and is_of_the_model)
+
+    settings = [setting for setting in sources.settings if is_shared(setting.name)]
+    settings += [Setting("init_params", path, "partner_init_params"), Setting("partner_init_params", "", "")]
+    theirs = Findings()
+    try:
+        yaml = None if brings_files else sources.yaml
+        return make_plan(own.job, dataclasses.replace(sources, settings=settings, yaml=yaml), lock, theirs)
+    except UserError as error:
+        raise UserError(*(f"partner_init_params: {problem}" for problem in error.problems)) from None
+    finally:
+        findings.warnings += theirs.warnings

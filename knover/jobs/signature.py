@@ -17,7 +17,7 @@ def signature_of(plan: Plan, inputs: Iterable[Path]) -> str:
     options = {name: plan.options[name] for name, spec in SPECS.items() if spec.group not in _WITHOUT_EFFECT}
     models = [
         [model.checkpoint and model.checkpoint.fingerprint(), model.architecture.to_json(), model.tokenizer.vocabulary]
-        for model in filter(None, (plan.model, plan.reranker))
+        for model in filter(None, (plan.model, plan.reranker, plan.partner.model if plan.partner else None))
     ]
     described = json.dumps([__version__, options, models, digest_of(inputs)], sort_keys=True, default=dict)
     return hashlib.sha256(described.encode()).hexdigest()

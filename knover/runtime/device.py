@@ -8,7 +8,10 @@ import platform
 import resource
 import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from knover.runtime import rank_environment
@@ -27,23 +30,19 @@ def threads() -> int:
 
 
 def start() -> None:
+    """The environment, logging and signals of a program that calls this are left as they were."""
     global _threads
     _threads = max(usable_cores() // rank_environment.local_size(), 1)
     if needs_mkl_override(_read("/proc/cpuinfo")):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
-    # Paddle prints a warning for any other value; set_num_threads is what its matrix products obey.
-    os.environ["OMP_NUM_THREADS"] = "1"
     if rank_environment.is_launched():
         os.environ.setdefault("GLOG_minloglevel", "2")  # errors only: each connection would be logged
     warnings.filterwarnings("ignore", message="No ccache found")
-    on_termination = signal.getsignal(signal.SIGTERM)
+    with _undoing_paddles_changes():
+        import paddle
 
-    import paddle
-
-    logging.getLogger().setLevel(logging.WARNING)  # Paddle turns on every library's chatter
-    paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
-    signal.signal(signal.SIGTERM, on_termination)
-    paddle.base.core.set_num_threads(_threads)
+        paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
+        paddle.base.core.set_num_threads(_threads)
     has_gpu_build = paddle.device.is_compiled_with_cuda()
     gpus = paddle.device.cuda.device_count() if has_gpu_build else 0
     device, advice = choose_device(has_gpu_build, gpus, machine_has_gpu=os.path.exists("/dev/nvidia0"))
@@ -53,6 +52,23 @@ def start() -> None:
     logger.info(f"Device: {device}" + (f", {_threads} thread{'s' * (_threads > 1)}." if device == "cpu" else "."))
     if advice:
         logger.warning(advice)
+
+
+@contextmanager
+def _undoing_paddles_changes() -> Iterator[None]:
+    root, requested = logging.getLogger(), os.environ.get("OMP_NUM_THREADS")
+    level, handlers, on_termination = root.level, root.handlers[:], signal.getsignal(signal.SIGTERM)
+    # Paddle prints a warning for any other value; set_num_threads is what its matrix products obey.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["OMP_NUM_THREADS"]
+        os.environ.update({"OMP_NUM_THREADS": requested} if requested else {})
+        root.setLevel(level)
+        root.handlers[:] = handlers
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)
 
 
 def keep_freed_memory() -> None:
@@ -72,7 +88,7 @@ def choose_device(has_gpu_build: bool, gpus: int, machine_has_gpu: bool) -> tupl
     if machine_has_gpu and not has_gpu_build:
         return "cpu", (
             "This machine has a GPU, but this Paddle is the CPU build. "
-            "To switch, uninstall paddlepaddle and install paddlepaddle-gpu: see docs/usage.md."
+            "To switch, uninstall paddlepaddle and install paddlepaddle-gpu: see docs/install.md."
         )
     return "cpu", None
 

@@ -11,6 +11,7 @@ import paddle
 from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.scoring import label_scores
 from knover.common.registry import TASKS
+from knover.config.schema import LIVE_JOBS, SELF_CHAT
 from knover.data.batch import Batch, Sequences, as_ints
 from knover.data.builders.choice import make_builder
 from knover.data.dataset import Example
@@ -35,7 +36,7 @@ class DialogGeneration(Task[UnifiedTransformer]):
     def engine(self) -> ReplyEngine:
         builder = make_builder(self.tokenizer, self.options.records)
         options = self.options
-        is_chat = options.job == "interact"
+        is_chat = options.job in LIVE_JOBS - SELF_CHAT
         return ReplyEngine(self.model, self.backend, builder, options.decoding, options.ranking, self.reranker, is_chat)
 
     @property
@@ -84,6 +85,13 @@ class DialogGeneration(Task[UnifiedTransformer]):
             with paddle.no_grad(), self.precision.autocast():
                 return batch.by_example(to_floats(self.model.label_losses(batch)))
         return batch.by_example(label_scores(self.model, self.backend, batch, latent_id)[0])
+
+    def marginal_losses(self, examples: Sequence[Example]) -> list[float]:
+        """The same where each latent value is as likely as another, as it is when decoding."""
+        latents = range(self.model.num_latents) if self.model.has_slot else [None]
+        losses = np.array([self.reply_losses(examples, latent) for latent in latents])
+        marginal: list[float] = (np.log(len(losses)) - np.logaddexp.reduce(-losses, axis=0)).tolist()
+        return marginal
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         return self._generate(examples) if self.options.inference.do_generation else self._score(examples)

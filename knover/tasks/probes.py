@@ -1,12 +1,8 @@
 """What an evaluation asks of a model beyond its losses. The answers go into the rows."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
-
-import numpy as np
 
 from knover.common.progress import progress_bar
 from knover.common.seeds import random_stream
@@ -60,14 +56,8 @@ class Probes:
             row.take_candidates([candidate.to_json() for candidate in best_first(found)])
 
     def marginalise(self) -> None:
-        """The likelihood when each latent value is as likely as another, as it is when decoding."""
-        task = self._generator
-        losses = [
-            self._run(f"latent {latent}", self._examples, partial(task.reply_losses, latent_id=latent))
-            for latent in range(task.model.num_latents)
-        ]
-        marginal = math.log(len(losses)) - np.logaddexp.reduce(-np.array(losses), axis=0)
-        for row, nats in zip(self._rows, marginal.tolist(), strict=True):
+        losses = self._run("latent values", self._examples, self._generator.marginal_losses)
+        for row, nats in zip(self._rows, losses, strict=True):
             row.marginal_nats = nats
 
     def alter_contexts(self) -> None:

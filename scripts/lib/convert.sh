@@ -13,4 +13,4 @@ if [[ ! " $* " =~ \ (--vocab_path|--init_params|--init_pretraining_params|--help
     set -- --vocab_path "$knover_root/package/dialog_en/vocab.txt" --spm_model_file "$knover_root/package/dialog_en/spm.model" "$@"
 fi
 knover_need_python requirements.txt
-exec "$KNOVER_PYTHON" "$knover_root/knover/tools/$knover_tool.py" "$@"
+exec "$KNOVER_PYTHON" "$knover_code/tools/$knover_tool.py" "$@"

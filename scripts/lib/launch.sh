@@ -4,8 +4,9 @@
 
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/common.sh"
-knover_entry=$knover_root/knover/scripts/$1.py
-[[ -f $knover_entry ]] || knover_entry=$knover_root/knover/tools/$1.py
+[[ $knover_code ]] || knover_find_installed
+knover_entry=$knover_code/scripts/$1.py
+[[ -f $knover_entry ]] || knover_entry=$knover_code/tools/$1.py
 shift
 knover_conf=
 knover_overrides=()

@@ -27,12 +27,12 @@ for knover_candidate in "$job_script" "$(dirname -- "$knover_conf")/$job_script"
     fi
 done
 [[ $knover_script ]] || knover_script=$(type -P -- "$job_script") ||
-    knover_fail "job_script: there is no file $job_script. Ours are train.sh, evaluate.sh, infer.sh, interact.sh and self_chat.sh, in scripts/single_gpu and scripts/distributed."
+    knover_fail "job_script: there is no file $job_script. Ours are train.sh, evaluate.sh, infer.sh, interact.sh, self_chat.sh and run_server.sh, in scripts/single_gpu and scripts/distributed."
 [[ -x $knover_script ]] || knover_fail "job_script: $knover_script is not executable. Run chmod +x on it."
 
 # A user's own script calls plain `python`, and expects it to have knover's requirements.
-if knover_find_python requirements.txt && [[ $KNOVER_PYTHON == "$knover_root/.venv/bin/python" ]]; then
-    PATH="$knover_root/.venv/bin:$PATH"
+if knover_find_python requirements.txt && [[ -f ${KNOVER_PYTHON%/*}/../pyvenv.cfg ]]; then
+    PATH="${KNOVER_PYTHON%/*}:$PATH"
 fi
 
 if ((${#knover_overrides[@]})) || [[ ! $knover_is_clean ]]; then

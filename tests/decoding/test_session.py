@@ -5,13 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from knover.data.dialogue import chat_dialogue
+from knover.config.decoding_options import DecodingOptions
+from knover.data.live import chat_dialogue
+from knover.decoding.draft import Request
 from knover.decoding.prompts import PromptEncoder
 from knover.decoding.session import Session
 from knover.jobs.building import build_task
 from tests.support import output_rows, plan, run, write_rows
 
 CHATS = [["Hi!"], ["Is it raining?", "Not yet, but it will be."], ["Tea?", "No.", "Coffee?"]]
+WAYS = [{}, {"num_samples": 3}, {"decoding_strategy": "beam_search", "beam_size": 2}]
 
 
 @pytest.fixture(scope="module", params=["onnx", "paddle"])
@@ -60,7 +63,8 @@ def test_a_causal_chat_encodes_only_what_is_new(attention, backend, training, mo
     )
     chats = [CHATS[1], [*CHATS[1], "Oh.", "Yes."], [*CHATS[1], "Oh.", "Yes."], CHATS[0]]
     for turns in chats:
-        (found,), (fresh,) = chat.engine.reply([turns], [0]), build_task(job).engine.reply([turns], [0])
+        example, _ = chat.engine.example(chat_dialogue(turns, ""))
+        (found,), (fresh,) = chat.engine.winners([example]), build_task(job).engine.winners([example])
         assert (found.token_ids, found.decode_score) == (fresh.token_ids, pytest.approx(fresh.decode_score, abs=1e-5))
     first, second, _, last = lengths = [len(chat.engine.builder.build(chat_dialogue(turns, ""))) for turns in chats]
     assert rows == ([first, second - first + 1, 1, last - 1] if attention == "causal" else lengths)
@@ -105,3 +109,26 @@ def test_batches_are_formed_by_length_and_written_in_order(trained, tmp_path, mo
     ).ok()
     assert lengths[:64] == sorted(lengths[:64])
     assert output_rows("output") == [[str(row)] for row in range(70)]
+
+
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.integers(0, 4), st.sampled_from(WAYS), st.booleans()), min_size=2, max_size=5))
+def test_requests_join_and_leave_without_changing_each_other(task, arrivals):
+    engine, drafts = task.engine, []
+
+    def finished(decoder, *drafts):
+        while decoder.is_busy:
+            decoder.step()
+        return [sorted(item.token_ids for item in engine.finish(draft)) for draft in drafts]
+
+    shared = engine.decoder()
+    for number, (steps, way, leaves) in enumerate(arrivals):
+        request = Request(chat_dialogue(CHATS[number % 3], ""), DecodingOptions(max_dec_len=7, **way))
+        drafts.append(engine.begin(request, shared))
+        for _ in range(steps):
+            if shared.is_busy:
+                shared.step()
+        if leaves:
+            drafts.pop().search.cancel()
+    alone = [finished(own := engine.decoder(), engine.begin(draft.request, own))[0] for draft in drafts]
+    assert finished(shared, *drafts) == alone

@@ -2,10 +2,16 @@ import json
 import os
 import pty
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
-from tests.support import environment, job_command, job_sh, output_rows, run, shell, write, write_conf
+import knover
+from knover.data.live import chat_dialogue
+from knover.evaluation.episodes import episode_figures
+from knover.jobs.building import build_task
+from tests.support import environment, job_command, job_sh, output_rows, plan, run, shell, write, write_conf
 
 
 @pytest.fixture
@@ -76,3 +82,64 @@ def test_bars_are_drawn_on_a_terminal_and_nowhere_else(training, tmp_path):
 def test_an_ascii_locale_does_not_mangle_text(talking, tmp_path):
     conf = write_conf(tmp_path / "chat.conf", "interact", **talking)
     assert "[Human]: Café 你好" in shell(*job_command(conf), stdin="Café 你好\n", PYTHONIOENCODING="ascii").ok().out
+
+
+def test_a_huge_turn_is_left_out(talking, tmp_path):
+    outcome = job_sh(write_conf(tmp_path / "a.conf", "interact", **talking), stdin="a" * 9_000_000 + "\nHi!\n").ok()
+    assert len(replies(outcome)) == 1 and "100,000 characters" in outcome.err and len(outcome.out) < 5000
+
+
+@pytest.mark.parametrize("max_knowledge_len", [0, 16])
+def test_a_persona_stays_and_a_separator_is_text(trained, max_knowledge_len):
+    options = {"persona": "I cook. [SEP] I run.", "max_src_len": 40, "specials_path": write(Path("s.txt"), "[SEP]\n")}
+    task = build_task(plan("interact", init_params=trained["Plato"], **options, max_knowledge_len=max_knowledge_len))
+
+    def seen(turns):
+        return task.tokenizer.decode(task.engine.example(chat_dialogue(turns, ""))[0].record.token_ids)
+
+    for turns in (["Hi!"], ["Is it raining?"] * 99, ["the " * 999]):
+        assert "I cook. [SEP] I run." in seen(turns)
+    assert seen(["a [SEP] b"]).count("[SEP]") == seen(["a b"]).count("[SEP]")
+
+
+def test_a_persona_that_leaves_no_room(trained):
+    run("interact", init_params=trained["Plato"], persona="the " * 120).refused("persona", "Shorten")
+
+
+def test_self_chat_with_personas_and_a_partner_writes_what_trains(trained, training):
+    personas = write(Path("personas.txt"), "I cook. [SEP] I run.\tI sing.\r\n\r\nI read.\r\n")
+    models = {"init_params": trained["Plato"], "partner_init_params": trained["UnifiedTransformer"]}
+    options = {"persona_file": personas, "num_episode": 3, "num_turn": 1, "out_file": "chats.jsonl"}
+    assert "looping_replies: " in run("self_chat", **models, **options).ok().err
+    chats = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
+    assert [chat[0]["content"] for chat in chats] == ["I cook.\nI run.", "I read.", "I cook.\nI run."]
+    assert [message["role"] for message in chats[0]] == ["system", "user", "assistant", "user"]
+    turns = [message["content"] for message in chats[0][1:]]
+    assert turns[1] == knover.load(trained["Plato"]).reply(turns[:1], persona="I cook. [SEP] I run.")
+    assert turns[2] == knover.load(trained["UnifiedTransformer"]).reply(turns[:2], persona="I sing.")
+    run("train", **training | {"train_file": "chats.jsonl"}).ok()
+    run("self_chat", **models | {"partner_init_params": trained["NSPModel"]}).refused("partner_init_params")
+    run("self_chat", **models, persona_file=write(personas, "a\tb\tc")).refused("line 1")
+
+
+@pytest.mark.parametrize("name", ["chats.json", "chats.jsonl.gz"])
+def test_a_killed_self_chat_continues(trained, tmp_path, name):
+    options = {"init_params": trained["UnifiedTransformer"], "num_episode": 60, "num_turn": 2, "batch_size": 2}
+    conf = write_conf(tmp_path / "a.conf", "self_chat", **options, out_file=name)
+    with subprocess.Popen(job_command(conf), env=environment(), stderr=subprocess.DEVNULL) as job:
+        while not Path(f".{name}.progress").exists():
+            assert job.poll() is None
+            time.sleep(0.005)
+        job.kill()
+    assert not Path(name).exists()
+    assert "Continuing an interrupted job" in job_sh(conf).ok().err
+    run("self_chat", **options, out_file=f"whole/{name}").ok()
+    assert Path(name).read_bytes() == Path("whole", name).read_bytes() and not list(tmp_path.glob(".chats*"))
+
+
+def test_the_figures_of_a_self_chat():
+    episodes = [["Hi!", "How are you?", "how are you"], ["Hi!", "Tea?", "No."], ["Hi!", "Tea?", "No."]]
+    found = episode_figures(episodes, replies=2)
+    assert [
+        found[name] for name in ("looping_replies", "looping_episodes", "duplicate_episodes", "distinct_1")
+    ] == pytest.approx([1 / 6, 1 / 3, 1 / 3, 5 / 10])

@@ -11,6 +11,7 @@ from knover.config.data_options import RecordOptions
 from knover.data.builders.choice import make_builder
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, Turn
+from knover.decoding.reply_text import ReplyText
 from knover.jobs.building import build_task
 from tests.pretrained.oracle import CHATML, as_messages, save_tiny, transformers
 from tests.support import EXAMPLE, MODELS, NO_DROPOUT, metrics, plan, run, write, write_architecture
@@ -239,3 +240,16 @@ def test_the_reranker_sees_a_chat_models_system_turn(llama, trained, tmp_path):
         return build_task(job).reranker.scores(next(iter(job.data)).dialogue, [Turn("Yes")])
 
     assert score("I cook.") != score("I sing.")
+
+
+@given(st.text("ab é你🙂\n:User", max_size=25), st.lists(st.sampled_from(["ab", "你🙂", " a"]), max_size=2))
+def test_what_is_streamed_is_never_taken_back(plain_tokenizer, text, stop):
+    reply, ids = ReplyText(plain_tokenizer, False, stop), (*plain_tokenizer.encode(text), plain_tokenizer.eos_id)
+    end = next(length for length in range(1, len(ids) + 1) if reply.has_ended(ids[:length]))
+    for length in range(end):
+        assert reply.whole(ids[:end]).startswith(reply.settled(ids[:length]))
+
+
+@pytest.fixture(scope="module")
+def plain_tokenizer(tmp_path_factory):
+    return plan("interact", init_params=save_tiny(tmp_path_factory.mktemp("plain"), "gpt2", template=None)).tokenizer

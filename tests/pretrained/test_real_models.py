@@ -23,6 +23,7 @@ from tests.pretrained.oracle import (
     transformers,
     write_chats,
 )
+from tests.serving.servers import messages, serving
 from tests.support import EXAMPLE, ROOT, job_command, job_sh, losses, output_rows, plan, run, shell, write_rows
 
 SMOL, GPT2, MINILM = (
@@ -129,7 +130,7 @@ def test_the_shipped_fine_tune_merged_and_exported_gives_the_same_replies_in_tra
 
 def test_the_other_shipped_confs_offline_and_without_torch(tmp_path):
     need(SMOL)
-    assert {path.stem for path in CONFS.glob("*.conf")} == {"finetune", "interact", "self_chat", "infer"}
+    assert {path.stem for path in CONFS.glob("*.conf")} == {"finetune", "interact", "self_chat", "infer", "server"}
     question = job_command(CONFS / "interact.conf", topk=1, max_dec_len=12)
     outcome = shell(
         *question, stdin="What is the capital of France?\n", HF_HUB_OFFLINE="1", PYTHONPROFILEIMPORTTIME="1"
@@ -140,3 +141,13 @@ def test_the_other_shipped_confs_offline_and_without_torch(tmp_path):
     assert len(json.loads(job_sh(CONFS / "self_chat.conf", num_turn=1, max_dec_len=3).ok().out)[1]) == 3
     job_sh(CONFS / "infer.conf", infer_file=write_rows(tmp_path / "rows.tsv", 2), max_dec_len=3, save_path="out").ok()
     assert len(output_rows("out")) == 2
+
+
+def test_the_shipped_server_with_the_openai_client(tmp_path):
+    need(SMOL)
+    with serving(tmp_path, conf=CONFS / "server.conf") as server:
+        question = messages("What is the capital of France?")
+        stream = server.client().chat.completions.create(
+            model=SMOL, messages=question, temperature=0, max_tokens=12, stream=True
+        )
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)

@@ -3,7 +3,10 @@
 import json
 import shlex
 
-from tests.support import ROOT, evaluation, job_sh, output_rows, shell, write_architecture
+import pytest
+
+from tests.serving.servers import serving
+from tests.support import EXAMPLE, ROOT, evaluation, job_sh, output_rows, shell, write, write_architecture
 
 PACKAGE = ROOT / "package"
 SHORT = {"max_steps": 3, "warmup_steps": 1, "max_dec_len": 4, "num_turn": 1}
@@ -20,11 +23,21 @@ OTHER_DEMOS = (
     "plato_self_chat",
 )
 LARGE = ("24L_train", "24L_evaluate", "24L_infer", "24L_interact", "self_chat")
+DAILYDIALOG = (
+    *("tokenizer", "pretrain", "train", "plato_train", "nsp_train", "lora_train"),
+    *("evaluate", "plato_evaluate", "nsp_evaluate", "lora_evaluate", "rerank_evaluate", "self_chat", "report"),
+)
+
+
+def answers(conf, folder, **overrides):
+    with serving(folder, conf=conf, **overrides) as server:
+        return server.post("/api/chitchat", json={"context": ["Hi!"]}).json()["error_code"] == 0
 
 
 def test_no_conf_is_left_out():
-    assert {path.stem for path in PACKAGE.glob("demo/*.conf")} == {"quickstart", *QUICKSTART, *OTHER_DEMOS}
-    assert {path.stem for path in PACKAGE.glob("dialog_en/*.conf")} == set(LARGE)
+    assert {path.stem for path in PACKAGE.glob("demo/*.conf")} == {"quickstart", "server", *QUICKSTART, *OTHER_DEMOS}
+    assert {path.stem for path in PACKAGE.glob("dialog_en/*.conf")} == {*LARGE, "24L_server"}
+    assert {path.stem for path in PACKAGE.glob("dailydialog/*.conf")} == set(DAILYDIALOG)
 
 
 def test_the_demos(tmp_path):
@@ -34,6 +47,7 @@ def test_the_demos(tmp_path):
     for name in OTHER_DEMOS:
         outcome = job_sh(PACKAGE / "demo" / f"{name}.conf", stdin="Hi!\n", demo_dir="my demo", **SHORT).ok()
         assert "warning" not in outcome.err
+    assert answers(PACKAGE / "demo" / "server.conf", tmp_path, demo_dir="my demo")
     demo = tmp_path / "my demo"
     assert {len(output_rows(demo / name)) for name in ("inference", "plato_inference", "nsp_inference", "scores")} == {
         70
@@ -51,3 +65,28 @@ def test_the_24_layer_confs_in_a_row_on_a_small_model(tmp_path):
     assert evaluation("output")["examples_num"] == len(output_rows("output")) == 70
     assert "[Bot]: " in outcomes[3].out
     assert len(json.loads(outcomes[4].out)) == 2
+    assert answers(PACKAGE / "dialog_en" / "24L_server.conf", tmp_path, config_path=small, max_dec_len=3)
+
+
+def test_the_dailydialog_recipes_on_a_corpus_in_its_layout(tmp_path):
+    oracle = pytest.importorskip("tests.pretrained.oracle")
+    dialogues = [
+        block.replace("\n", " __eou__ ") + " __eou__\n"
+        for block in (EXAMPLE / "dialogues.txt").read_text().split("\n\n")
+    ]
+    for split, part in (("train", dialogues[:20]), ("validation", dialogues[20:21]), ("test", dialogues[19:22])):
+        write(tmp_path / "my corpus" / split / f"dialogues_{split}.txt", "".join(part))
+    bases = {
+        "nsp_train": {"init_params": oracle.save_tiny(tmp_path / "bert", "cross-encoder")},
+        "lora_train": {"init_params": oracle.save_tiny(tmp_path / "llama", "llama")},
+    }
+    job_sh(PACKAGE / "dailydialog" / "train.conf").refused("corpus=")
+    for name in DAILYDIALOG:
+        job_sh(
+            PACKAGE / "dailydialog" / f"{name}.conf",
+            corpus="my corpus",
+            **SHORT | {"max_steps": 2},
+            **bases.get(name, {}),
+        ).ok()
+    assert evaluation("output/dailydialog/reranked")["leakage"]["dialogues_without_overlap"] == 2
+    assert "Is plato better than generator?" in (tmp_path / "output" / "dailydialog" / "report.html").read_text()

@@ -34,6 +34,7 @@ OWN_FATES: dict[str, Fate] = {
     **{name: not_applicable(reason) for name, reason in INACTIVE_NAMES.items()},
     **{f"architecture.{name}": key(name) for name in KEYS},
     "yaml_config": Fate(REFUSED, "one YAML file cannot include another"),
+    "plugins": Fate(REFUSED, "a YAML file never runs code; name plugins after the file, or in a conf"),
     "job_script": Fate(REFUSED, "in a YAML file, run_mode picks the job"),
 }
 _MOST_HINTS = 30
@@ -206,4 +207,6 @@ class Translation:
         return found or [value]
 
     def _note(self, name: str, target: str, value: object) -> None:
-        self._outcomes[self.nodes[name].line, name].append(f"{target}={as_text(value)}".replace("\n", " "))
+        is_secret = target in SPECS_BY_ANY_NAME and SPECS_BY_ANY_NAME[target].is_secret
+        shown = "(hidden)" if is_secret else as_text(value).replace("\n", " ")
+        self._outcomes[self.nodes[name].line, name].append(f"{target}={shown}")

@@ -20,9 +20,20 @@ OLD_TURNS_LOST = "lost their oldest turns (max_src_len)"
 LAST_TURN_CUT = "had the last turn cut from the left (max_src_len)"
 KNOWLEDGE_CUT = "had their knowledge cut (max_knowledge_len)"
 REPLY_CUT = "had their reply cut (max_tgt_len)"
+_OF_ONE_INPUT = {
+    OLD_TURNS_LOST: "The oldest turns do not fit max_src_len, so the model does not see them.",
+    LAST_TURN_CUT: "The last turn is longer than max_src_len, so the model saw only its end.",
+    KNOWLEDGE_CUT: "The persona, system turn or knowledge is longer than max_knowledge_len, and is cut.",
+    REPLY_CUT: "The reply is longer than max_tgt_len, and is cut.",
+}
 
 # Neighbouring rows of a corpus repeat each other's turns.
 REMEMBERED_TURNS = 4096
+
+
+def explain_cut(cut: str) -> str:
+    """A key of a builder's tally, as a sentence about one input."""
+    return _OF_ONE_INPUT.get(cut, f"The input {cut}.")
 
 
 class RecordBuilder(ABC):
@@ -36,6 +47,17 @@ class RecordBuilder(ABC):
 
     @abstractmethod
     def build(self, dialogue: Dialogue) -> Record: ...
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Free the turns that are remembered. Those of a long-lived process may be of any size."""
+
+    def placed(self, dialogue: Dialogue, stays: bool) -> Dialogue:
+        """A system turn and a persona, where this model can see them. `stays`: however long the dialogue is."""
+        items = dialogue.background()
+        if self.options.max_knowledge_len or not items:
+            return Dialogue(dialogue.context, dialogue.reply, items or None)
+        return Dialogue(items + dialogue.context, dialogue.reply, pinned=len(items) * stays)
 
     def turns_kept(self, dialogue: Dialogue) -> int:
         try:

@@ -55,6 +55,15 @@ class ChatBuilder(RecordBuilder):
         )
         return record.with_reply(self._reply(system + turns, dialogue.reply)) if dialogue.reply else record
 
+    def forget(self) -> None:
+        self._length.cache_clear()
+
+    def placed(self, dialogue: Dialogue, stays: bool) -> Dialogue:
+        if self.options.max_knowledge_len or not dialogue.knowledge:
+            return dialogue
+        lines = (dialogue.system or self.options.system_prompt, *(item.text for item in dialogue.knowledge))
+        return Dialogue(dialogue.context, dialogue.reply, system="\n".join(filter(None, lines)))
+
     def _knowledge(self, items: Sequence[Turn]) -> str:
         budget = self.options.max_knowledge_len
         ordered = reversed(items) if self.options.knowledge_style == "reversed" else items

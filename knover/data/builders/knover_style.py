@@ -33,7 +33,8 @@ class KnoverBuilder(RecordBuilder):
     def build(self, dialogue: Dialogue) -> Record:
         options = self.options
         knowledge = self._knowledge(dialogue.knowledge)
-        context = self._context(dialogue.context, options.max_src_len + options.max_knowledge_len - len(knowledge))
+        budget = options.max_src_len + options.max_knowledge_len - len(knowledge)
+        context = self._after_pinned(dialogue, budget) if dialogue.pinned else self._context(dialogue.context, budget)
         reply = self._reply(dialogue.reply)
         segments = knowledge + context if options.knowledge_position == "pre_src" else context + knowledge
         segments.append(reply)
@@ -44,6 +45,20 @@ class KnoverBuilder(RecordBuilder):
         reply_start = len(tokens) - len(reply[0])
         types, positions = self._types_and_positions(reply_start - len(knowledge), len(knowledge), len(reply[0]))
         return Record(tokens, types, positions, roles, reply_start)
+
+    def forget(self) -> None:
+        self._ids.cache_clear()
+
+    def _after_pinned(self, dialogue: Dialogue, budget: int) -> Segments:
+        turns = dialogue.context
+        pinned = [(self._ids(turn), (len(turns) - index) % 2) for index, turn in enumerate(turns[: dialogue.pinned])]
+        taken = sum(len(ids) for ids, _ in pinned)
+        if budget - taken < max(budget // 4, 3):
+            raise RowError(
+                f"the persona or system turn takes {taken} of the {budget} tokens of max_src_len, and leaves too few "
+                "for the dialogue. Shorten it."
+            )
+        return [self._bos, *pinned, *self._context(turns[dialogue.pinned :], budget - taken)[1:]]
 
     def _lay_out(self, context: int, knowledge: int, reply: int) -> tuple[list[int], list[int]]:
         parts = [[CONTEXT_TYPE] * context, [KNOWLEDGE_TYPE] * knowledge]

@@ -1,0 +1,217 @@
+"""The Python API. docs/python.md has examples."""
+
+import dataclasses
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from knover.common.errors import USER_ERROR_STATUS, Findings, UserError, did_you_mean
+from knover.common.paths import BUNDLED
+from knover.config.decoding_options import DecodingOptions
+from knover.config.options import SPECS
+from knover.config.schema import as_text
+from knover.config.sources import read_sources
+from knover.data.builders.base import OLD_TURNS_LOST, explain_cut
+from knover.data.builders.choice import make_builder
+from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.live import dialogue_of_messages, live_example, persona_items
+from knover.decoding.ranking import Candidate
+from knover.jobs.lock import FolderLock
+from knover.jobs.plan import make_plan
+from knover.jobs.plugins import import_plugins
+from knover.runtime import device
+
+if TYPE_CHECKING:
+    from knover.decoding.decoder import Decoder
+    from knover.decoding.draft import Draft
+    from knover.decoding.engine import ReplyEngine
+    from knover.tasks.base import Task
+
+logger = logging.getLogger("knover")
+
+Turns = str | Sequence[str] | Sequence[Mapping[str, Any]]
+"""One turn; alternating turns, the last of them the user's; or OpenAI's messages."""
+
+_DECODING = [name for name, spec in SPECS.items() if spec.group == "decoding" and name != "mem_efficient"]
+
+
+def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
+    """Load a checkpoint, a Hugging Face folder or a name on the hub. `options` are those of docs/options.md.
+
+    Raises UserError for whatever the caller can mend.
+    """
+    findings = Findings()
+    flags = [f"--{name}={as_text(value)}" for name, value in {"init_params": os.fspath(model), **options}.items()]
+    sources = read_sources("load", flags, {}, findings, origin="knover.load")
+    import_plugins(sources)
+    plan = make_plan("load", sources, FolderLock(), findings)
+    for message in (*findings.warnings, *findings.notes):
+        logger.warning(message)
+    device.start()
+    from knover.jobs.building import build_task  # it loads Paddle
+
+    return Chatbot(build_task(plan))
+
+
+def run(conf: str | os.PathLike[str], /, **overrides: object) -> None:
+    """Run a conf or a YAML file as job.sh does, in a process of its own, and wait for it.
+
+    Raises UserError with the job's errors, or CalledProcessError if it ends in another way.
+    """
+    settings = [f"{name}={as_text(value)}" for name, value in overrides.items()]
+    command = ["bash", str(BUNDLED / "scripts" / "local" / "job.sh"), os.fspath(conf)]
+    environment, problems = {**os.environ, "KNOVER_PYTHON": sys.executable}, []
+    with subprocess.Popen([*command, *settings], env=environment, stderr=subprocess.PIPE, errors="replace") as job:
+        assert job.stderr
+        try:
+            for line in job.stderr:
+                sys.stderr.write(line)
+                if line.startswith("error: "):
+                    problems.append(line.removeprefix("error: ").rstrip())
+        except KeyboardInterrupt:
+            job.terminate()
+            sys.stderr.write(job.stderr.read())  # until training has saved
+            raise
+    if job.returncode == USER_ERROR_STATUS and problems:
+        raise UserError(*problems)
+    if job.returncode:
+        raise subprocess.CalledProcessError(job.returncode, command)
+
+
+class Chatbot:
+    """A loaded model. Get one from `load`. It keeps no conversation, and threads may share it.
+
+    Each method takes `persona`, as items joined by [SEP]. Those that write also take `seed`, `stop` texts, and any
+    decoding option, such as `topk` or `max_dec_len`, for that call alone.
+    """
+
+    def __init__(self, task: "Task[Any]") -> None:
+        self._task = task
+        self._lock = threading.Lock()
+
+    def reply(
+        self,
+        turns: Turns,
+        *,
+        persona: str = "",
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        **decoding: object,
+    ) -> str:
+        """The best next turn."""
+        return "".join(self.stream(turns, persona=persona, seed=seed, stop=stop, **decoding))
+
+    def stream(
+        self,
+        turns: Turns,
+        *,
+        persona: str = "",
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        **decoding: object,
+    ) -> Iterator[str]:
+        """The same reply in pieces. Where it is chosen among several candidates, it comes in one."""
+        return self._pieces(*self._begin(turns, persona, seed, stop, decoding))
+
+    def candidates(
+        self,
+        turns: Turns,
+        *,
+        persona: str = "",
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        **decoding: object,
+    ) -> list[Candidate]:
+        """All the candidates with all their scores, best first."""
+        draft, decoder = self._begin(turns, persona, seed, stop, decoding)
+        with self._lock:
+            while decoder.is_busy:
+                decoder.step()
+            return self._engine.finish(draft)
+
+    def score(self, turns: Turns, reply: str, *, persona: str = "") -> float:
+        """A generator's log-probability of the reply and its end, in nats; a reranker's probability that it fits."""
+        task = self._task
+        dialogue = dataclasses.replace(_dialogue(turns, persona), reply=Turn(reply))
+        with self._lock:
+            try:
+                example, cuts = live_example(
+                    make_builder(task.tokenizer, task.options.records), task.model.shape, dialogue
+                )
+            except RowError as error:
+                raise UserError(f"The model cannot take this input: {error}") from None
+            _report(cuts)
+            if hasattr(task, "marginal_losses"):
+                return -float(task.marginal_losses([example])[0])
+            return float(task.predict([example])[0]["score"])
+
+    @property
+    def _engine(self) -> "ReplyEngine":
+        engine: ReplyEngine | None = getattr(self._task, "engine", None)
+        if engine is None:
+            raise UserError("A reranker cannot write replies. Use score, or name it in nsp_init_params.")
+        return engine
+
+    def _begin(
+        self, turns: Turns, persona: str, seed: int | None, stop: str | Sequence[str], decoding: Mapping[str, object]
+    ) -> "tuple[Draft, Decoder]":
+        from knover.decoding.draft import Request
+
+        engine = self._engine
+        options = self._decoding({**decoding, **({} if seed is None else {"generate_seed": seed})})
+        request = Request(
+            _dialogue(turns, persona), options, tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+        )
+        with self._lock:
+            decoder = engine.decoder()
+            try:
+                draft = engine.begin(request, decoder)
+            except RowError as error:
+                raise UserError(f"The model cannot take this input: {error}") from None
+        _report(draft.cuts)
+        return draft, decoder
+
+    def _pieces(self, draft: "Draft", decoder: "Decoder") -> Iterator[str]:
+        while decoder.is_busy:
+            with self._lock:
+                decoder.step()
+                winner = self._engine.finish(draft, only_contenders=True)[0] if draft.is_done else None
+                text = draft.fresh_text(winner)
+            if text:
+                yield text
+
+    def _decoding(self, changes: Mapping[str, object]) -> DecodingOptions:
+        options = self._task.options
+        for name, value in changes.items():
+            if name not in _DECODING:
+                raise UserError(f"{name} is not a decoding option.{did_you_mean(name, _DECODING)}")
+            try:
+                options = options.replace(**{name: SPECS[name].parse(value)})
+            except ValueError as error:
+                raise UserError(f"{name}: {error}") from None
+        for name in changes:
+            if reason := options.why_unused(name):
+                raise UserError(f"{name} is {reason}. Change that too, or leave it out.")
+        return options.decoding
+
+
+def _dialogue(turns: Turns, persona: str) -> Dialogue:
+    given = [turns] if isinstance(turns, str) else list(turns)
+    texts = [Turn(turn) for turn in given if isinstance(turn, str)]
+    messages = [turn for turn in given if isinstance(turn, Mapping)]
+    if not given or len(given) not in (len(texts), len(messages)):
+        raise UserError("turns must be a string, a list of strings, or a list of messages, and not empty.")
+    try:
+        dialogue = dialogue_of_messages(messages) if messages else Dialogue(tuple(texts))
+    except RowError as error:
+        raise UserError(f"turns: {error}") from None
+    return dataclasses.replace(dialogue, knowledge=persona_items(persona))
+
+
+def _report(cuts: Sequence[str]) -> None:
+    for cut in cuts:  # a long chat loses its oldest turns as a matter of course
+        logger.log(logging.INFO if cut == OLD_TURNS_LOST else logging.WARNING, explain_cut(cut))

@@ -1,0 +1,11 @@
+"""The files that an installed package carries beside its code, and that `knover init` writes out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+_PATTERNS = ("scripts/*/*", "package/**/*", "data/**/*", "docs/**/*", "knover/tools/*.sh")
+
+
+def bundled_files(root: Path) -> Iterator[Path]:
+    """Relative to `root`, which is a checkout or a package's copy of these. setup.py runs this too."""
+    return (path.relative_to(root) for pattern in _PATTERNS for path in sorted(root.glob(pattern)) if path.is_file())

@@ -1,0 +1,113 @@
+"""The knover command."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from knover import __version__
+from knover.bundle import bundled_files
+from knover.common.errors import USER_ERROR_STATUS, UserError, did_you_mean, some_of
+from knover.common.paths import BUNDLED
+from knover.common.writing import explaining_write_errors
+
+_CODE = Path(__file__).parent
+_TALKING = {"chat": ("interact", "interact.conf"), "serve": ("run_server", "server.conf")}
+_USAGE = """usage: knover COMMAND ...
+
+  job CONF [name=value ...]       run a conf or a YAML file, as job.sh does
+  chat [MODEL] [name=value ...]   chat with a checkpoint or a hub model; SmolLM2-135M-Instruct by default
+  serve [MODEL] [name=value ...]  serve one over HTTP
+  init DIR                        write the scripts, confs, example data and docs into a working folder
+
+These take --name value or name=value, and --help:
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    entries = {path.stem: path for folder in ("scripts", "tools") for path in sorted(_CODE.glob(f"{folder}/[a-z]*.py"))}
+    try:
+        if command in ("", "-h", "--help"):
+            print(_USAGE, *(f"  {name:22}{_summary(path)}" for name, path in entries.items()), sep="\n")
+            return 0 if command else USER_ERROR_STATUS
+        if command == "--version":
+            print(__version__)
+        elif command == "init":
+            _init(rest)
+        elif command == "job":
+            _job(rest)
+        elif command in _TALKING:
+            job, conf = _TALKING[command]
+            _talk(entries[job], BUNDLED / "package" / "chat" / conf, rest)
+        elif entry := entries.get(command.replace("-", "_")):
+            _become(sys.executable, str(entry), *_as_flags(rest))
+        else:
+            hint = did_you_mean(command, ["init", "job", *_TALKING, *entries]) or " knover --help lists them."
+            raise UserError(f"There is no command {command}.{hint}")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return USER_ERROR_STATUS
+    return 0
+
+
+def _summary(entry: Path) -> str:
+    return entry.read_text("utf-8").partition("\n")[0].strip('"')
+
+
+def _job(arguments: Sequence[str]) -> None:
+    os.environ["KNOVER_PYTHON"] = sys.executable
+    _become("bash", str(BUNDLED / "scripts" / "local" / "job.sh"), *arguments)
+
+
+def _talk(entry: Path, default_conf: Path, arguments: Sequence[str]) -> None:
+    first = arguments[0] if arguments else "-"
+    if first.endswith((".conf", ".yaml", ".yml")):
+        _job([first, f"job_script=scripts/single_gpu/{entry.stem}.sh", *_as_settings(arguments[1:])])
+    elif not first.startswith("-") and ("=" not in first or os.path.exists(first)):
+        _become(sys.executable, str(entry), f"--init_params={first}", *_as_flags(arguments[1:]))
+    elif any(flag.startswith(("--init_params", "--help", "-h")) for flag in _as_flags(arguments)):
+        _become(sys.executable, str(entry), *_as_flags(arguments))
+    else:
+        _job([str(default_conf), *_as_settings(arguments)])
+
+
+def _as_flags(arguments: Sequence[str]) -> list[str]:
+    """name=value becomes --name=value, unless it is a flag's value."""
+    flags: list[str] = []
+    for word in arguments:
+        if flags and flags[-1].startswith("--") and "=" not in flags[-1] and not word.startswith("--"):
+            flags[-1] += f"={word}"
+        else:
+            flags.append(f"--{word}" if "=" in word and word.partition("=")[0].isidentifier() else word)
+    return flags
+
+
+def _as_settings(arguments: Sequence[str]) -> list[str]:
+    return [flag.removeprefix("--") for flag in _as_flags(arguments)]
+
+
+def _become(*command: str) -> None:
+    """So that signals and the exit status are the job's own."""
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise UserError(f"Cannot run {command[0]}: {error.strerror}. Install it.") from None
+
+
+def _init(arguments: Sequence[str]) -> None:
+    if len(arguments) != 1 or arguments[0].startswith("-"):
+        raise UserError("Name the folder to write the scripts, confs and example data into: knover init DIR")
+    folder, files = Path(arguments[0]), list(bundled_files(BUNDLED))
+    with explaining_write_errors(folder):
+        present = [name for name in files if (folder / name).exists()]
+        if changed := [str(name) for name in present if (folder / name).read_bytes() != (BUNDLED / name).read_bytes()]:
+            raise UserError(f"{folder} has its own {some_of(changed, 3)}, which would be lost. Choose another folder.")
+        for name in set(files).difference(present):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(BUNDLED / name, folder / name)
+            if os.access(BUNDLED / name, os.X_OK):
+                (folder / name).chmod(0o755)
+        (folder / "scripts" / "lib" / "python").write_text(f"{sys.executable}\n", "utf-8")
+    print(f"{folder} is ready. In it, try:\n\n  ./scripts/local/job.sh package/demo/quickstart.conf")

@@ -1,0 +1,44 @@
+"""From a reply's tokens to its text: whole, or as far as no later token can change it."""
+
+from collections.abc import Sequence
+
+from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
+
+Ids = tuple[int, ...]
+
+
+class ReplyText:
+    def __init__(self, tokenizer: Tokenizer, is_cn: bool, stop: Sequence[str] = ()) -> None:
+        """`stop`: texts that end the reply, and are not part of it."""
+        self._tokenizer = tokenizer
+        self._is_cn = is_cn
+        self._stop = stop
+
+    def has_ended(self, ids: Ids) -> bool:
+        if len(self._tokenizer.without_ending(ids)) < len(ids):
+            return True
+        return bool(self._stop) and self._stop_place(self._spelt(ids)) is not None
+
+    def whole(self, ids: Ids) -> str:
+        text = self._spelt(self._tokenizer.without_ending(ids))
+        return text[: self._stop_place(text)].rstrip()
+
+    def settled(self, ids: Ids) -> str:
+        """Of a reply that goes on: less what may prove to be part of an ending, a stop text or a character."""
+        held = max(_overlap(ids, ending) for ending in self._tokenizer.endings)
+        text = self._spelt(ids[: len(ids) - held]).rstrip("\ufffd")
+        held = max((_overlap(text, stop) for stop in self._stop), default=0)
+        return text[: len(text) - held].rstrip()
+
+    def _spelt(self, ids: Ids) -> str:
+        text = self._tokenizer.decode(ids)
+        return without_chinese_spaces(text) if self._is_cn else text
+
+    def _stop_place(self, text: str) -> int | None:
+        return min((text.index(stop) for stop in self._stop if stop in text), default=None)
+
+
+def _overlap(items: Sequence[object], pattern: Sequence[object]) -> int:
+    """How many of the last items start the pattern."""
+    sizes = range(min(len(items), len(pattern) - 1), 0, -1)
+    return next((size for size in sizes if items[-size:] == pattern[:size]), 0)

@@ -1,0 +1,91 @@
+"""The server job. HTTP has a thread of its own, and the main one decodes."""
+
+import ipaddress
+import logging
+import math
+import signal
+import socket
+import threading
+import time
+from contextlib import ExitStack
+
+import uvicorn
+
+from knover.common.errors import UserError
+from knover.config.options import Options
+from knover.config.server_options import ServerOptions
+from knover.jobs.building import build_task, report_cuts
+from knover.jobs.plan import Plan
+from knover.runtime import rank_environment
+from knover.serving.app import make_app
+from knover.serving.scheduler import Scheduler
+from knover.tasks.dialog_generation import DialogGeneration
+
+logger = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SECONDS_FOR_LAST_WORDS = 2
+
+
+def run(plan: Plan) -> None:
+    options = plan.options
+    with ExitStack() as resources:
+        # Before the model loads, so that a port in use is found at once.
+        listener = resources.enter_context(_bind(options.server)) if rank_environment.rank() == 0 else None
+        task = build_task(plan)
+        assert isinstance(task, DialogGeneration)
+        scheduler = Scheduler(task.engine, task.ranks, options.server)
+        for number in _SIGNALS:  # the first rank says when the others stop
+            resources.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        if listener:
+            _serve(listener, scheduler, options)
+        else:
+            scheduler.run(lambda: False)
+    report_cuts(task, task.engine.builder)
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"Cannot listen on {options.host}, port {options.port}: {error}. Change host or port."
+        ) from None
+    return listener
+
+
+def exposure_warning(address: str, has_key: bool) -> str | None:
+    if has_key or ipaddress.ip_address(address).is_loopback:
+        return None
+    return f"Anyone who can reach {address} can use this server. Set api_key, or host=127.0.0.1."
+
+
+def _serve(listener: socket.socket, scheduler: Scheduler, options: Options) -> None:
+    config = uvicorn.Config(make_app(scheduler, options), log_config=None, access_log=False, lifespan="off", ws="none")
+    server, deadline = uvicorn.Server(config), math.inf
+
+    def drain(_number: int, _frame: object) -> None:
+        nonlocal deadline
+        deadline = time.monotonic() + (0 if scheduler.is_draining else options.server.drain_seconds)
+        scheduler.is_draining = server.should_exit = True
+
+    for number in _SIGNALS:
+        signal.signal(number, drain)
+    listener.listen(config.backlog)
+    address, port = listener.getsockname()[:2]
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    if warning := exposure_warning(address, bool(options.server.api_key)):
+        logger.warning(warning)
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    logger.info(f"Serving on {url} : a chat page, /v1/chat/completions and /api/{options.server.api_name}.")
+    scheduler.run(lambda: not thread.is_alive() or time.monotonic() > deadline)
+    if not server.should_exit:
+        raise RuntimeError("The HTTP thread has ended.")
+    if unfinished := sum(scheduler.status().values()) * thread.is_alive():
+        logger.warning(f"{unfinished} requests were not finished in time, and got 503.")
+    thread.join(_SECONDS_FOR_LAST_WORDS)
+    logger.info("The server has stopped.")

@@ -1,0 +1,1 @@
+"""The HTTP server: Knover's route, OpenAI's, and a chat page."""

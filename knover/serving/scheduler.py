@@ -1,0 +1,133 @@
+"""The loop that decodes all the open requests together."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from knover.common.errors import UserError
+from knover.config.server_options import ServerOptions
+from knover.data.builders.base import LAST_TURN_CUT, explain_cut
+from knover.data.dialogue import RowError
+from knover.decoding.draft import Draft
+from knover.decoding.engine import CELLS_AT_ONCE, ReplyEngine
+from knover.runtime.ranks import Ranks
+from knover.serving.orders import Finished, Order, Piece, Refusal, Started
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+class Scheduler:
+    """`submit`, `cancel` and `status` are for any thread. On several ranks, the first tells the others what to do."""
+
+    def __init__(self, engine: ReplyEngine, ranks: Ranks, options: ServerOptions) -> None:
+        self.is_draining = False
+        self._engine = engine
+        self._ranks = ranks
+        self._options = options
+        self._decoder = engine.decoder()
+        self._waiting: deque[Order] = deque()
+        self._active: dict[Order, dict[int, Draft]] = {}
+        self._has_news = threading.Condition()
+
+    def submit(self, order: Order) -> None:
+        with self._has_news:
+            if self.is_draining:
+                raise _shutting_down()
+            if len(self._waiting) + len(self._active) >= self._options.max_concurrent + self._options.max_queue:
+                raise Refusal(429, "queue_full", "The server's queue is full (max_queue). Try again shortly.")
+            self._waiting.append(order)
+            self._has_news.notify()
+
+    def cancel(self, order: Order) -> None:
+        with self._has_news:
+            order.is_cancelled = True
+            if order in self._waiting:
+                self._waiting.remove(order)
+
+    def status(self) -> dict[str, int]:
+        return {"active": len(self._active), "waiting": len(self._waiting)}
+
+    def run(self, is_over: Callable[[], bool]) -> None:
+        while True:
+            order = self._next_order() if self._ranks.is_first else None
+            gone = [other.is_cancelled for other in self._active]
+            ends, work, gone = self._ranks.decide((is_over(), order and order.work, gone))
+            for other in [other for other, has_left in zip(self._active, gone, strict=True) if has_left]:
+                self._drop(other)
+            if ends:
+                self._end(order)
+                return
+            try:
+                if work:  # and look again, so that a burst joins at once
+                    self._begin(order or Order(work))
+                elif self._decoder.is_busy:
+                    self._step()
+            except Exception as error:
+                self._fail(error)
+
+    def _next_order(self) -> Order | None:
+        drafts = [draft for own in self._active.values() for draft in own.values()]
+        most_cells = 1 if self._engine.decoding.mem_efficient else CELLS_AT_ONCE
+        has_room = len(drafts) < self._options.max_concurrent and sum(draft.cells for draft in drafts) < most_cells
+        with self._has_news:
+            if not self._waiting and not self._decoder.is_busy:
+                self._has_news.wait(_SECONDS_BETWEEN_LOOKS)
+            return self._waiting.popleft() if self._waiting and has_room else None
+
+    def _begin(self, order: Order) -> None:
+        drafts = self._active[order] = {}
+        try:
+            for choice, request in enumerate(order.work.requests):
+                drafts[choice] = draft = self._engine.begin(request, self._decoder)
+                if order.work.needs_whole_turn and LAST_TURN_CUT in draft.cuts:
+                    message = "The last message does not fit the model's context (max_src_len). Shorten it."
+                    self._drop(order, Refusal(400, "context_length_exceeded", message, "messages"))
+                    return
+        except RowError as error:
+            self._drop(order, Refusal(400, "invalid_value", f"The model cannot take this input: {error}"))
+            return
+        order.send(Started(len(drafts[0].example.record), list(map(explain_cut, drafts[0].cuts))))
+
+    def _step(self) -> None:
+        self._decoder.step()
+        for order, drafts in list(self._active.items()):
+            try:
+                for choice, draft in list(drafts.items()):
+                    found = self._engine.finish(draft, not order.work.wants_candidates) if draft.is_done else []
+                    if order.work.streams and (text := draft.fresh_text(found[0] if found else None)):
+                        order.send(Piece(choice, text))
+                    if found:
+                        del drafts[choice]
+                        order.send(Finished(choice, found))
+            except UserError as error:  # the reranker cannot take this one
+                self._drop(order, Refusal(400, "invalid_value", str(error)))
+            if not drafts:
+                del self._active[order]
+
+    def _drop(self, order: Order, refusal: Refusal | None = None) -> None:
+        for draft in self._active.pop(order).values():
+            draft.search.cancel()
+        if refusal:
+            order.send(refusal)
+
+    def _fail(self, error: Exception) -> None:
+        """The open requests fail, and the server goes on."""
+        if self._ranks.degrees.ranks > 1:  # they may no longer be in step
+            raise error
+        logger.error(f"Decoding failed: {error}", exc_info=None if isinstance(error, UserError) else error)
+        self._decoder = self._engine.decoder()
+        for order in list(self._active):
+            self._drop(order, Refusal(500, "server_error", "Decoding failed. The server's log says why."))
+
+    def _end(self, taken: Order | None) -> None:
+        with self._has_news:
+            self.is_draining = True
+            for order in filter(None, (taken, *self._waiting, *self._active)):
+                order.send(_shutting_down())
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "The server is shutting down.")

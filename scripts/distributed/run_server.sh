@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+export is_distributed=true
+# shellcheck source=scripts/lib/launch.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/../lib/launch.sh" run_server "$@"

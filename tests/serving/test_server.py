@@ -1,0 +1,249 @@
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+import knover
+from knover.jobs.run_server import exposure_warning
+from tests.serving.servers import messages, serving, until
+from tests.support import job_sh, output_rows, run, write, write_conf
+
+CHAT = ["Is it raining?", "Not yet.", "Shall we walk?"]
+KEY = "s3cret-key"
+
+
+@pytest.fixture(scope="module")
+def options(trained):
+    return {"init_params": trained["UnifiedTransformer"], "min_dec_len": 8, "max_dec_len": 40, "topk": 50}
+
+
+@pytest.fixture(scope="module")
+def server(options, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("server"), **options) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def bot(options):
+    return knover.load(options["init_params"], **options)
+
+
+def ask(server, turns=CHAT, **request):
+    return server.client().chat.completions.create(model="any", messages=messages(*turns), **request)
+
+
+def text(completion):
+    return completion.choices[0].message.content
+
+
+def test_every_way_in_gives_the_same_reply(server, options, bot, tmp_path):
+    run("infer", **options, infer_file=write(Path("a.tsv"), f"src\n{' [SEP] '.join(CHAT)}\n"), generate_seed=5).ok()
+    (expected,) = output_rows("output")[0]
+    assert text(ask(server, seed=5)) == bot.reply(CHAT, seed=5) == expected != text(ask(server))
+    assert server.post("/api/chitchat", json={"context": CHAT}).json()["reply"] == text(ask(server))
+    first = text(ask(server, ["Hi!"]))
+    assert f"[Bot]: {first}\n" in job_sh(write_conf(tmp_path / "a.conf", "interact", **options), stdin="Hi!\n").out
+    assert json.loads(run("self_chat", **options, num_episode=1, num_turn=1).out)[0][1] == first
+
+
+def test_streaming_choices_and_usage(server, bot):
+    whole = ask(server, n=3)
+    assert len({choice.message.content for choice in whole.choices}) == 3 and text(whole) == bot.reply(CHAT)
+    with server.client().chat.completions.stream(
+        model="any", messages=messages(*CHAT), n=3, max_tokens=1000, stream_options={"include_usage": True}
+    ) as stream:
+        pieces = [event.delta for event in stream if event.type == "content.delta"]
+        streamed = stream.get_final_completion()
+    whole = ask(server, n=3, max_completion_tokens=1000)
+    assert len(pieces) > 12 and streamed.usage == whole.usage
+    assert [item.message.content for item in streamed.choices] == [item.message.content for item in whole.choices]
+    short = ask(server, max_tokens=3, n=2)
+    assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 6)
+    assert short.usage.total_tokens == short.usage.prompt_tokens + 6 > 12
+
+
+def test_stop(server):
+    whole = text(ask(server))
+    stop = whole[9:16]
+    stopped = ask(server, stop=["never said", stop])
+    assert (text(stopped), stopped.choices[0].finish_reason) == (whole[: whole.index(stop)].rstrip(), "stop")
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in ask(server, stop=stop, stream=True)) == text(
+        stopped
+    )
+
+
+def test_sampling_parameters(server, bot):
+    assert text(ask(server, temperature=0)) == bot.reply(CHAT, topk=1)
+    both = {"decoding_strategy": "topk_topp_sampling", "topp": 0.5, "temperature": 0.7}
+    assert text(ask(server, temperature=0.7, top_p=0.5, presence_penalty=0, user="u")) == bot.reply(CHAT, **both)
+
+
+def test_requests_that_overlap_get_the_replies_that_they_would_alone(server, bot):
+    requests = [(CHAT[: 1 + seed % 3], seed, 5 + 3 * seed) for seed in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda item: text(ask(server, item[0], seed=item[1], max_tokens=item[2])), requests)
+        assert list(found) == [bot.reply(turns, seed=seed, max_dec_len=most) for turns, seed, most in requests]
+    server.wait_for(status="ok", active=0, waiting=0)
+
+
+def test_models(server):
+    assert (
+        [model.id for model in server.client().models.list()]
+        == ["Knover"]
+        == [server.client().models.retrieve("Knover").id]
+    )
+    with pytest.raises(openai.NotFoundError):
+        server.client().models.retrieve("other")
+
+
+@pytest.mark.parametrize(
+    ("change", "param", "words"),
+    [
+        ({"n": 9}, "n", "max_request_choices"),
+        ({"n": "2"}, "n", "integer"),
+        ({"max_tokens": 2000}, "max_tokens", "max_request_tokens"),
+        ({"temperature": -1}, "temperature", "0"),
+        ({"stop": list("abcde")}, "stop", "4"),
+        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+        ({"temprature": 1}, "temprature", "not supported"),
+        ({"messages": []}, "messages", "user's"),
+        ({"messages": messages(*["a"] * 257)}, "messages", "max_request_turns"),
+        ({"messages": messages("a " * 500), "stream": True}, "messages", "max_src_len"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "messages", "Tools"),
+    ],
+)
+def test_errors_have_openais_shape(server, change, param, words):
+    with pytest.raises(openai.BadRequestError) as raised:
+        ask(server, extra_body=change)
+    assert (raised.value.param, raised.value.type) == (param, "invalid_request_error") and words in raised.value.message
+
+
+def test_odd_bodies(server):
+    for content, status in ((b"{", 400), (b"[]", 400), (b"\xff", 400), (b"[" * 100_000, 400), (b" " * 300_000, 413)):
+        assert (
+            server.post(content=content).status_code
+            == server.post("/api/chitchat", content=content).status_code
+            == status
+        )
+    assert server.post(content=iter([b" " * 150_000] * 2)).json()["error"]["code"] == "request_too_large"
+    assert server.post("/v1/completions").json()["error"]["code"] == "unknown_url"
+    odd = {"messages": [{"role": "system", "content": "Be kind."}, *messages("\ud800 [SEP] \0")]}
+    assert server.post(content=json.dumps(odd)).status_code == 200
+    assert server.post(content=json.dumps(odd | {"\ud800": 1})).status_code == 400
+    assert "oldest turns" in ask(server, ["a b c d e"] * 61).notes[0]
+
+
+def test_knovers_route_with_roles_knowledge_and_a_reranker(training, trained, tmp_path):
+    run("train", **training | {"model": "Plato"}, use_role=True, max_knowledge_len=16).ok()
+    options = {"init_params": tmp_path / "out" / "latest", "nsp_init_params": trained["NSPModel"], "max_dec_len": 6}
+    options |= {"ranking_score": "nsp_score"}
+    row = write(Path("a.tsv"), "src\tknowledge\nHi.\x013 [SEP] Tea?\x012\tI like tea.\x011\n")
+    run("infer", **options, infer_file=row, output_name="candidates").ok()
+    expected = json.loads(output_rows("output")[0][0])
+    request = {"context": ["Hi.", "Tea?"], "context_role": [3, 2], "knowledge": ["I like tea."], "knowledge_role": [1]}
+    with serving(tmp_path, **options, api_name="talk", bot_name="Tea") as server:
+        found = server.post("/api/talk", json=request | {"extra_infos": None}).json()
+        assert (found["error_code"], found["name"], found["reply"]) == (0, "Tea", expected[0]["response"])
+        assert found["candidates"] == expected and len(found["extra_info"].split("\n")) == 1 + 3
+        for change, words in (({"context_role": [1]}, "one role"), ({"context_role": [9, 9]}, "role_type_size")):
+            refused = server.post("/api/talk", json=request | change)
+            assert (refused.status_code, refused.json()["error_code"]) == (400, 1) and words in refused.json()[
+                "error_msg"
+            ]
+        assert server.post("/api/chitchat", json=request).status_code == 404
+
+
+def test_the_key_is_needed_and_never_shown(options, tmp_path):
+    with serving(tmp_path, **options, api_key=KEY, debug=True, log_dir="log") as server:
+        assert server.url.startswith("http://127.0.0.1:")
+        with pytest.raises(openai.AuthenticationError):
+            ask(server)
+        assert server.post("/api/chitchat", json={"context": CHAT}).status_code == 401
+        assert server.client(KEY).chat.completions.create(model="a", messages=messages("Hi!")).choices
+        server.wait_for(status="ok")
+    yaml = write(Path("a.yaml"), f"api_key: {KEY}\n")
+    shown = run("run_server", **options, yaml_config=yaml, dry_run=True).ok().out
+    assert "api_key=(hidden)" in shown
+    assert KEY not in shown + server.log.read_text() + Path("log/workerlog.0").read_text()
+
+
+def test_the_warning_about_exposure():
+    assert "api_key" in exposure_warning("0.0.0.0", has_key=False)
+    assert not any(
+        (exposure_warning("0.0.0.0", True), exposure_warning("127.0.0.1", False), exposure_warning("::1", False))
+    )
+
+
+def test_a_port_in_use(options):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        run("run_server", **options, port=taken.getsockname()[1]).refused("Change host or port")
+
+
+def waiting_client(server, **request):
+    body = json.dumps({"messages": messages("Hi!"), **request}).encode()
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+    connection.sendall(
+        b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    )
+    return connection
+
+
+def test_a_full_queue_and_clients_that_leave(endless, tmp_path):
+    with serving(tmp_path, **endless, max_concurrent=2, max_queue=1) as server:
+        streaming, silent = waiting_client(server, stream=True), waiting_client(server)
+        server.wait_for(active=2)
+        queued = waiting_client(server)
+        server.wait_for(waiting=1)
+        with pytest.raises(openai.RateLimitError):
+            ask(server)
+        queued.close()
+        server.wait_for(active=2, waiting=0)
+        streaming.close()
+        assert ask(server, max_tokens=4).usage.completion_tokens == 4  # beside the one that goes on
+        silent.close()
+        server.wait_for(active=0)
+
+
+def test_sigterm_drains(endless, tmp_path):
+    with serving(tmp_path, **endless, max_concurrent=1, drain_seconds=600) as server, ThreadPoolExecutor() as pool:
+        blocker = waiting_client(server)
+        server.wait_for(active=1)
+        accepted = pool.submit(ask, server, max_tokens=5)
+        server.wait_for(waiting=1)
+        server.process.send_signal(signal.SIGTERM)
+
+        def is_closed():
+            try:
+                return server.post(json={"messages": []}).status_code == 503
+            except httpx.TransportError:
+                return True
+
+        until(is_closed)
+        blocker.close()
+        assert accepted.result().usage.completion_tokens == 5
+        assert server.process.wait(120) == 0
+
+
+def test_draining_has_a_limit(endless, tmp_path):
+    with serving(tmp_path, **endless, drain_seconds=0.2) as server:
+        stream = ask(server, stream=True)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(120) == 0
+
+
+def test_a_model_split_over_two_ranks(options, bot, tmp_path):
+    with serving(tmp_path, "distributed", **options, nproc_per_node=2, mp_degree=2) as server:
+        with ThreadPoolExecutor(3) as pool:
+            found = list(pool.map(lambda seed: text(ask(server, seed=seed)), range(3)))
+        assert found == [bot.reply(CHAT, seed=seed) for seed in range(3)]
+        waiting_client(server, max_tokens=200).close()
+        assert text(ask(server, seed=0)) == found[0]
+    assert server.process.returncode == 0

@@ -1,0 +1,72 @@
+"""The installed package, outside the checkout. It borrows our requirements; .ci/check_wheel installs them afresh."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, shell, write
+
+ALONE = {"KNOVER_PYTHON": "", "KNOVER_ROOT": "", "PYTHONPATH": ""}
+SHORT = ("max_steps=2", "warmup_steps=1", "max_dec_len=3", "num_turn=1")
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    source = tmp_path_factory.mktemp("package") / "source"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "dist", "__pycache__", "*.egg-info")
+    )
+    for words in (
+        ["init", "-q"],
+        ["add", "."],
+        ["-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "-qm", "a"],
+    ):
+        subprocess.run(["git", "-C", source, *words], check=True)
+    shell(sys.executable, "-m", "build", "--no-isolation", source).ok()
+    return {
+        "wheel": next(source.glob("dist/*.whl")),
+        "sdist": next(source.glob("dist/*.tar.gz")),
+        "git": f"git+file://{source}",
+    }
+
+
+def install(source, venv):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    write(next(venv.glob("lib/*/site-packages")) / "borrowed.pth", sysconfig.get_path("purelib"))
+    shell(venv / "bin" / "python", "-m", "pip", "install", "--no-deps", "--no-build-isolation", source, **ALONE).ok()
+    return venv / "bin" / "knover"
+
+
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_other_ways_to_install(sources, kind, tmp_path):
+    knover = install(sources[kind], tmp_path / "venv")
+    shell(knover, "job", "package/demo/train.conf", *SHORT, **ALONE).ok()
+    assert Path("output/demo/generator/latest/checkpoint.json").exists()
+
+
+def test_the_wheel(sources, tmp_path):
+    knover, work = install(sources["wheel"], tmp_path / "my venv"), tmp_path / "my work"
+    assert "build_tokenizer" in shell(knover, "--help", **ALONE).ok().out
+    shell(knover, "chta", **ALONE).refused("Did you mean chat?")
+    for _ in range(2):
+        shell(knover, "init", work, **ALONE).ok()
+
+    def inside(*command, stdin=""):
+        return shell(*command, cwd=work, stdin=stdin, **ALONE).ok().out
+
+    assert '"Hi!"' in inside("./scripts/local/job.sh", "package/demo/quickstart.conf", *SHORT)
+    assert not (work / ".venv").exists()
+    for model in ("output/demo/generator/latest", "package/demo/interact.conf"):
+        assert "[Bot]: " in inside(knover, "chat", model, "max_dec_len=3", "--topk", "1", stdin="Hi!\n")
+    inside("./knover/tools/pre_tokenize.sh", "--input_file", "data/example/test.tsv", "--output_file", "a.tsv")
+    inside(knover, "report", "runs=output/demo/generator")
+    inside(knover, "convert-data", "--input_file", "data/example/test.tsv", "output_file=a.jsonl")
+    assert all((work / name).exists() for name in ("a.tsv", "report.html", "a.jsonl", "docs/usage.md"))
+
+    write(work / "package" / "demo" / "small.json", "{}")
+    shell(work / "scripts/local/job.sh", "package/demo/train.conf", **ALONE).refused(work / "package/demo/small.json")
+    shell(knover, "init", work, **ALONE).refused("small.json", "would be lost")
