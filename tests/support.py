@@ -156,6 +156,19 @@ def evaluation(save_path):
     return json.loads((Path(save_path) / "evaluation.json").read_text())
 
 
+def figures(save_path):
+    """Every number in an evaluation, however deep, by its path."""
+
+    def below(path, part):
+        if isinstance(part, dict | list):
+            for name, item in part.items() if isinstance(part, dict) else enumerate(part):
+                yield from below(f"{path}/{name}".lstrip("/"), item)
+        else:
+            yield path, part
+
+    return dict(below("", evaluation(save_path)))
+
+
 def output_rows(save_path):
     return [line.split("\t") for line in (Path(save_path) / "inference_output.txt").read_text().split("\n")[:-1]]
 

@@ -1,8 +1,10 @@
 """Records as arrays. Sequences lie end to end, without padding."""
 
+import dataclasses
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -115,6 +117,30 @@ class Batch:
         owners = self.sequences.owners[self.label_places]
         sums: list[float] = np.bincount(owners, label_values.ravel(), len(self.sequences)).tolist()
         return sums
+
+    def without_repeated_starts(self) -> "Batch":
+        """For a causal model without types or roles: a sequence that starts another gives it its labels, and goes."""
+        given = self.sequences
+        spelt = [given.token_ids[start:end].tobytes() for start, end in zip(given.starts, given.ends, strict=True)]
+        hosts = np.arange(len(given))
+        for later, earlier in pairwise(sorted(range(len(given)), key=spelt.__getitem__, reverse=True)):
+            if spelt[later].startswith(spelt[earlier]):
+                hosts[earlier] = hosts[later]
+        kept, new_hosts = np.unique(hosts, return_inverse=True)
+        rows = np.isin(given.owners, kept)
+        merged = Sequences(
+            given.token_ids[rows],
+            given.type_ids[rows],
+            given.pos_ids[rows],
+            None,
+            given.lengths[kept],
+            given.context_lengths[kept],
+            given.is_packed,
+        )
+        shifts = merged.starts[new_hosts] - given.starts
+        return dataclasses.replace(
+            self, sequences=merged, label_places=self.label_places + shifts[given.owners[self.label_places]]
+        )
 
     @property
     def counts(self) -> dict[str, int]:

@@ -35,6 +35,8 @@ def test_every_flag_of_knover_is_known_and_has_its_default():
         spec = SPECS_BY_ANY_NAME[name]
         if default in ("req", "none", "empty"):
             assert spec.default == {"num_samples": 1, "inference_model_path": "output/inference_model"}.get(name, "")
+        elif name == "port":  # chat no longer needs one
+            assert f"{spec.default} in R" in default and spec.conf_defaults == {"run_server": 8088}
         elif name in ("dp_degree", "sharding_degree", "mp_degree"):  # ours follow the number of ranks
             assert getattr(resolve_degrees(Options("train"), ranks=1), name.removesuffix("_degree")) == int(default)
         else:

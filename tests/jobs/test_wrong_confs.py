@@ -111,11 +111,10 @@ def test_an_explicit_zero_budget_leaves_knowledge_out_with_a_warning(training, t
 def test_options_without_effect_are_reported(training):
     out = run("train", **training, topk=3, use_mlm=False, shuffle_pool_size=9, num_classes=3, port=80).ok().out
     for line in (
-        "topk does not apply: not used by train",
+        "topk, port do not apply: not used by train",
         "use_mlm does not apply: not used with model=UnifiedTransformer",
         "shuffle_pool_size does not apply: not used with sort_pool_size=65536",
         "num_classes does not apply",
-        "port does not apply",
     ):
         assert line in out
 

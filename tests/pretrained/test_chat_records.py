@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -12,9 +13,10 @@ from knover.data.builders.choice import make_builder
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, Turn
 from knover.decoding.reply_text import ReplyText
+from knover.evaluation.rows import read_rows
 from knover.jobs.building import build_task
 from tests.pretrained.oracle import CHATML, as_messages, save_tiny, transformers
-from tests.support import EXAMPLE, MODELS, NO_DROPOUT, metrics, plan, run, write, write_architecture
+from tests.support import EXAMPLE, MODELS, NO_DROPOUT, metrics, output_rows, plan, run, write, write_architecture
 
 END, START = "<|im_end|>", "<|im_start|>"
 
@@ -253,3 +255,13 @@ def test_what_is_streamed_is_never_taken_back(plain_tokenizer, text, stop):
 @pytest.fixture(scope="module")
 def plain_tokenizer(tmp_path_factory):
     return plan("interact", init_params=save_tiny(tmp_path_factory.mktemp("plain"), "gpt2", template=None)).tokenizer
+
+
+def test_evaluation_encodes_a_dialogues_start_once_and_scores_each_row_as_if_alone(llama, backend):
+    options = {"init_params": llama, "max_src_len": 150, "max_tgt_len": 64, "backend": backend, "batch_size": 70}
+    run("evaluate", **options, eval_file=EXAMPLE / "test.tsv").ok()
+    run("infer", **options, infer_file=EXAMPLE / "test.tsv", do_generation=False).ok()
+    found = [row.nats for row in read_rows(Path("output/evaluation_rows.jsonl"))]
+    assert found == pytest.approx([float(row[0]) for row in output_rows("output")], rel=1e-4)
+    task = build_task(job := plan("evaluate", **options, eval_file=EXAMPLE / "test.tsv"))
+    assert len(task.batch(list(job.data), for_training=False).without_repeated_starts().sequences) < 50

@@ -72,7 +72,7 @@ def test_rotary_settings_as_earlier_releases_wrote_them(rows, tmp_path):
     assert plan("interact", init_params=folder).architecture == expected
 
 
-@pytest.mark.parametrize("name", [name for name in TINY_MODELS if name not in DECODERS])
+@pytest.mark.parametrize("name", [name for name in TINY_MODELS if name not in DECODERS + MIXTURES])
 def test_encoders(name, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
     has_mlm = name != "cross-encoder"

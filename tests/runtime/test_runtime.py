@@ -13,7 +13,7 @@ CPU, VOLTA, AMPERE = Abilities(), Abilities(float16=True), Abilities(True, True,
 
 def test_the_device():
     assert choose_device(True, 1, True) == ("gpu:0", None)
-    assert "CUDA_VISIBLE_DEVICES" in choose_device(True, 4, True)[1]
+    assert "scripts/distributed" in choose_device(True, 4, True)[1]
     assert choose_device(True, 0, True) == choose_device(False, 0, False) == ("cpu", None)
     assert "paddlepaddle-gpu" in choose_device(False, 0, True)[1]
 

@@ -6,7 +6,7 @@ from tests.support import (
     EXAMPLE,
     MODELS,
     NO_DROPOUT,
-    evaluation,
+    figures,
     metrics,
     output_rows,
     plan,
@@ -23,7 +23,7 @@ def test_evaluation_does_not_depend_on_the_batch_size(model, trained):
     results = []
     for batching in ({"batch_size": 1}, {"batch_size": 33}, {"batch_size": 500, "in_tokens": True}):
         run("evaluate", init_params=trained[model], eval_file=EXAMPLE / "valid.tsv", **batching).ok()
-        results.append(evaluation("output"))
+        results.append(figures("output"))
     assert results[0]["examples_num"] == (140 if model == "NSPModel" else 70)
     assert results[1] == pytest.approx(results[0], rel=1e-4)
     assert results[2] == pytest.approx(results[0], rel=1e-4)
