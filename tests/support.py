@@ -163,7 +163,7 @@ def figures(save_path):
         if isinstance(part, dict | list):
             for name, item in part.items() if isinstance(part, dict) else enumerate(part):
                 yield from below(f"{path}/{name}".lstrip("/"), item)
-        else:
+        elif not isinstance(part, str):
             yield path, part
 
     return dict(below("", evaluation(save_path)))

@@ -10,6 +10,16 @@ from knover.config.options import SPECS
 from knover.config.schema import option, required_key, specs_of
 
 ACTIVATIONS = ("gelu", "gelu_new", "relu", "tanh", "sigmoid", "swish", "silu", "elu", "leaky_relu")
+# What GPT-2, Llama and their kin have in common.
+CAUSAL_DECODER = {
+    "type_vocab_size": 0,
+    "pre_encoder_cmd": "d",
+    "preprocess_cmd": "n",
+    "postprocess_cmd": "da",
+    "head_transform": False,
+    "cls_bias": False,
+    "context_attention": "causal",
+}
 
 # Knover lets the JSON set these options, and the JSON wins.
 OPTIONS_IN_JSON = (

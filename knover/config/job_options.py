@@ -60,7 +60,8 @@ class RunOptions:
         "The job, for a YAML file or a conf without a job_script. Unset: train.",
         jobs=MODEL_JOBS - LOAD,
         choices=tuple(sorted(MODEL_JOBS - LOAD)),
-        words={"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact", "serve": "run_server"},
+        words={job: job for job in MODEL_JOBS - LOAD}
+        | {"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact", "serve": "run_server"},
     )
     plugins: str = option(
         "",

@@ -31,7 +31,7 @@ _SPACING = _Spacing()
 
 def words(text: str) -> list[str]:
     """Runs of letters and digits in lower case. In a script without spaces, each character is a word."""
-    return text.lower().translate(_SPACING).split()
+    return unicodedata.normalize("NFC", text).lower().translate(_SPACING).split()
 
 
 def letters(text: str) -> str:

@@ -1,5 +1,6 @@
 """Metrics of written replies. Words are those of data/words.py; BLEU and chrF are sacrebleu's."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -88,4 +89,5 @@ def _sacrebleu_statistic(metric: Any, pairs: Sequence[tuple[str, str]]) -> Stati
 
 @lru_cache(_REMEMBERED_PAIRS)
 def _counts(metric: Any, reply: str, reference: str) -> Any:
+    reply, reference = (unicodedata.normalize("NFC", text) for text in (reply, reference))
     return metric._extract_corpus_statistics([reply], [[reference]])[0]

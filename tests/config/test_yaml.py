@@ -1,5 +1,6 @@
 """YAML files in the three dialects."""
 
+import itertools
 import json
 import re
 import sys
@@ -263,12 +264,13 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
         (LAUGHS, ["limit"]),
         ("a: " + "[" * 100_000, ["limit"]),
         ("#" * 300_000, ["limit"]),
+        ("a: 1\nlr:\xa01\nb: 2", ["line 2", "no-break"]),
         ("- a", ["key: value"]),
         ("", ["key: value"]),
         ("lr: 1\n---\nlr: 2", ["one YAML document"]),
         ("lr: \x07", ["line 1", "U+0007"]),
     ],
-    ids=range(22),
+    ids=itertools.count(),
 )
 def test_a_wrong_file(text, words):
     run("train", yaml_config=write(Path("a.yaml"), text)).refused("a.yaml", *words)

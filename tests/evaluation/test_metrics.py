@@ -156,3 +156,8 @@ def test_rows_find_their_dialogues(kept, shuffled):
     partners = from_other_dialogues(rows, 0)
     assert sorted(partners) == list(range(20))
     assert all(rows[partner].dialogue != row.dialogue for row, partner in zip(rows, partners, strict=True))
+
+
+def test_an_accent_is_the_same_however_it_is_encoded():
+    found = values(replied([("Meet me at the cafe\u0301.", "Meet me at the caf\u00e9.")]))
+    assert (found["bleu"], found["chrf"], found["f1"]) == pytest.approx((100, 100, 1))

@@ -8,16 +8,8 @@ import numpy as np
 
 from knover.checkpoint.base import Array
 from knover.checkpoint.hugging_face.family import Config, Family, Source, module, transposed
+from knover.config.architecture import CAUSAL_DECODER
 
-_CAUSAL = {
-    "type_vocab_size": 0,
-    "pre_encoder_cmd": "d",
-    "preprocess_cmd": "n",
-    "postprocess_cmd": "da",
-    "head_transform": False,
-    "cls_bias": False,
-    "context_attention": "causal",
-}
 LLAMA_3_KEYS = {
     "rope_factor": "factor",
     "rope_low_freq_factor": "low_freq_factor",
@@ -39,7 +31,7 @@ def _llama(config: Config) -> dict[str, Any]:
     config.ignore(("pretraining_tp", "is_llama_config"))
     has_bias = config.get("attention_bias", False)
     return {
-        **_CAUSAL,
+        **CAUSAL_DECODER,
         **{key: config.need(key) for key in SAME_IN_LLAMA},
         **_rotary(config),
         "inner_hidden_size": config.need("intermediate_size"),
@@ -103,7 +95,7 @@ def _gpt2(config: Config) -> dict[str, Any]:
     config.insist(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     config.ignore(("n_ctx", "reorder_and_upcast_attn", *(key for key in config.content if key.startswith("summary_"))))
     return {
-        **_CAUSAL,
+        **CAUSAL_DECODER,
         **{ours: config.need(theirs) for ours, theirs in GPT2_KEYS.items()},
         "inner_hidden_size": config.get("n_inner"),
         "hidden_act": config.activation("activation_function", "gelu_new"),

@@ -140,7 +140,7 @@ def _weights(file: Translation) -> None:
 
 
 def _adapter(file: Translation) -> None:
-    adapter = file.get("adapter", "")
+    adapter = file.get("adapter", "").lower()
     if adapter not in ("", "lora"):
         file.problem("adapter", "refused, because only plain LoRA on float32 weights is implemented. Set it to lora.")
     elif adapter and "lora_r" not in file.nodes:

@@ -63,6 +63,11 @@ def read_yaml(path: Path) -> Node:
         documents = [_Reader(path).node(root, 0) for root in yaml.compose_all(text, yaml.SafeLoader)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            raise UserError(
+                f"{path} is not valid YAML, and line {line} has a no-break space. Use plain spaces."
+            ) from None
         raise UserError(
             f"{path}, line {line}: not valid YAML ({' '.join(filter(None, (error.context, error.problem)))}). "
             "Indent with spaces, write key: value, and quote a value that has a colon."

@@ -2,6 +2,7 @@
 
 import re
 
+from knover.config.architecture import CAUSAL_DECODER
 from knover.config.yaml_dialects.document import Node
 from knover.config.yaml_dialects.fates import by_rule, key, not_applicable, one_of, option, refused, table
 from knover.config.yaml_dialects.translation import Translation
@@ -16,13 +17,7 @@ _FAMILY_KEYS = ("model.arch.type", *(MODEL + name for name in ("type", "model_ty
 _LORA_MODULES = {"wq": "query", "wk": "key", "wv": "value", "wo": "output", "w1": "gate", "w3": "up", "w2": "down"}
 
 _DECODER = {
-    "type_vocab_size": 0,
-    "pre_encoder_cmd": "d",
-    "preprocess_cmd": "n",
-    "postprocess_cmd": "da",
-    "head_transform": False,
-    "cls_bias": False,
-    "context_attention": "causal",
+    **CAUSAL_DECODER,
     "initializer_range": 0.02,
     "hidden_act": "gelu",
     "hidden_dropout_prob": 0.1,
