@@ -164,7 +164,7 @@ class Chatbot:
         engine = self._engine
         options = self._decoding({**decoding, **({} if seed is None else {"generate_seed": seed})})
         request = Request(
-            _dialogue(turns, persona), options, tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+            _dialogue(turns, persona), options, tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
         )
         with self._lock:
             decoder = engine.decoder()
@@ -200,16 +200,18 @@ class Chatbot:
 
 
 def _dialogue(turns: Turns, persona: str) -> Dialogue:
-    given = [turns] if isinstance(turns, str) else list(turns)
+    given: list[object] = list(turns) if isinstance(turns, Sequence) and not isinstance(turns, str) else [turns]
     texts = [Turn(turn) for turn in given if isinstance(turn, str)]
     messages = [turn for turn in given if isinstance(turn, Mapping)]
     if not given or len(given) not in (len(texts), len(messages)):
         raise UserError("turns must be a string, a list of strings, or a list of messages, and not empty.")
+    if not isinstance(persona or "", str):
+        raise UserError("persona must be one string. Join its items with [SEP].")
     try:
         dialogue = dialogue_of_messages(messages) if messages else Dialogue(tuple(texts))
     except RowError as error:
         raise UserError(f"turns: {error}") from None
-    return dataclasses.replace(dialogue, knowledge=persona_items(persona))
+    return dataclasses.replace(dialogue, knowledge=persona_items(persona or ""))
 
 
 def _report(cuts: Sequence[str]) -> None:

@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-_PATTERNS = ("scripts/*/*", "package/**/*", "data/**/*", "docs/**/*", "knover/tools/*.sh")
+_PATTERNS = (  # not whatever else a user keeps in the checkout
+    *("scripts/*/*.sh", "scripts/lib/*.py", "knover/tools/*.sh", "docs/*.md", "docs/images/*"),
+    *(f"package/{name}/*" for name in ("chat", "dailydialog", "demo", "dialog_en", "dialog_zh", "yaml")),
+    *("data/example/*", "data/example_zh/*"),
+)
 
 
 def bundled_files(root: Path) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from knover.common.writing import explaining_write_errors
 
 _CODE = Path(__file__).parent
 _TALKING = {"chat": ("interact", "interact.conf"), "serve": ("run_server", "server.conf")}
+_PORT = "--port=8088"  # as from a conf
 _USAGE = """usage: knover COMMAND ...
 
   job CONF [name=value ...]       run a conf or a YAML file, as job.sh does
@@ -64,13 +65,13 @@ def _job(arguments: Sequence[str]) -> None:
 def _talk(entry: Path, default_conf: Path, arguments: Sequence[str]) -> None:
     first = arguments[0] if arguments else "-"
     if first.endswith((".conf", ".yaml", ".yml")):
-        _job([first, f"job_script=scripts/single_gpu/{entry.stem}.sh", *_as_settings(arguments[1:])])
-    elif not first.startswith("-") and ("=" not in first or os.path.exists(first)):
-        _become(sys.executable, str(entry), f"--init_params={first}", *_as_flags(arguments[1:]))
-    elif any(flag.startswith(("--init_params", "--help", "-h")) for flag in _as_flags(arguments)):
-        _become(sys.executable, str(entry), *_as_flags(arguments))
+        raise UserError(f"{first} is not a model. Name a checkpoint, or run it with knover job.")
+    names_a_model = not first.startswith("-") and ("=" not in first or os.path.exists(first))
+    flags = [f"--init_params={first}", *_as_flags(arguments[1:])] if names_a_model else _as_flags(arguments)
+    if any(flag.startswith(("--init_params", "--help", "-h")) for flag in flags):
+        _become(sys.executable, str(entry), *[_PORT] * (entry.stem == "run_server"), *flags)
     else:
-        _job([str(default_conf), *_as_settings(arguments)])
+        _job([str(default_conf), *(flag.removeprefix("--") for flag in flags)])
 
 
 def _as_flags(arguments: Sequence[str]) -> list[str]:
@@ -82,10 +83,6 @@ def _as_flags(arguments: Sequence[str]) -> list[str]:
         else:
             flags.append(f"--{word}" if "=" in word and word.partition("=")[0].isidentifier() else word)
     return flags
-
-
-def _as_settings(arguments: Sequence[str]) -> list[str]:
-    return [flag.removeprefix("--") for flag in _as_flags(arguments)]
 
 
 def _become(*command: str) -> None:

@@ -20,6 +20,7 @@ def sources(tmp_path_factory):
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "dist", "__pycache__", "*.egg-info")
     )
+    write(source / "data" / "private.tsv", "src\n")
     for words in (
         ["init", "-q"],
         ["add", "."],
@@ -55,13 +56,20 @@ def test_the_wheel(sources, tmp_path):
     for _ in range(2):
         shell(knover, "init", work, **ALONE).ok()
 
+    for folder in ("package", "data", "docs", "scripts/local"):
+        assert {path.relative_to(work) for path in (work / folder).rglob("*")} == {
+            path.relative_to(ROOT) for path in (ROOT / folder).rglob("*")
+        }
+
     def inside(*command, stdin=""):
         return shell(*command, cwd=work, stdin=stdin, **ALONE).ok().out
 
     assert '"Hi!"' in inside("./scripts/local/job.sh", "package/demo/quickstart.conf", *SHORT)
     assert not (work / ".venv").exists()
-    for model in ("output/demo/generator/latest", "package/demo/interact.conf"):
-        assert "[Bot]: " in inside(knover, "chat", model, "max_dec_len=3", "--topk", "1", stdin="Hi!\n")
+    shell(knover, "chat", "package/demo/train.conf", cwd=work, **ALONE).refused("knover job")
+    assert "[Bot]: " in inside(
+        knover, "chat", "output/demo/generator/latest", "max_dec_len=3", "--topk", "1", stdin="Hi!\n"
+    )
     inside("./knover/tools/pre_tokenize.sh", "--input_file", "data/example/test.tsv", "--output_file", "a.tsv")
     inside(knover, "report", "runs=output/demo/generator")
     inside(knover, "convert-data", "--input_file", "data/example/test.tsv", "output_file=a.jsonl")

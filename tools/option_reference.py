@@ -32,8 +32,8 @@ INTRODUCTION = """# Options
 
 Generated from the option dataclasses by `python -m tools.option_reference`.
 
-Each name is a conf variable (`name=value`) and a flag (`--name value`). Switches take `true t yes y 1` or
-`false f no n 0`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
+Each name is a conf variable (`name=value`) and a flag (`--name value`). Switches take `true t yes y 1 on` or
+`false f no n 0 off`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
 
 Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **W** the server, **L** knover.load,
 **O** save_inference_model, **K** pre_tokenize, **N** pre_numericalize, **M** merge_lora, **X** export_hf,

@@ -1,11 +1,14 @@
 """A long output that reaches the disk as it is made, and that an interrupted job can continue."""
 
+import fcntl
 import json
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from knover.common.errors import UserError
 from knover.common.writing import explaining_write_errors, replacing
 
 logger = logging.getLogger(__name__)
@@ -20,14 +23,22 @@ class ResumableLines:
         self._signature = signature
         self.partial = path.with_name(f".{path.name.removesuffix('.gz')}.partial")
         self._progress = path.with_name(f".{path.name}.progress")
-        self.count, self._bytes = self._earlier_progress()
-        self._discards_earlier_lines = not self.count and self._progress.exists()
         with explaining_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self.partial.open("ab")
+            self._lock()
+            self.count, self._bytes = self._earlier_progress()
+            self._discards_earlier_lines = not self.count and self._progress.exists()
             if not self.count:
                 self._progress.unlink(missing_ok=True)
-            with self.partial.open("ab") as file:
-                file.truncate(self._bytes)
+            self._file.truncate(self._bytes)
+
+    def _lock(self) -> None:
+        with suppress(OSError):  # some file systems have no locks
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another job is writing {self.path}. Wait for it, or choose another path.") from None
 
     def report(self, noun: str) -> None:
         if self.count:
@@ -38,16 +49,16 @@ class ResumableLines:
             )
 
     def append(self, lines: Sequence[str]) -> None:
-        with explaining_write_errors(self.path), self.partial.open("ab") as file:
-            self._bytes += file.write("".join(lines).encode())
-            file.flush()
-            os.fsync(file.fileno())
+        with explaining_write_errors(self.path):
+            self._bytes += self._file.write("".join(lines).encode())
+            self._file.flush()
+            os.fsync(self._file.fileno())
         self.count += len(lines)
         with replacing(self._progress) as progress:
             json.dump({"signature": self._signature, "lines": self.count, "bytes": self._bytes}, progress)
 
     def finish(self) -> None:
-        with explaining_write_errors(self.path):
+        with explaining_write_errors(self.path), self._file:
             if self.path.suffix == ".gz":
                 with self.partial.open(encoding="utf-8", newline="") as lines, replacing(self.path) as file:
                     file.writelines(lines)

@@ -10,6 +10,7 @@ from knover.config.schema import (
     EVERY_JOB,
     EXPAND,
     EXPORT,
+    FALSE_WORDS,
     FILE_JOBS,
     INFER,
     LOAD,
@@ -23,6 +24,7 @@ from knover.config.schema import (
     TOKENIZER_JOBS,
     TOOLS,
     TRAIN,
+    TRUE_WORDS,
     WEIGHT_TOOLS,
     option,
 )
@@ -215,9 +217,7 @@ class PrecisionOptions:
         "",
         "bfloat16. true is refused where the device lacks it; auto falls back to float16, then to float32.",
         choices=("auto", "true", "false"),
-        words={"auto": "auto"}
-        | dict.fromkeys(("true", "t", "yes", "y", "1"), "true")
-        | dict.fromkeys(("false", "f", "no", "n", "0"), "false"),
+        words={"auto": "auto"} | dict.fromkeys(TRUE_WORDS, "true") | dict.fromkeys(FALSE_WORDS, "false"),
     )
     fp16: bool | None = option(None, "float16 with loss scaling. true is refused on a CPU; false beats use_amp.")
     tf32: bool | None = option(None, "TensorFloat-32 products on Ampere and later GPUs. Unset: Paddle's default.")

@@ -42,8 +42,8 @@ DATA_JOBS = FILE_JOBS | NUMERICALIZE | TEXT_TOOLS | SCORE_REPLIES
 TOKENIZER_JOBS = MODEL_JOBS | TOOLS
 EVERY_JOB = TOKENIZER_JOBS | WEIGHT_TOOLS | EXPAND | TEXT_TOOLS | ANALYSES
 
-_TRUE = ("true", "t", "yes", "y", "1")
-_FALSE = ("false", "f", "no", "n", "0")
+TRUE_WORDS = ("true", "t", "yes", "y", "1", "on")
+FALSE_WORDS = ("false", "f", "no", "n", "0", "off")
 _NOT_SUPPORTED_YET = {
     "model": ("Classifier", "PlatoKAG", "Diamante"),
     "task": ("Classification", "KnowledgeAugmentedGeneration", "DenseEmbedding"),
@@ -91,9 +91,9 @@ class Spec:
         if word in self.words:
             return self.words[word]
         if self.kind is bool:
-            if word not in _TRUE + _FALSE:
+            if word not in TRUE_WORDS + FALSE_WORDS:
                 raise ValueError(f"expected {' or '.join(['true', 'false', *self.words])}, found {excerpt(text)}.")
-            return word in _TRUE
+            return word in TRUE_WORDS
         if self.kind in (int, float):
             return self._parse_number(text)
         text = text.strip() if self.allowed else text

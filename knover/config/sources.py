@@ -46,12 +46,14 @@ def read_sources(
     if "KNOVER_CONF" in environment:
         conf = _Conf(environment, findings)
         sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
+    elif job == "run_server" and environment.get("api_key"):  # so that it need not be on a command line
+        sources.settings.append(Setting("api_key", environment["api_key"], "the environment"))
     sources.settings += parse_flags(arguments, origin, findings)
     if yaml_config := sources.last("yaml_config"):
         path = locate(yaml_config, sources.input_folders)
-        sources.yaml = translate(path, search_folders(path.parent), findings)
+        sources.yaml = translate(job, path, search_folders(path.parent), findings)
         sources.settings[:0] = sources.yaml.settings
-        if sources.yaml.has_problems:  # what follows from a key that was not read would only mislead
+        if sources.yaml.has_problems and job:  # what follows from a key that was not read would only mislead
             findings.raise_problems()
     return sources
 
@@ -60,9 +62,7 @@ def choose_job(arguments: Sequence[str], environment: Mapping[str, str]) -> str:
     """By run_mode. Whatever is wrong with the settings is left for the job to find."""
     with suppress(UserError, ValueError):
         return str(
-            SPECS_BY_ANY_NAME["run_mode"].parse(
-                read_sources("train", arguments, environment, Findings()).last("run_mode")
-            )
+            SPECS_BY_ANY_NAME["run_mode"].parse(read_sources("", arguments, environment, Findings()).last("run_mode"))
         )
     return "train"
 

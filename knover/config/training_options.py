@@ -23,7 +23,7 @@ class LoopOptions:
     do_eval: bool = option(True, "Validate. false needs no valid_file, and saves no best.")
     val_set_size: float = option(
         0.0,
-        "In place of valid_file, hold out this share of train_file's dialogues, or from 1 up this many.",
+        "In place of valid_file, hold out this share of train_file, or from 1 up about this many of its records.",
         when={"do_eval": True},
         at_least=0,
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -50,8 +50,8 @@ class DataSet:
     needs_replies: bool = False
     most_rows: int = 0
     """Above 0, the set is a sample of its files."""
-    keeps: Callable[[Dialogue], bool] | None = None
-    """Where training and validation share their files: which rows are this set's."""
+    keeps: Callable[[Hashable], bool] | None = None
+    """Where training and validation share their files: whether a row's source is this set's."""
     has_reported: bool = False
 
     @cached_property
@@ -96,7 +96,7 @@ class Reader:
 
     def _example(self, data_id: int, content: Dialogue | Record) -> Example | None:
         if isinstance(content, Dialogue):
-            if self._data.keeps and not self._data.keeps(content):
+            if self._data.keeps and not self._data.keeps(self.rows.source):
                 return None
             dialogue = self._builder.placed(content, stays=False) if self.rows.holds_conversations else content
             if len(dialogue.context) > len(content.context):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -53,6 +53,12 @@ class RowReader:
     def share_read(self) -> float:
         done = sum(self._sizes[: self._files_done]) + (self._format.file.bytes_read if self._format else 0)
         return done / max(sum(self._sizes), 1)
+
+    @property
+    def source(self) -> Hashable:
+        """Of the last row, and shared by the rows of one conversation. A line of JSON may hold many."""
+        assert self._format
+        return self._format.file.path, self.line, self._format.conversations_read
 
     def read(self, make: Callable[[int, Any], T]) -> Iterator[T]:
         """`make` gets each row's number and its Dialogue or Record, and may raise RowError."""

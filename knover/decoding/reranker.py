@@ -9,6 +9,7 @@ from knover.common.errors import UserError
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import check_ids
 from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
 from knover.models.nsp_model import NSPModel
 
@@ -27,13 +28,14 @@ class Reranker:
     def scores(self, dialogue: Dialogue, replies: Sequence[Turn]) -> list[float]:
         """Identical replies are scored once, so they tie exactly."""
         context, background = self._readable(dialogue.context), self._readable(dialogue.background())
+        pinned = dialogue.pinned
         if dialogue.system and not self.builder.options.max_knowledge_len:  # as when it reads such a file itself
-            context, background = background + context, ()
-        dialogue = Dialogue(context, None, background or None)
+            context, background, pinned = background + context, (), len(background)
+        dialogue = Dialogue(context, None, background or None, pinned=pinned)
         replies = self._readable(tuple(replies))
         distinct = list(dict.fromkeys(replies))
-        records = [self.builder.build(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]
         try:
+            records = [self._record(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]
             for record in records:
                 self.builder.count(record)
                 check_ids(record, self._model.shape, self.builder.tokenizer)
@@ -41,6 +43,17 @@ class Reranker:
             raise UserError(f"nsp_init_params: the reranker {error} Use one that was trained on such data.") from None
         by_reply = dict(zip(distinct, pair_scores(self._model, self._backend, records), strict=True))
         return [by_reply[reply] for reply in replies]
+
+    def _record(self, dialogue: Dialogue) -> Record:
+        try:
+            return self.builder.build(dialogue)
+        except RowError:  # its budget may be too small for the generator's persona
+            if not dialogue.pinned:
+                raise
+            self.builder.tally["had no room for the persona (max_src_len)"] += 1
+            return self.builder.build(
+                dataclasses.replace(dialogue, context=dialogue.context[dialogue.pinned :], pinned=0)
+            )
 
     def _readable(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
         """Another tokenizer's pieces go back to text."""

@@ -118,10 +118,15 @@ def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> list[tuple[Row, Ro
 
 def compare(pairs: Sequence[tuple[Row, Row]]) -> Changes:
     found: Changes = {}
-    for family in FAMILIES.values():
-        if members := [pair for pair in pairs if all(map(family.has, pair))]:
+    same_text = [
+        (first, second) for first, second in pairs if (first.bytes, first.is_cut) == (second.bytes, second.is_cut)
+    ]
+    for name, family in FAMILIES.items():
+        if members := [
+            pair for pair in (same_text if name.endswith("likelihood") else pairs) if all(map(family.has, pair))
+        ]:
             first, second = zip(*members, strict=True)
             found |= changes(first, family.statistics(first), family.statistics(second))
-    if any(first.tokens != second.tokens for first, second in pairs):  # a perplexity belongs to its tokenizer
+    if any(first.tokens != second.tokens for first, second in same_text):  # a perplexity belongs to its tokenizer
         found.pop("ppl", None)
     return found

@@ -118,12 +118,25 @@ def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequ
             for name, item in found.items()
         ]
         caption = f"A paired bootstrap over whole dialogues, on the {len(members):,} rows in common{which}."
-        if "bits_per_byte" in found and first[0].has_latent != second[0].has_latent:
-            caption += " Plato has seen each reply, so its likelihood does not compare."
-            lines = [[*line[:-1], "n/a"] if line[0] in ("ppl", "bits_per_byte") else line for line in lines]
+        if "bits_per_byte" in found:
+            caption += _likelihood_caveats(members)
+            if first[0].has_latent != second[0].has_latent:
+                lines = [[*line[:-1], "n/a"] if line[0] in ("ppl", "bits_per_byte") else line for line in lines]
         header = ["metric", *names, "difference", f"{names[1]} is"]
         tables.append(Table(f"Is {names[1]} better than {names[0]}?", caption, header, lines))
     return tables
+
+
+def _likelihood_caveats(pairs: Sequence[tuple[Row, Row]]) -> str:
+    cut = sum((first.bytes, first.is_cut) != (second.bytes, second.is_cut) for first, second in pairs)
+    lossy = sum(first.is_lossy != second.is_lossy for first, second in pairs)
+    holds = {
+        " Plato has seen each reply, so its likelihood does not compare.": pairs[0][0].has_latent
+        != pairs[0][1].has_latent,
+        f" Likelihood leaves out {cut:,} replies that the two cut differently.": cut,
+        f" One tokenizer loses some text of {lossy:,} replies, which flatters its likelihood.": lossy,
+    }
+    return "".join(caveat for caveat, applies in holds.items() if applies)
 
 
 def describe(summary: Summary) -> str:

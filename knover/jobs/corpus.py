@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 def read_corpus(plan: ToolPlan) -> Iterator[tuple[Hashable, Dialogue]]:
-    """Each row after its source: the file and line, which the rows of one conversation share."""
+    """Each row after its source."""
     reader = RowReader(plan.paths, reading_of(plan.options))
     for row in reader.read(lambda _, row: row):
-        yield (reader.cursor.file, reader.line), row
+        yield reader.source, row
     reader.report()
 
 

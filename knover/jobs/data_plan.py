@@ -16,7 +16,7 @@ from knover.data.dataset import DataSet
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
-from knover.data.holdout import Holdout
+from knover.data.holdout import hold_out
 from knover.data.tokenizers.base import Tokenizer
 from knover.jobs.option_checks import generates, has_room_for_knowledge
 
@@ -81,8 +81,8 @@ def data_sets(
     sets = {tag: _data_set(options, tokenizer, shape, paths, tag == MAIN) for tag, paths in files.items()}
     if options.loop.val_set_size and not options.why_unused("val_set_size"):
         held_out = sets[DEFAULT_TAG] = _data_set(options, tokenizer, shape, files[MAIN], is_main=False)
-        holdout = Holdout(files[MAIN], held_out.reading, options.loop.val_set_size)
-        held_out.keeps, sets[MAIN].keeps = holdout.has, lambda row: not holdout.has(row)
+        sources = hold_out(files[MAIN], held_out.reading, options.loop.val_set_size)
+        held_out.keeps, sets[MAIN].keeps = sources.__contains__, lambda source: source not in sources
     return sets
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from knover.common.errors import UserError
 from knover.common.progress import progress_bar
 from knover.data.batching import chunks, spread
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
@@ -31,9 +32,8 @@ def run(plan: Plan) -> None:
     all_rows, examples = _read(plan.data)
     rows = list(spread(all_rows, plan.data.most_rows))
     training = RowReader(plan.overlap_paths, plan.data.reading)
-    if plan.overlap_paths:  # a bad row should stop the job now, not when the work is done
-        for _ in RowReader(plan.overlap_paths, plan.data.reading, is_quiet=True).read(lambda *_: None):
-            pass
+    if plan.overlap_paths:
+        _check_training_data(plan)
     totals = _losses(plan, task)
     if isinstance(task, DialogGeneration) and totals.row_losses:
         for row in rows:
@@ -51,6 +51,15 @@ def run(plan: Plan) -> None:
     logger.info(f"{describe(summary)}\nWrote {folder / SUMMARY_FILE}.")
 
 
+def _check_training_data(plan: Plan) -> None:
+    """A bad row should stop the job now, not when the work is done."""
+    try:
+        for _ in RowReader(plan.overlap_paths, plan.data.reading, is_quiet=True).read(lambda *_: None):
+            pass
+    except UserError as error:
+        raise UserError(f"overlap_with, which must be raw, tokenized or numerical as eval_file is: {error}") from None
+
+
 def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
     """Every row, even where only some are scored: the others tell which belong to one dialogue."""
     reader = Reader(dataclasses.replace(data, most_rows=0), data.paths, is_quiet=True)
@@ -60,7 +69,7 @@ def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
         as_in_the_file = reader.rows.row if reader.rows.holds_conversations else example.dialogue
         rows.append(Row.of(example.data_id, as_in_the_file, data.tokenizer.text_of))
         examples.append(example)
-        sources.append((reader.cursor.file, reader.rows.line))
+        sources.append(reader.rows.source)
     number_dialogues(rows, sources)
     return rows, examples
 

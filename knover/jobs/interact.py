@@ -71,13 +71,17 @@ class Chat:
                 if name == "exit" and not argument:
                     return
                 if name == "save":
-                    self._save(Path(argument.strip("\"'") or _DEFAULT_FILE).expanduser())
+                    self._save(Path(os.path.expanduser(argument.strip("\"'") or _DEFAULT_FILE)))
                 elif name in commands and not argument:
                     commands[name]()
+                elif found and found["slashed"] and (name in _HELP or not argument):
+                    logger.warning("That is not a command. /help lists them.")
                 elif len(line) > MAX_TURN_LENGTH:
                     logger.warning(f"That turn has more than {MAX_TURN_LENGTH:,} characters, and is left out.")
                 elif line:
                     self._answer([*self._turns, line])
+            except UserError as error:
+                logger.error(error)
             except KeyboardInterrupt:
                 if ranks.degrees.ranks > 1 or not console.is_terminal:  # the ranks would stop at different steps
                     raise
@@ -152,12 +156,7 @@ class Chat:
         if not self._has_a_reply() or not self._task.ranks.is_first:
             return
         records = self._task.options.records
-        line = messages_line(self._turns, True, records.system_prompt, records.persona)
-        try:
-            _append(path, line)
-        except UserError as error:
-            logger.error(error)
-            return
+        _append(path, messages_line(self._turns, True, records.system_prompt, records.persona))
         self._console.write(f"Added {len(self._turns)} turns to {path}.")
 
 

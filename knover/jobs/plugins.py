@@ -18,12 +18,15 @@ def import_plugins(sources: Sources) -> None:
         if beside.is_file():
             _import_file(beside)
             continue
+        missing = UserError(f"plugins: there is no file or module {name}. Check the path, or PYTHONPATH.")
+        if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+            raise missing
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):  # it is the plugin that lacks something
                 raise
-            raise UserError(f"plugins: there is no file or module {name}. Check the path, or PYTHONPATH.") from None
+            raise missing from None
 
 
 def _import_file(path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import ipaddress
 import logging
-import math
 import signal
 import socket
 import threading
@@ -20,6 +19,7 @@ from knover.runtime import rank_environment
 from knover.serving.app import make_app
 from knover.serving.scheduler import Scheduler
 from knover.tasks.dialog_generation import DialogGeneration
+from knover.training.callbacks.signals import SECONDS_OF_ECHO
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,13 @@ def run(plan: Plan) -> None:
         task = build_task(plan)
         assert isinstance(task, DialogGeneration)
         scheduler = Scheduler(task.engine, task.ranks, options.server)
-        for number in _SIGNALS:  # the first rank says when the others stop
-            resources.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        for number in _SIGNALS:
+            resources.callback(signal.signal, number, signal.getsignal(number))
         if listener:
             _serve(listener, scheduler, options)
         else:
+            for number in _SIGNALS:  # the first rank says when to stop
+                signal.signal(number, signal.SIG_IGN)
             scheduler.run(lambda: False)
     report_cuts(task, task.engine.builder)
 
@@ -65,12 +67,16 @@ def exposure_warning(address: str, has_key: bool) -> str | None:
 
 def _serve(listener: socket.socket, scheduler: Scheduler, options: Options) -> None:
     config = uvicorn.Config(make_app(scheduler, options), log_config=None, access_log=False, lifespan="off", ws="none")
-    server, deadline = uvicorn.Server(config), math.inf
+    server, signalled = uvicorn.Server(config), []
 
     def drain(_number: int, _frame: object) -> None:
-        nonlocal deadline
-        deadline = time.monotonic() + (0 if scheduler.is_draining else options.server.drain_seconds)
+        signalled.append(time.monotonic())
         scheduler.is_draining = server.should_exit = True
+
+    def is_over() -> bool:
+        is_urged = bool(signalled) and signalled[-1] - signalled[0] > SECONDS_OF_ECHO
+        is_late = bool(signalled) and time.monotonic() - signalled[0] > options.server.drain_seconds
+        return is_urged or is_late or not thread.is_alive()
 
     for number in _SIGNALS:
         signal.signal(number, drain)
@@ -82,7 +88,7 @@ def _serve(listener: socket.socket, scheduler: Scheduler, options: Options) -> N
         logger.warning(warning)
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     logger.info(f"Serving on {url} : a chat page, /v1/chat/completions and /api/{options.server.api_name}.")
-    scheduler.run(lambda: not thread.is_alive() or time.monotonic() > deadline)
+    scheduler.run(is_over)
     if not server.should_exit:
         raise RuntimeError("The HTTP thread has ended.")
     if unfinished := sum(scheduler.status().values()) * thread.is_alive():

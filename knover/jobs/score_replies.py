@@ -28,7 +28,7 @@ def run(plan: ToolPlan) -> None:
     for data_id, dialogue in reader.read(lambda *numbered: numbered):
         if dialogue.reply:
             rows.append(Row.of(data_id, dialogue))
-            sources.append((reader.cursor.file, reader.line))
+            sources.append(reader.source)
         else:
             reader.remarks["rows have no reference, and are not scored"] += 1
     reader.report()

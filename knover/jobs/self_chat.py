@@ -131,6 +131,8 @@ def _open_output(plan: Plan) -> ResumableLines | None:
     inputs = map(Path, filter(None, (files.in_file, files.persona_file)))
     output = ResumableLines(Path(files.out_file), signature_of(plan, inputs))
     output.report("episode")
+    if output.path.exists():
+        logger.warning(f"{output.path} exists, and will be replaced when this job has finished.")
     return output
 
 

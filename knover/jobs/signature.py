@@ -15,6 +15,8 @@ _WITHOUT_EFFECT = ("run", "parallel")
 
 def signature_of(plan: Plan, inputs: Iterable[Path]) -> str:
     options = {name: plan.options[name] for name, spec in SPECS.items() if spec.group not in _WITHOUT_EFFECT}
+    if plan.options.job == "self_chat":  # its episodes are written in order, whatever the batches
+        del options["batch_size"], options["mem_efficient"]
     models = [
         [model.checkpoint and model.checkpoint.fingerprint(), model.architecture.to_json(), model.tokenizer.vocabulary]
         for model in filter(None, (plan.model, plan.reranker, plan.partner.model if plan.partner else None))

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from knover.common.errors import Findings
 from knover.config.architecture import KEYS
 from knover.config.options import SPECS_BY_ANY_NAME
+from knover.config.sources import read_sources
 from knover.config.yaml_dialects import axolotl, mindformers
 from tests.support import (
     EXAMPLE,
@@ -172,11 +174,40 @@ def test_experts_in_both_model_configs():
     assert (shape.num_expert_groups, shape.router_pre_softmax, shape.value_size, shape.qkv_bias) == (4, False, 4, True)
 
 
+def test_a_file_with_weights_predicts_whatever_its_training_sections_ask(trained):
+    text = f"""
+    run_mode: predict
+    load_checkpoint: {trained["UnifiedTransformer"]}
+    train_dataset: {{data_loader: {{type: MindDataset, dataset_dir: ""}}}}
+    optimizer: {{type: Lamb}}
+    parallel_config: {{pipeline_stage: 4}}
+    moe_config: {{expert_num: 1, num_experts_chosen: 1}}
+    processor: {{tokenizer: {{vocab_file: /path/to/tokenizer.model}}}}
+    generation_config: {{max_new_tokens: 5, do_sample: off}}
+    """
+    out = job_sh(write(Path("a.yaml"), text), infer_file=EXAMPLE / "test.tsv", dry_run=True).ok().out
+    assert all(words in out for words in ("dry run of infer", "  max_dec_len=5 ", "  topk=1 "))
+
+
+@pytest.mark.parametrize(("pattern", "modules"), [(".*attention.wq|.*wv", "query,value"), (".*linear_fc1", "gate,up")])
+def test_lora_targets(pattern, modules):
+    text = f"load_checkpoint: a\nmodel.model_config.pet_config: {{lora_rank: 2, target_modules: '{pattern}'}}"
+    assert (
+        read_sources("train", ["--yaml_config", str(write(Path("a.yaml"), text))], {}, Findings()).last(
+            "lora_target_modules"
+        )
+        == modules
+    )
+
+
 def test_what_axolotl_keys_become(trained, tmp_path):
     parts = [write_rows(tmp_path / "data" / name, 3) for name in ("a.tsv", "b.tsv")]
+    write(tmp_path / "data" / "README.md", "About")
+    parts += [write_rows(tmp_path / "splits" / name, 3) for name in ("train-0.tsv", "test.tsv")][:1]
     text = f"""
     base_model: {trained["Plato"]}
-    datasets: [{{path: data, type: sharegpt}}, {{path: {EXAMPLE}, data_files: [test.tsv], roles_to_train: [assistant]}}]
+    datasets: [{{path: data, type: sharegpt}}, {{path: splits}},
+      {{path: {EXAMPLE}, data_files: [test.tsv], roles_to_train: [assistant]}}]
     max_steps: 5
     num_epochs: 1
     learning_rate: 1e-3
@@ -241,7 +272,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
     ("text", "words"),
     [
         (
-            MINDFORMERS.replace("pipeline_stage: 1", "pipeline_stage: 2"),
+            MINDFORMERS.replace("pipeline_stage: 1", "pipeline_stage: 2").replace("parallel: False", "parallel: True"),
             ["line 58", "pipeline_stage", "refused", "to 1"],
         ),
         (MINDFORMERS + "swap_config: {swap: True}", ["swap_config.swap", "memory"]),
@@ -256,6 +287,18 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
             ["line 2", "line 3", "line 4"],
         ),
         ("datasets:\n  - path: tatsu-lab/alpaca\n    type: completion", ["line 2", "local file", "line 3", "alpaca"]),
+        (
+            MINDFORMERS + "model.model_config.pet_config: {pet_type: lora, target_modules: '.*wq|.*lm_head'}",
+            ["lora_rank", "lm_head"],
+        ),
+        (
+            MINDFORMERS.replace("Llama", "Qwen2Moe") + "model.model_config.rope_scaling: {factor: 2}",
+            ["families", "rope_scaling"],
+        ),
+        (
+            "datasets: [{path: ., split: 'train[:10%]', message_field_training: a}]\neval_steps: 0.1",
+            ["slice", "message_field_training", "evals_per_epoch"],
+        ),
         ("lr: 1\nlearning_rate: 2", ["line 2", "one option"]),
         ("lr: 1\nlr: 2", ["line 2", "line 1"]),
         ("a:\n\tb: 1", ["line 2", "spaces"]),

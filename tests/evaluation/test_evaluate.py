@@ -221,3 +221,13 @@ def test_format_1_keeps_opening(tmp_path):
     assert "no clear difference" in run("compare", runs="a,b").ok().out
     run("report", runs="a").ok()
     assert "What does ranking buy?" in Path("report.html").read_text()
+
+
+def test_a_model_is_no_better_for_cutting_its_replies(trained, data):
+    for name, most in (("whole", 128), ("cut", 14)):
+        run(
+            "evaluate", init_params=trained["UnifiedTransformer"], eval_file=data, max_tgt_len=most, save_path=name
+        ).ok()
+    out = run("compare", runs="whole,cut").ok().out
+    before, after = next(line.split()[1:3] for line in out.splitlines() if "bits_per_byte" in line)
+    assert before == after and "cut differently" in out

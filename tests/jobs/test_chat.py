@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -130,9 +131,11 @@ def test_a_killed_self_chat_continues(trained, tmp_path, name):
         while not Path(f".{name}.progress").exists():
             assert job.poll() is None
             time.sleep(0.005)
+        job.send_signal(signal.SIGSTOP)
+        run("self_chat", **options, out_file=name).refused("Another job")
         job.kill()
     assert not Path(name).exists()
-    assert "Continuing an interrupted job" in job_sh(conf).ok().err
+    assert "Continuing an interrupted job" in job_sh(conf, batch_size=7).ok().err
     run("self_chat", **options, out_file=f"whole/{name}").ok()
     assert Path(name).read_bytes() == Path("whole", name).read_bytes() and not list(tmp_path.glob(".chats*"))
 
@@ -143,3 +146,16 @@ def test_the_figures_of_a_self_chat():
     assert [
         found[name] for name in ("looping_replies", "looping_episodes", "duplicate_episodes", "distinct_1")
     ] == pytest.approx([1 / 6, 1 / 3, 1 / 3, 5 / 10])
+
+
+def test_the_reranker_keeps_the_persona_too(talking, monkeypatch):
+    task, seen = build_task(plan("interact", **talking, persona="I cook.")), []
+    monkeypatch.setattr(task.reranker.builder, "count", seen.append)
+    task.engine.candidates([task.engine.example(chat_dialogue(["Is it raining?"] * 99, ""))[0]])
+    assert seen and all("I cook." in task.tokenizer.decode(record.token_ids) for record in seen)
+
+
+def test_slips_at_the_prompt_lose_nothing(talking, tmp_path):
+    lines = "Hi!\n/quit\n/undo 1\n/save ~nobody-at-all/a.txt\n/save\n"
+    outcome = job_sh(write_conf(tmp_path / "a.conf", "interact", **talking), stdin=lines).ok()
+    assert len(replies(outcome)) == 1 and outcome.err.count("/help") == 2 and "Added 2 turns" in outcome.out

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -171,6 +172,11 @@ def test_the_key_is_needed_and_never_shown(options, tmp_path):
     shown = run("run_server", **options, yaml_config=yaml, dry_run=True).ok().out
     assert "api_key=(hidden)" in shown
     assert KEY not in shown + server.log.read_text() + Path("log/workerlog.0").read_text()
+
+
+def test_the_key_comes_from_the_environment_without_a_conf_too(options, monkeypatch):
+    monkeypatch.setenv("api_key", KEY)
+    assert re.search(r"api_key=\(hidden\) +the environment", run("run_server", **options, dry_run=True).ok().out)
 
 
 def test_the_warning_about_exposure():

@@ -1,27 +1,40 @@
 """Holding out, going without validation, intervals by epoch, and recomputing parts."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from knover.models.attention import MaskedAttention
 from knover.models.layers import FeedForward
-from tests.support import checkpoint_names, losses, plan, run, same_bits
+from tests.support import checkpoint_names, losses, plan, run, same_bits, write
 
 
-@pytest.mark.parametrize(("size", "held_out"), [(0.25, 2), (3, 3), (0.001, 1)])
+@pytest.mark.parametrize(("size", "held_out"), [(0.25, 15), (20, 20), (0.001, 1)])
 def test_val_set_size_holds_out_whole_dialogues(training, size, held_out):
     whole = [example.dialogue for example in plan("train", **training).data]
     sets = plan("train", **training | {"valid_file": ""}, val_set_size=size).data_sets
     train, valid = ([example.dialogue for example in sets[tag]] for tag in ("train", "valid"))
     assert sorted(map(repr, train + valid)) == sorted(map(repr, whole))
     openings = [{row.context[0] for row in rows} for rows in (train, valid)]
-    assert len(openings[1]) == held_out and openings[0].isdisjoint(openings[1])
+    longest = max(len(row.context) for row in whole)
+    assert held_out <= len(valid) < held_out + longest and openings[0].isdisjoint(openings[1])
+
+
+def test_chats_that_share_a_greeting_and_a_line_are_told_apart(training):
+    turns = (["Hi", "Hello, how can I help?", f"What is {n} and {n}?", f"It is {2 * n}."] for n in range(50))
+    chats = [
+        {"conversations": [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(chat)]}
+        for chat in turns
+    ]
+    data = write(Path("chats.json"), json.dumps(chats))
+    sets = plan("train", **training | {"valid_file": "", "train_file": data}, val_set_size=0.2).data_sets
+    assert [len(list(sets[tag])) for tag in ("train", "valid")] == [80, 20]
 
 
 def test_val_set_size_that_cannot_be(training):
     run("train", **training, val_set_size=0.1).refused("valid_file")
-    run("train", **training | {"valid_file": ""}, val_set_size=50).refused("val_set_size", "all")
+    run("train", **training | {"valid_file": ""}, val_set_size=60).refused("val_set_size", "all")
 
 
 def test_without_validation(training):

@@ -6,6 +6,16 @@ from knover.config.yaml_dialects.fates import by_rule, joined, not_applicable, o
 from knover.config.yaml_dialects.translation import Translation
 
 _SIGNS = {"base_model", "datasets", "micro_batch_size", "sequence_len", "adapter"}
+TRAINING_KEYS = (
+    "datasets",
+    "optimizer",
+    "lr_scheduler",
+    "deepspeed",
+    "fsdp",
+    "eval_steps",
+    "save_steps",
+    "hub_model_id",
+)
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit", "adamw")
 _SCHEDULES = {name: name for name in ("cosine", "linear", "constant")}
 _SCHEDULES |= {"constant_with_warmup": "constant", "inverse_sqrt": "noam"}
@@ -15,14 +25,23 @@ _OWN_TEMPLATE = refused(
     "a model is always fed its own chat template", "tokenizer_default", "tokenizer_default_fallback_chatml"
 )
 _SAME_NAME = """train_on_inputs group_by_length bf16 fp16 tf32 val_set_size sample_packing lora_alpha lora_dropout
-    gradient_accumulation_steps num_epochs max_steps learning_rate warmup_steps warmup_ratio weight_decay adam_epsilon
-    max_grad_norm evals_per_epoch saves_per_epoch save_steps early_stopping_patience"""
+    gradient_accumulation_steps num_epochs learning_rate warmup_steps warmup_ratio weight_decay adam_epsilon
+    max_grad_norm evals_per_epoch saves_per_epoch early_stopping_patience"""
+
+
+def _steps(node: Node) -> str:
+    if node.text.startswith(("0.", ".")):
+        raise ValueError("a share of the run is not implemented. Give steps, or evals_per_epoch or saves_per_epoch.")
+    return node.text
+
 
 _DATASET = {
     "path data_files": by_rule("local files, or a folder of them"),
     "type": by_rule("alpaca, sharegpt or chat_template. Each is fed through the model's chat template"),
     "ds_type": not_applicable("a file's format is told from its content"),
-    "split": not_applicable("a local file has no splits"),
+    "split": by_rule("in a folder, the files with that word in their names. A slice is refused"),
+    "message_field_training message_field_training_detail field_system drop_system_message "
+    "chat_template_jinja": refused("it is not implemented; a turn's weight of 0 keeps it from being learnt"),
     "chat_template conversation": _OWN_TEMPLATE,
     "field_messages": refused("only the usual field names are read", "messages", "conversations"),
     "message_field_role message_property_mappings.role": refused("only the usual field names are read", "role", "from"),
@@ -46,7 +65,7 @@ FATES = table(
             "the model's files say so"
         ),
         "trust_remote_code": not_applicable("no downloaded code is ever run"),
-        "tokenizer_config base_model_config": refused("the model brings its own; see vocab_path and config_path"),
+        "tokenizer_config base_model_config": by_rule("refused unless it is `base_model`, which brings its own"),
         "load_in_8bit load_in_4bit gptq": refused("training on quantized weights is not implemented"),
         "datasets": by_rule("`train_file`"),
         "test_datasets": by_rule("`valid_file`, and `eval_file`"),
@@ -75,7 +94,8 @@ FATES = table(
         "adam_beta2": option("beta2"),
         "lr_scheduler": option("lr_scheduler", convert=one_of(_SCHEDULES), note=", ".join(_SCHEDULES)),
         "cosine_min_lr_ratio": by_rule("`min_learning_rate`"),
-        "neftune_noise_alpha unfrozen_parameters": refused("it is not implemented"),
+        "neftune_noise_alpha unfrozen_parameters chat_template_jinja lora_target_parameters overrides_of_model_config "
+        "rope_scaling reward_model process_reward_model": refused("it is not implemented"),
         "gradient_checkpointing": option("use_recompute"),
         "bfloat16": option("bf16"),
         "float16": option("fp16"),
@@ -83,7 +103,11 @@ FATES = table(
         "output_dir": option("save_path"),
         "logging_steps": option("log_steps"),
         "use_tensorboard": by_rule("`tensorboard_dir`, in `output_dir`/runs"),
-        "eval_steps": option("validation_steps"),
+        "eval_steps": option("validation_steps", convert=_steps),
+        "save_steps": option("save_steps", convert=_steps),
+        "max_steps": option("max_steps", convert=lambda node: "0" if node.text == "-1" else node.text),
+        "tensor_parallel_size": option("mp_degree"),
+        "context_parallel_size sequence_parallel_degree": refused("that kind of parallelism is not implemented", "1"),
         "eval_strategy evaluation_strategy save_strategy": by_rule("epoch, steps or no"),
         "save_total_limit": option("keep_checkpoint_max"),
         "save_only_model": option("save_network_params"),
@@ -120,7 +144,7 @@ def apply_rules(file: Translation) -> None:
     if "sequence_len" in file.nodes:
         file.set_length("sequence_len")
     if "cosine_min_lr_ratio" in file.nodes:
-        least = file.get("cosine_min_lr_ratio", 0.0) * file.get("learning_rate", 0.0)
+        least = file.get("cosine_min_lr_ratio", 0.0) * file.get(file.first("lr", "learning_rate"), 0.0)
         file.set("min_learning_rate", least, "cosine_min_lr_ratio")
     if file.get("use_tensorboard", False):
         file.set("tensorboard_dir", f"{file.get('output_dir', 'output')}/runs", "use_tensorboard")
@@ -132,6 +156,9 @@ def apply_rules(file: Translation) -> None:
 
 
 def _weights(file: Translation) -> None:
+    for part in ("tokenizer_config", "base_model_config"):
+        if file.get(part, "") not in ("", file.get("base_model", "")):
+            file.problem(part, "refused, because the model brings its own. Remove it; see vocab_path and config_path.")
     name = file.first("resume_from_checkpoint", "lora_model_dir", "base_model")
     if name == "base_model" and "revision_of_model" in file.nodes:
         file.set("init_params", f"{file.get(name, '')}@{file.get('revision_of_model', '')}", name)
@@ -164,7 +191,7 @@ def _data(file: Translation) -> None:
 
 
 def _files(file: Translation, name: str, dataset: Node) -> list[str]:
-    keys = {key: f"datasets[].{key}" for key in ("path", "data_files", "type")}
+    keys = {key: f"datasets[].{key}" for key in ("path", "data_files", "type", "split")}
     for key in keys.values():
         file.nodes.pop(key, None)
     file.read("datasets[]", dataset)
@@ -173,7 +200,9 @@ def _files(file: Translation, name: str, dataset: Node) -> list[str]:
         return []
     if file.get(keys["type"], _TYPES[0]) not in _TYPES:
         file.problem(keys["type"], f"refused, because only dialogues are read. Choose from {', '.join(_TYPES)}.")
-    path = file.get(keys["path"], "")
+    path, split = file.get(keys["path"], ""), file.get(keys["split"], "train" if name == "datasets" else "test")
+    if not split.isidentifier():
+        file.problem(keys["split"], "refused, because whole files are read. Name a split, without a slice.")
     if keys["data_files"] in file.nodes:
         folder = locate(path, file.folders)
         with file.reading(keys["data_files"]):
@@ -181,7 +210,7 @@ def _files(file: Translation, name: str, dataset: Node) -> list[str]:
             return [str(folder / name) if (folder / name).is_file() else name for name in names]
     if not locate(path, file.folders).exists():
         file.problem(keys["path"], f"{path} is not here, and data sets are not downloaded. Name a local file.")
-    return file.files(path)
+    return file.files(path, split)
 
 
 def _intervals(file: Translation) -> None:
@@ -190,6 +219,8 @@ def _intervals(file: Translation) -> None:
             strategy = one_of({word: word for word in ("epoch", "steps", "no")})(file.nodes[name])
             if name == "save_strategy" and strategy != "steps":
                 file.set("saves_per_epoch", int(strategy == "epoch"), name)
+                file.set("save_steps", 0, name, is_implied=True)
+                file.skip("save_steps", "save_strategy wins")
             elif strategy == "epoch":
                 file.set("evals_per_epoch", 1, name)
             elif strategy == "no":

@@ -16,19 +16,27 @@ class Dialect(NamedTuple):
     is_it: Callable[[Node], bool]
     fates: Mapping[str, Fate]
     apply_rules: Callable[[Translation], None]
+    training_keys: tuple[str, ...] = ()
 
 
 DIALECTS = (
-    Dialect("MindSpore Transformers", mindformers.is_it, mindformers.FATES, mindformers.apply_rules),
-    Dialect("Axolotl", axolotl.is_it, axolotl.FATES, axolotl.apply_rules),
+    Dialect(
+        "MindSpore Transformers",
+        mindformers.is_it,
+        mindformers.FATES,
+        mindformers.apply_rules,
+        mindformers.TRAINING_KEYS,
+    ),
+    Dialect("Axolotl", axolotl.is_it, axolotl.FATES, axolotl.apply_rules, axolotl.TRAINING_KEYS),
     Dialect("knover", lambda _: True, {}, lambda _: None),
 )
 
 
-def translate(path: Path, folders: Sequence[Path], findings: Findings) -> Translation:
+def translate(job: str, path: Path, folders: Sequence[Path], findings: Findings) -> Translation:
     root = read_yaml(path)
     dialect = next(dialect for dialect in DIALECTS if dialect.is_it(root))
     translation = Translation(path, folders, dialect.name, dialect.fates, findings)
+    translation.idle_keys = () if job == "train" else dialect.training_keys
     for name, node in root.children.items():
         translation.read(name, node)
     dialect.apply_rules(translation)

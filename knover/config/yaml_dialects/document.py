@@ -19,7 +19,6 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
     _TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "seq", "map", "value", "merge")
 }
-_SWITCHES = {"on": "true", "off": "false"}
 
 
 @dataclass(frozen=True)
@@ -106,8 +105,6 @@ class _Reader:
             return Node([self.node(item, depth + 1) for item in source.value], line)
         if isinstance(source, yaml.MappingNode):
             return Node(self._mapping(source, depth), line)
-        if source.tag == _TAG + "bool":
-            return Node(_SWITCHES.get(source.value.lower()) or source.value, line)
         is_null = source.tag == _TAG + "null" or source.value == "None"  # as Python's dumps have it
         return Node("" if is_null else source.value, line)
 

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from knover.common.errors import excerpt
+from knover.config.schema import FALSE_WORDS
 from knover.config.yaml_dialects.document import Node
 
 HONOURED, NOT_APPLICABLE, REFUSED = "honoured", "not applicable", "refused"
 
 Convert = Callable[[Node], str]
 """Raises ValueError with what was expected."""
-
-_OFF = ("false", "no", "0")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Fate:
 
 
 def _same(text: str, values: tuple[str, ...]) -> bool:
-    return text.lower().removesuffix(".0") in (*map(str.lower, values), *(_OFF if "false" in values else ()))
+    return text.lower().removesuffix(".0") in (*map(str.lower, values), *(FALSE_WORDS if "false" in values else ()))
 
 
 def text(node: Node) -> str:

@@ -8,9 +8,11 @@ from knover.config.yaml_dialects.mindformers_model import ASCEND, MODEL, PIPELIN
 from knover.config.yaml_dialects.translation import Translation
 
 _SIGNS = {"runner_config", "trainer", "context", "train_dataset", "lr_schedule", "load_checkpoint", "parallel_config"}
+TRAINING_KEYS = ("train_dataset", "optimizer", "lr_schedule", "runner_wrapper", "callbacks", "recompute", "swap_config")
 _SCHEDULES = {"CosineWithWarmUpLR": "cosine", "LinearWithWarmUpLR": "linear", "ConstantWarmUpLR": "constant"}
 _OPTIMIZERS = ("AdamW", "AdamWeightDecay", "FP32StateAdamWeightDecay", "FusedAdamWeightDecay", "PmaAdamW")
 _METRICS = {"PerplexityMetric": "-ppl", "Accuracy": "acc", "ADGENMetric": "", "EmF1Metric": ""}
+_OTHER_DEGREES = [f"parallel_config.{name}" for name in ("context_parallel", "pipeline_stage", "expert_parallel")]
 _CLASS = not_applicable("it names a MindSpore class, and one trainer serves here")
 _FORMAT = not_applicable("a checkpoint has one format, and is whole on any number of ranks")
 _RECORDED = not_applicable("that record is not kept; metrics.jsonl and the trace have the rest")
@@ -98,9 +100,7 @@ _PARALLEL = {
     "parallel.enable_parallel_optimizer parallel.parallel_optimizer_config.optimizer_weight_shard_size": by_rule(
         "`use_sharding` and `sharding_degree`"
     ),
-    "parallel_config.context_parallel parallel_config.pipeline_stage parallel_config.expert_parallel": refused(
-        "that kind of parallelism is not implemented", "1"
-    ),
+    " ".join(_OTHER_DEGREES): by_rule("with `use_parallel`, refused unless 1"),
     "parallel_config.micro_batch_num parallel_config.seq_split_num parallel_config.context_parallel_algo "
     "parallel_config.ulysses_degree_in_cp parallel.pipeline_config.pipeline_interleave "
     "parallel.pipeline_config.pipeline_scheduler": PIPELINE,
@@ -211,11 +211,15 @@ def is_it(root: Node) -> bool:
 
 def apply_rules(file: Translation) -> None:
     _callbacks(file)
-    apply_model_rules(file, has_weights=_weights(file))
+    has_weights = _weights(file)
+    apply_model_rules(file, has_weights)
     batch_size = _data(file)
     _optimizer(file, examples_at_once=batch_size * _ranks(file))
     _recompute(file)
-    _tokenizer(file)
+    if has_weights:
+        file.skip("processor.tokenizer.vocab_file", "the weights bring their tokenizer")
+    else:
+        _tokenizer(file)
     if "metric.type" in file.nodes:
         with file.reading("metric.type"):
             if metric := one_of(_METRICS)(file.nodes["metric.type"]):
@@ -281,6 +285,7 @@ def _data(file: Translation) -> int:
         if inner in file.nodes and not any(name.startswith(f"{section}.") for name in file.nodes):
             file.read(section, file.nodes[inner])
         loader = f"{section}.data_loader."
+        splits = ["train"] if section == "train_dataset" else ["validation", "valid", "dev", "eval", "test"]
         if any(word in file.get(loader + "type", "") for word in ("MindDataset", "Megatron")):
             file.problem(
                 loader + "type",
@@ -288,7 +293,7 @@ def _data(file: Translation) -> int:
             )
         if name := file.first(loader + "dataset_dir", loader + "data_files"):
             with file.reading(name):
-                paths = [path for item in file.nodes[name].items for path in file.files(item.text)]
+                paths = [path for item in file.nodes[name].items for path in file.files(item.text, *splits)]
                 for target in targets:
                     file.set(target, "\n".join(paths), name, is_implied=True)
     for name in ("data_loader.shuffle", "drop_remainder", "repeat"):
@@ -315,9 +320,12 @@ def _ranks(file: Translation) -> int:
     )
     shard_size = "parallel.parallel_optimizer_config.optimizer_weight_shard_size"
     if not file.get("use_parallel", False):
-        for name in (data, model, sharded, shard_size):
+        for name in (data, model, sharded, shard_size, *_OTHER_DEGREES):
             file.skip(name, "use_parallel is not set")
         return 1
+    for name in _OTHER_DEGREES:
+        if file.get(name, 1) != 1:
+            file.problem(name, "refused, because that kind of parallelism is not implemented. Set it to 1.")
     replicas, parts = file.get(data, 1), file.get(model, 1)
     file.set("nproc_per_node", replicas * parts, "use_parallel")
     file.copy("mp_degree", model)
@@ -333,7 +341,10 @@ def _ranks(file: Translation) -> int:
 def _optimizer(file: Translation, examples_at_once: int) -> None:
     if rate := file.first("lr_schedule.learning_rate", "optimizer.learning_rate"):
         file.copy("learning_rate", rate)
-        if file.get("lr_scale", False) and (factor := file.get("lr_scale_factor", 0.0)):
+        if file.get("lr_scale", False) and not file.get("lr_scale_factor", 0.0):
+            file.skip("lr_scale", "lr_scale_factor is not set")
+        elif file.get("lr_scale", False):
+            factor = file.get("lr_scale_factor", 0.0)
             file.set("learning_rate", file.get(rate, 0.0) * examples_at_once / factor, "lr_scale")
         else:
             file.skip("lr_scale_factor", "lr_scale is not set")

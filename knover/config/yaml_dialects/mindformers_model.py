@@ -3,18 +3,27 @@
 import re
 
 from knover.config.architecture import CAUSAL_DECODER
+from knover.config.schema import Spec
 from knover.config.yaml_dialects.document import Node
 from knover.config.yaml_dialects.fates import by_rule, key, not_applicable, one_of, option, refused, table
 from knover.config.yaml_dialects.translation import Translation
 
 MODEL = "model.model_config."
+_GENERATING = "generation_config."
 ASCEND = not_applicable("it is for Ascend hardware or MindSpore's compiler")
 SPEED = not_applicable("a hint for speed or memory that cannot change the result")
 PIPELINE = not_applicable("it is for pipeline or context parallelism")
 
 _FAMILIES = ("llama", "qwen2", "mixtral", "gpt2")
 _FAMILY_KEYS = ("model.arch.type", *(MODEL + name for name in ("type", "model_type", "architectures")))
-_LORA_MODULES = {"wq": "query", "wk": "key", "wv": "value", "wo": "output", "w1": "gate", "w3": "up", "w2": "down"}
+_LORA_MODULES = {
+    **{f"attention.w{name[0]}": (name,) for name in ("query", "key", "value", "output")},
+    **{f"feed_forward.w{number}": (name,) for number, name in enumerate(("gate", "down", "up"), 1)},
+    "self_attention.linear_qkv": ("query", "key", "value"),
+    "self_attention.linear_proj": ("output",),
+    "mlp.linear_fc1": ("gate", "up"),
+    "mlp.linear_fc2": ("down",),
+}
 
 _DECODER = {
     **CAUSAL_DECODER,
@@ -46,13 +55,27 @@ def _activation(node: Node) -> str:
 
 
 def _lora_modules(node: Node) -> str:
-    try:
-        return ",".join(ours for name, ours in _LORA_MODULES.items() if re.search(node.text, f".{name}")) or node.text
-    except re.error as error:
-        raise ValueError(f"not a regular expression ({error}).") from None
+    chosen: list[str] = []
+    for pattern in [node.text] if "(" in node.text else node.text.split("|"):
+        try:
+            found = [
+                name
+                for path, names in _LORA_MODULES.items()
+                for name in names
+                if re.search(pattern, f"model.layers.0.{path}")
+            ]
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error}).") from None
+        if not found:
+            raise ValueError(f"{pattern} matches no matrix of a layer, and only those are adapted. Leave it out.")
+        chosen += found
+    return ",".join(dict.fromkeys(chosen))
 
 
-_SIGMOID = one_of({"true": "sigmoid", "false": "softmax"})
+def _sigmoid_if(node: Node) -> str:
+    return "sigmoid" if Spec("", kind=bool).parse(node.text) else "softmax"
+
+
 _SHAPE = {
     "type model_type architectures": by_rule(f"a new model's family, which sets its defaults: {', '.join(_FAMILIES)}"),
     "num_layers num_hidden_layers": key("num_hidden_layers"),
@@ -82,7 +105,9 @@ _SHAPE = {
     "theta rope_theta rotary_base": key("rope_theta"),
     "extend_method": refused("that scaling of positions is not implemented"),
     "scaling_factor": refused("that scaling of positions is not implemented", "1"),
-    "multi_latent_attention qk_layernorm": refused("it is not implemented"),
+    "attention_bias": key("qkv_bias", "attention_output_bias"),
+    "sliding_window max_window_layers": not_applicable("use_sliding_window is off"),
+    "multi_latent_attention qk_layernorm rope_scaling use_sliding_window": refused("it is not implemented"),
     "init_method_std initializer_range": key("initializer_range"),
     "params_dtype param_init_type": refused("weights are held in float32, which takes twice the memory", "float32"),
     "compute_dtype": by_rule("`bf16=auto` for bfloat16, `use_amp` for float16; a CPU computes in float32"),
@@ -93,7 +118,7 @@ _SHAPE = {
     "offset layers_per_stage pp_interleave_num": PIPELINE,
     "use_past block_size num_blocks use_flash_attention bias_swiglu_fusion apply_rope_fusion is_dynamic qkv_concat "
     "use_contiguous_weight_layout_attention use_interleaved_weight_layout_mlp fine_grain_interleave": SPEED,
-    "pet_config.pet_type": refused("only LoRA is implemented", "lora"),
+    "pet_config.pet_type": by_rule("lora, with a `lora_rank`; others are refused"),
     "pet_config.lora_rank": option("lora_rank"),
     "pet_config.lora_alpha": option("lora_alpha"),
     "pet_config.lora_dropout": option("lora_dropout"),
@@ -111,7 +136,7 @@ _GENERATION = {
     "output_scores output_logits": refused("a whole vocabulary's scores are not written; see output_name=candidates"),
 }
 _MCORE_EXPERTS = {
-    "num_moe_experts n_routed_experts": key("num_experts"),
+    "num_moe_experts n_routed_experts num_local_experts num_experts": key("num_experts"),
     "num_experts_per_tok moe_router_topk": key("num_experts_per_token"),
     "moe_ffn_hidden_size moe_intermediate_size": key("expert_hidden_size"),
     "n_shared_experts shared_expert_num": key("num_shared_experts"),
@@ -143,7 +168,7 @@ _LEGACY_EXPERTS = {
     "first_k_dense_replace": key("num_dense_layers"),
     "balance_via_topk_bias": key("expert_bias"),
     "topk_bias_update_rate": key("expert_bias_update_rate"),
-    "use_gating_sigmoid": key("router_activation", convert=_SIGMOID),
+    "use_gating_sigmoid": key("router_activation", convert=_sigmoid_if),
     "norm_topk_prob": key("normalize_expert_weights"),
     "routed_scaling_factor": key("expert_weight_scale"),
     "n_group": key("num_expert_groups"),
@@ -155,6 +180,11 @@ _LEGACY_EXPERTS = {
 FATES = table(
     {"model.arch.type": _SHAPE["type model_type architectures"]},
     table(_SHAPE, _GENERATION, _MCORE_EXPERTS, prefix=MODEL),
+    table(
+        _GENERATION,
+        {"bos_token_id eos_token_id pad_token_id": not_applicable("the tokenizer says so")},
+        prefix=_GENERATING,
+    ),
     table(_LEGACY_EXPERTS, prefix="moe_config."),
 )
 
@@ -175,14 +205,27 @@ def apply_model_rules(file: Translation, has_weights: bool) -> None:
                 file.set("bf16", "auto", name)
             else:
                 file.set("use_amp", dtype == "float16", name)
-    if not has_weights:
+    if (name := MODEL + "pet_config.pet_type") in file.nodes:
+        if file.get(name, "").lower() != "lora":
+            file.problem(name, "refused, because only LoRA is implemented. Set it to lora.")
+        elif MODEL + "pet_config.lora_rank" not in file.nodes:
+            file.problem(name, "lora needs lora_rank. Add it.")
+    if file.key_text("num_experts") == "0" or not (has_weights or file.key_text("num_experts")):
+        file.drop_keys(lambda key: bool(re.search("expert|router|dense", key)), "the model has no experts")
+    if has_weights:
+        for name in (*_FAMILY_KEYS, MODEL + "multiple_of", MODEL + "ffn_dim_multiplier"):
+            file.skip(name, "the weights bring their architecture")
+    else:
         _new_model(file)
     _generation(file)
 
 
 def _new_model(file: Translation) -> None:
     named = {name: str(file.nodes[name].plain()).lower() for name in _FAMILY_KEYS if name in file.nodes}
-    family = next((family for family in _FAMILIES for text in named.values() if family in text), None)
+    family = next(
+        (family for family in _FAMILIES for text in named.values() if re.match(rf"\W*{family}(for|lm|config|$)", text)),
+        None,
+    )
     if named and not family:
         file.problem(
             next(iter(named)), f"refused, because only these families are implemented: {', '.join(_FAMILIES)}."
@@ -191,6 +234,8 @@ def _new_model(file: Translation) -> None:
     defaults = _DECODER | {"max_position_embeddings": file.get(MODEL + "seq_length", 4096)}
     if not is_legacy:
         defaults |= _MCORE | {"max_position_embeddings": max(4096, file.get(MODEL + "seq_length", 0))}
+    if family == "mixtral":
+        defaults |= {"num_experts": 8}
     if family == "gpt2":
         defaults |= {"hidden_act": "gelu_new", "position_type": "learned"}
     elif family:
@@ -199,16 +244,19 @@ def _new_model(file: Translation) -> None:
         multiple = max(file.get(MODEL + "multiple_of", 256), 1)
         width = int(8 * file.get(MODEL + "hidden_size", 0) * file.get(MODEL + "ffn_dim_multiplier", 1.0) / 3)
         defaults |= {"inner_hidden_size": width + -width % multiple, "weight_sharing": False}
-    if "moe_config.expert_num" in file.nodes:
+    if file.get("moe_config.expert_num", 0) > 1:
         defaults |= {"num_dense_layers": 1}
     file.architecture_defaults = defaults
     file.default(model="UnifiedTransformer")
 
 
 def _generation(file: Translation) -> None:
-    top_k, top_p = MODEL + "top_k", MODEL + "top_p"
+    def given(name: str) -> str:
+        return file.first(_GENERATING + name, MODEL + name) or MODEL + name
+
+    top_k, top_p = given("top_k"), given("top_p")
     limits_k, limits_p = file.get(top_k, 0) > 0, file.get(top_p, 1.0) < 1
-    if not file.get(MODEL + "do_sample", top_k in file.nodes or top_p in file.nodes):
+    if not file.get(given("do_sample"), top_k in file.nodes or top_p in file.nodes):
         file.default(topk=1)
         for name in (top_k, top_p):
             file.skip(name, "do_sample is false")
@@ -220,11 +268,11 @@ def _generation(file: Translation) -> None:
     else:
         file.copy("topp", top_p)
         file.default(decoding_strategy="topp_sampling", topp=1.0)
-    if most := file.first(*(MODEL + name for name in ("max_new_tokens", "max_decode_length", "max_length"))):
+    if most := file.first(*(map(given, ("max_new_tokens", "max_decode_length", "max_length")))):
         file.copy("max_dec_len", most)
-        if most != MODEL + "max_new_tokens":
+        if not most.endswith("tokens"):
             file.copy("max_total_len", most)
-    if least := file.first(MODEL + "min_new_tokens", MODEL + "min_length"):
+    if least := file.first(given("min_new_tokens"), given("min_length")):
         file.copy("min_dec_len" if least.endswith("tokens") else "min_total_len", least)
-    if file.get(name := MODEL + "return_dict_in_generate", False):
+    if file.get(name := given("return_dict_in_generate"), False):
         file.set("output_name", "response,score", name)

@@ -1,12 +1,13 @@
 """Walking a YAML file with a table of fates."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from knover.common.errors import Findings, did_you_mean, excerpt
+from knover.common.errors import Findings, excerpt, nearest
 from knover.common.paths import locate
 from knover.config.architecture import KEYS
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
@@ -38,6 +39,8 @@ OWN_FATES: dict[str, Fate] = {
     "job_script": Fate(REFUSED, "in a YAML file, run_mode picks the job"),
 }
 _MOST_HINTS = 30
+_DATA_FILE = re.compile(r"(?!dataset_info|readme|license).*\.(jsonl?|[ct]sv|txt)(\.gz)?", re.IGNORECASE)
+_SPLITS = ("train", "validation", "valid", "dev", "eval", "test")
 
 
 class Translation:
@@ -48,6 +51,8 @@ class Translation:
         self.folders = folders
         self.dialect = dialect
         self.has_problems = False
+        self.idle_keys: tuple[str, ...] = ()
+        """The starts of the keys that this job has no use for, and so does not refuse."""
         self.nodes: dict[str, Node] = {}
         """The keys that have a value, by their whole names."""
         self.architecture_defaults: dict[str, Any] = {}
@@ -101,7 +106,7 @@ class Translation:
         elif fate.kind == REFUSED and fate.is_off(node):
             self._outcomes[node.line, name].append("asks for nothing")
         elif fate.kind == REFUSED:
-            other = f", or set it to {fate.off_values[0]}" if fate.off_values else ""
+            other = f", or set it to {fate.off_values[0]}" if fate.off_values not in ((), ("false",)) else ""
             self.problem(name, f"refused, because {fate.explanation}. Remove it{other}.")
         with self.reading(name):
             for target, convert in fate.options.items():
@@ -118,11 +123,7 @@ class Translation:
                 if known.rpartition(".")[0] == section
             ]
             elsewhere = next((known for known in self._fates if known.endswith(f".{last}")), None)
-            hint = (
-                f" Did you mean {elsewhere}?"
-                if elsewhere
-                else did_you_mean(last[:100], siblings, section and f"{section}.")
-            )
+            hint = f" Did you mean {elsewhere}?" if elsewhere else _close_to(last[:100], siblings, section)
         self._outcomes[node.line, name].append("unknown")
         self._findings.warnings.append(
             f"{self.path}, line {node.line}: {excerpt(name, 100)} is not a known key, and has no effect.{hint}"
@@ -140,6 +141,9 @@ class Translation:
         return f"{self.path}, line {(node or self.nodes[name]).line}, {name}"
 
     def problem(self, name: str, message: str, node: Node | None = None) -> None:
+        if name.startswith(self.idle_keys):
+            self.skip(name, "only training reads it")
+            return
         self.has_problems = True
         self._findings.problems.append(f"{self.origin(name, node)}: {message}")
 
@@ -200,13 +204,31 @@ class Translation:
         self.set("max_tgt_len", length // 2, name)
         self.set("max_knowledge_len", 0, name)
 
-    def files(self, value: str) -> list[str]:
-        """A folder stands for the files in it."""
+    def files(self, value: str, *splits: str) -> list[str]:
+        """A folder stands for its data files; if their names tell splits apart, for those of the first that it has."""
         path = locate(value, self.folders)
-        found = sorted(str(file) for file in path.glob("[!.]*") if file.is_file()) if path.is_dir() else []
-        return found or [value]
+        found = (
+            [file for file in sorted(path.glob("[!.]*")) if _DATA_FILE.fullmatch(file.name)] if path.is_dir() else []
+        )
+        named = {file: set(re.split("[^a-z]+", file.name.lower())) for file in found}
+        if any(words & {*splits, *_SPLITS} for words in named.values()):
+            found = next(filter(None, ([file for file in found if split in named[file]] for split in splits)), [])
+        return list(map(str, found)) or [value]
+
+    def drop_keys(self, is_dropped: Callable[[str], bool], reason: str) -> None:
+        """Of the architecture, by our names."""
+        for target in list(filter(is_dropped, self._keys)):
+            self.skip(self._keys.pop(target).origin.rpartition(", ")[2], reason)
+
+    def key_text(self, target: str) -> str:
+        return self._keys[target].text if target in self._keys else ""
 
     def _note(self, name: str, target: str, value: object) -> None:
         is_secret = target in SPECS_BY_ANY_NAME and SPECS_BY_ANY_NAME[target].is_secret
         shown = "(hidden)" if is_secret else as_text(value).replace("\n", " ")
         self._outcomes[self.nodes[name].line, name].append(f"{target}={shown}")
+
+
+def _close_to(name: str, siblings: Sequence[str], section: str) -> str:
+    match = nearest(name, siblings, cutoff=0.78)
+    return f" Did you mean {f'{section}.{match}'.lstrip('.')}?" if match else ""

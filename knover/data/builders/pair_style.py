@@ -20,7 +20,12 @@ class PairBuilder(KnoverBuilder):
     def build(self, dialogue: Dialogue) -> Record:
         has_knowledge = any(item.text for item in dialogue.knowledge or ())
         whole = super().build(
-            Dialogue(dialogue.context or (Turn(""),), dialogue.reply, dialogue.knowledge if has_knowledge else None)
+            Dialogue(
+                dialogue.context or (Turn(""),),
+                dialogue.reply,
+                dialogue.knowledge if has_knowledge else None,
+                pinned=dialogue.pinned,
+            )
         )
         bos_id = self.tokenizer.bos_id
         first = [bos_id, *(token for token in whole.token_ids[: whole.reply_start] if token != bos_id)]

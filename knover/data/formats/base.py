@@ -41,6 +41,7 @@ class DataFormat(ABC, Generic[Row]):
         self.file = file
         self.reading = reading
         self.remarks = remarks
+        self.conversations_read = 0
 
     @classmethod
     def recognises(cls, start: str) -> bool:

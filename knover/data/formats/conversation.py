@@ -63,6 +63,7 @@ class ConversationFormat(DataFormat[Dialogue]):
 
     def rows(self) -> Iterator[tuple[int, Dialogue | RowError]]:
         for line, conversation in self.conversations():
+            self.conversations_read += 1
             for row in [conversation] if isinstance(conversation, RowError) else self._rows_of(conversation):
                 yield line, row
 

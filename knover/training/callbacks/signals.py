@@ -9,7 +9,7 @@ from knover.common.errors import Interrupted
 from knover.training.trainer import Callback
 
 # Supervisors often send one signal to the process and to its group. A person pressing again is slower.
-_SECONDS_OF_ECHO = 1.0
+SECONDS_OF_ECHO = 1.0
 
 
 class StopOnSignal(Callback):
@@ -26,5 +26,5 @@ class StopOnSignal(Callback):
             self.trainer.signal_received, self._received_at = number, time.monotonic()
             with suppress(OSError):  # not through logging, which the signal may have interrupted
                 os.write(2, b"\nFinishing the step and saving. Ctrl-C now leaves without saving.\n")
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_OF_ECHO:
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > SECONDS_OF_ECHO:
             raise Interrupted(number)
