@@ -112,7 +112,8 @@ class Supervisor:
                 process.kill()
                 process.wait()
         failures = [_Failure(*failure) for node in self._nodes.gather(own) for failure in node]
-        return sorted(failures, key=lambda failure: (failure.status == PEER_LOST_STATUS, failure.status > 0))
+        effects = (PEER_LOST_STATUS, -signal.SIGABRT)  # gloo's own thread aborts when it is the first to miss a rank
+        return sorted(failures, key=lambda failure: (failure.status in effects, failure.status > 0))
 
     def _start(self, command: list[str], meeting_place: str) -> None:
         common = {**os.environ, LIFELINE: str(self._lifeline)}

@@ -113,7 +113,8 @@ def test_20_kills_at_random_moments(training, tmp_path):
         assert job.returncode == -signal.SIGKILL
         killed_while_saving += any((tmp_path / "out").glob(".*.partial"))
         for name in checkpoint_names("out"):
-            NativeCheckpoint(tmp_path / "out" / name).verify(for_resuming=True)
+            if not name.startswith("."):  # one that was being deleted is no checkpoint; the next run tidies it away
+                NativeCheckpoint(tmp_path / "out" / name).verify(for_resuming=True)
     assert "Resuming" in job_sh(conf).ok().out
     assert killed_while_saving
     assert same_bits("whole/latest", "out/latest")
