@@ -40,7 +40,7 @@ class Summary:
         holds = {
             f"Normalisation or unknown tokens changed {lossy:,} of the {len(rows):,} replies. What they lose is "
             "free, so bits_per_byte is too low beside that of a tokenizer that keeps everything.": lossy,
-            f"{cut:,} replies are cut by max_tgt_len, and bits_per_byte covers what is left of them.": cut,
+            f"max_tgt_len cuts {cut:,} of the replies, and bits_per_byte covers only what is left.": cut,
             "Plato's ppl and bits_per_byte use a latent recognised from the reply itself, so they are too low "
             "beside another model's. marginal_bits_per_byte, from marginal_likelihood=true, is not.": rows[
                 0
