@@ -20,6 +20,7 @@ from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.live import dialogue_of_messages, live_example, persona_items
 from knover.decoding.ranking import Candidate
+from knover.decoding.reply_text import stop_texts
 from knover.jobs.lock import FolderLock
 from knover.jobs.plan import make_plan
 from knover.jobs.plugins import import_plugins
@@ -129,8 +130,7 @@ class Chatbot:
         """All the candidates with all their scores, best first."""
         draft, decoder = self._begin(turns, persona, seed, stop, decoding)
         with self._lock:
-            while decoder.is_busy:
-                decoder.step()
+            decoder.run_to_the_end()
             return self._engine.finish(draft)
 
     def score(self, turns: Turns, reply: str, *, persona: str = "") -> float:
@@ -163,9 +163,7 @@ class Chatbot:
 
         engine = self._engine
         options = self._decoding({**decoding, **({} if seed is None else {"generate_seed": seed})})
-        request = Request(
-            _dialogue(turns, persona), options, tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
-        )
+        request = Request(_dialogue(turns, persona), options, stop_texts(stop))
         with self._lock:
             decoder = engine.decoder()
             try:

@@ -1,7 +1,7 @@
 """The one exception for mistakes that a user can mend."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 USER_ERROR_STATUS = 2
@@ -38,6 +38,11 @@ class Findings:
             yield
         except UserError as error:
             self.problems.extend(error.problems)
+
+    def note_unused(self, names_by_reason: Mapping[str, Iterable[str]]) -> None:
+        for reason, given in names_by_reason.items():
+            names = list(dict.fromkeys(given))
+            self.notes.append(f"{', '.join(names)} {'does' if len(names) == 1 else 'do'} not apply: {reason}.")
 
     def raise_problems(self) -> None:
         if self.problems:

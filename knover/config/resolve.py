@@ -54,5 +54,4 @@ def report_unused(options: Options, sources: Sources, findings: Findings) -> Non
     for name in dict.fromkeys(setting.name for setting in sources.settings):
         if name in INACTIVE_NAMES:
             names_by_reason[INACTIVE_NAMES[name]].append(name)
-    for reason, names in names_by_reason.items():
-        findings.notes.append(f"{', '.join(names)} {'does' if len(names) == 1 else 'do'} not apply: {reason}.")
+    findings.note_unused(names_by_reason)

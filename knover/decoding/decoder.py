@@ -41,6 +41,10 @@ class Decoder:
         else:
             self._session = None
 
+    def run_to_the_end(self) -> None:
+        while self.is_busy:
+            self.step()
+
     def _admit(self) -> Session:
         """All the arrivals at once, since that moves the cache."""
         arrivals, self._arrivals = self._arrivals, []

@@ -103,8 +103,7 @@ class ReplyEngine:
         for group in batches(self._prompts(examples, options), at_once, partial(_cells_needed, options)):
             decoder = self.decoder()
             search = self._start(group, options, text, decoder)
-            while decoder.is_busy:
-                decoder.step()
+            decoder.run_to_the_end()
             for hypothesis in _in_order(search, options):
                 prompt = group[hypothesis.prompt]
                 decoded[prompt.owner].append((self._latent(prompt.latent_id), hypothesis))

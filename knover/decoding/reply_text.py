@@ -7,6 +7,10 @@ from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
 Ids = tuple[int, ...]
 
 
+def stop_texts(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(filter(None, [given] if isinstance(given, str) else given or ()))
+
+
 class ReplyText:
     def __init__(self, tokenizer: Tokenizer, is_cn: bool, stop: Sequence[str] = ()) -> None:
         """`stop`: texts that end the reply, and are not part of it."""

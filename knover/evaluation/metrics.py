@@ -36,7 +36,11 @@ def likelihood(rows: Sequence[Row]) -> Statistics:
 
 def of_texts(rows: Sequence[Row], texts: Sequence[str]) -> Statistics:
     """Of any replies to these rows."""
-    found = similarity(texts, [row.reference for row in rows]) | diversity(texts)
+    return similarity(texts, [row.reference for row in rows]) | without_references(rows, texts)
+
+
+def without_references(rows: Sequence[Row], texts: Sequence[str]) -> Statistics:
+    found = diversity(texts)
     if any(row.knowledge for row in rows):
         found["knowledge_f1"] = knowledge_f1(texts, [row.knowledge for row in rows])
     return found

@@ -1,12 +1,20 @@
 """Would a trivial reply do as well? Is the context used? What does ranking buy? Is B better than A?"""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from knover.common.seeds import derive_seed, random_stream
 from knover.data.words import consensus
-from knover.evaluation.metrics import FAMILIES, Estimates, Statistics, bits_per_byte, estimate_each, of_texts
+from knover.evaluation.metrics import (
+    FAMILIES,
+    Estimates,
+    Statistics,
+    bits_per_byte,
+    estimate_each,
+    of_texts,
+    without_references,
+)
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import Estimate, difference, mean
 from knover.evaluation.text_metrics import f1, is_chinese
@@ -14,7 +22,6 @@ from knover.evaluation.text_metrics import f1, is_chinese
 GENERIC_REPLY = "I'm not sure. What do you think I should do about it?"
 GENERIC_CHINESE_REPLY = "我不太清楚，你知道这个是什么吗？"
 
-_NEED_NO_REFERENCE = ("distinct_1", "distinct_2", "length", "repetition_rate", "knowledge_f1")
 _JUDGE_A_CHOICE = ("f1", "bleu", "chrf", "distinct_2", "length")
 
 
@@ -38,9 +45,7 @@ def changes(rows: Sequence[Row], before: Statistics, after: Statistics) -> Chang
 def from_other_dialogues(rows: Sequence[Row], seed: object) -> list[int]:
     """For each row, the index of one from another dialogue, if there is another."""
     order = sorted(range(len(rows)), key=lambda index: (derive_seed(seed, rows[index].dialogue), index))
-    sizes: dict[int, int] = defaultdict(int)
-    for row in rows:
-        sizes[row.dialogue] += 1
+    sizes = Counter(row.dialogue for row in rows)
     shift = max(sizes.values()) if len(sizes) > 1 else 1
     partners = {index: order[(place + shift) % len(rows)] for place, index in enumerate(order)}
     return [partners[index] for index in range(len(rows))]
@@ -51,7 +56,7 @@ def baselines(rows: Sequence[Row]) -> dict[str, Estimates]:
     if not rows:
         return {}
     references = [row.reference for row in rows]
-    own = {name: found for name, found in of_texts(rows, references).items() if name in _NEED_NO_REFERENCE}
+    own = without_references(rows, references)
     if rows[0].overlaps:
         own["copied_rate"] = mean(row.overlaps["reference"] for row in rows)
     statistics = {

@@ -17,6 +17,7 @@ from knover.data.dialogue import RowError
 from knover.data.live import dialogue_of_messages
 from knover.decoding import draft
 from knover.decoding.ranking import UNFINISHED
+from knover.decoding.reply_text import stop_texts
 from knover.serving.exchange import Exchange, check_limit, read_body
 from knover.serving.orders import Finished, Piece, Refusal, Started, Work
 from knover.serving.scheduler import Scheduler
@@ -97,7 +98,7 @@ def _work(body: Completion, options: Options) -> Work:
     check_limit("n", body.n or 1, "max_request_choices", limits.max_request_choices)
     for param in ("max_tokens", "max_completion_tokens"):
         check_limit(param, getattr(body, param) or 1, "max_request_tokens", limits.max_request_tokens)
-    stop = tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop or ()))
+    stop = stop_texts(body.stop)
     check_limit("stop", len(stop), "texts", _MOST_STOPS)
     check_limit("stop", max(map(len, stop), default=0), "characters", _LONGEST_STOP)
     try:

@@ -12,7 +12,7 @@ from knover.common.errors import Findings
 from knover.config.architecture import KEYS
 from knover.config.options import SPECS_BY_ANY_NAME
 from knover.config.sources import read_sources
-from knover.config.yaml_dialects import axolotl, mindformers
+from knover.config.yaml_dialects import axolotl, mindformers_keys
 from tests.support import (
     EXAMPLE,
     REFERENCE,
@@ -50,14 +50,14 @@ def documented_keys():
 def test_every_key_of_the_two_documents_has_a_fate():
     keys = documented_keys()
     assert len(keys) > 240 and {"seed", "mstx", "swap_config.swap", "callbacks[].CheckpointMonitor.prefix"} <= keys
-    sections = {name.partition(".")[0] for name in mindformers.FATES}
-    assert keys - set(mindformers.FATES) == {"eval_dataset", "eval_dataset_task"} < sections
+    sections = {name.partition(".")[0] for name in mindformers_keys.FATES}
+    assert keys - set(mindformers_keys.FATES) == {"eval_dataset", "eval_dataset_task"} < sections
     keys = set(re.findall(r"^(\w+):", (SPECS / "axolotl-data-precision.txt").read_text(), re.MULTILINE))
     assert len(keys) == 5 and all(axolotl.FATES[key].kind == "honoured" for key in keys)
 
 
 def test_fates_name_real_options_and_the_reference_is_current():
-    for fate in (*mindformers.FATES.values(), *axolotl.FATES.values()):
+    for fate in (*mindformers_keys.FATES.values(), *axolotl.FATES.values()):
         assert set(fate.options) <= set(KEYS if fate.is_architecture else SPECS_BY_ANY_NAME)
     page = shell(sys.executable, "-m", "tools.yaml_reference", cwd=ROOT).ok().out
     assert (ROOT / "docs" / "yaml-keys.md").read_text() == page, (

@@ -2,7 +2,17 @@
 
 from knover.common.paths import locate
 from knover.config.yaml_dialects.document import Node
-from knover.config.yaml_dialects.fates import by_rule, joined, not_applicable, one_of, option, refused, table
+from knover.config.yaml_dialects.fates import (
+    SPEED,
+    by_rule,
+    joined,
+    not_applicable,
+    one_of,
+    option,
+    refused,
+    same_names,
+    table,
+)
 from knover.config.yaml_dialects.translation import Translation
 
 _SIGNS = {"base_model", "datasets", "micro_batch_size", "sequence_len", "adapter"}
@@ -20,7 +30,6 @@ _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused
 _SCHEDULES = {name: name for name in ("cosine", "linear", "constant")}
 _SCHEDULES |= {"constant_with_warmup": "constant", "inverse_sqrt": "noam"}
 _TYPES = ("alpaca", "sharegpt", "chat_template")
-_SPEED = not_applicable("a hint for speed or memory that cannot change the result")
 _OWN_TEMPLATE = refused(
     "a model is always fed its own chat template", "tokenizer_default", "tokenizer_default_fallback_chatml"
 )
@@ -55,7 +64,7 @@ _DATASET = {
     "shards": refused("all of a file is read", "1"),
 }
 FATES = table(
-    {name: option(name) for name in _SAME_NAME.split()},
+    same_names(_SAME_NAME),
     {
         "base_model revision_of_model": by_rule("`init_params`"),
         "lora_model_dir": by_rule("`init_params`: a LoRA checkpoint of ours"),
@@ -126,7 +135,7 @@ FATES = table(
         "dataloader_prefetch_factor "
         "pad_to_sequence_len eval_sample_packing eval_batch_size flash_attention xformers_attention sdp_attention "
         "s2_attention torch_compile gradient_checkpointing_kwargs "
-        "lora_mlp_kernel lora_qkv_kernel lora_o_kernel": _SPEED,
+        "lora_mlp_kernel lora_qkv_kernel lora_o_kernel": SPEED,
     },
     table(_DATASET, prefix="datasets[]."),
 )

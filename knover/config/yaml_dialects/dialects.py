@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from knover.common.errors import Findings
-from knover.config.yaml_dialects import axolotl, mindformers
+from knover.config.yaml_dialects import axolotl, mindformers, mindformers_keys
 from knover.config.yaml_dialects.document import Node, read_yaml
 from knover.config.yaml_dialects.fates import Fate
 from knover.config.yaml_dialects.translation import Translation
@@ -23,7 +23,7 @@ DIALECTS = (
     Dialect(
         "MindSpore Transformers",
         mindformers.is_it,
-        mindformers.FATES,
+        mindformers_keys.FATES,
         mindformers.apply_rules,
         mindformers.TRAINING_KEYS,
     ),

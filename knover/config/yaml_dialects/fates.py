@@ -75,3 +75,10 @@ def refused(reason: str, *off_values: str) -> Fate:
 def table(*sections: Mapping[str, Fate], prefix: str = "") -> dict[str, Fate]:
     """Keys that share a fate may stand in one string."""
     return {prefix + name: fate for section in sections for names, fate in section.items() for name in names.split()}
+
+
+def same_names(names: str) -> dict[str, Fate]:
+    return {name: option(name) for name in names.split()}
+
+
+SPEED = not_applicable("a hint for speed or memory that cannot change the result")

@@ -5,13 +5,12 @@ import re
 from knover.config.architecture import CAUSAL_DECODER
 from knover.config.schema import Spec
 from knover.config.yaml_dialects.document import Node
-from knover.config.yaml_dialects.fates import by_rule, key, not_applicable, one_of, option, refused, table
+from knover.config.yaml_dialects.fates import SPEED, by_rule, key, not_applicable, one_of, option, refused, table
 from knover.config.yaml_dialects.translation import Translation
 
 MODEL = "model.model_config."
 _GENERATING = "generation_config."
 ASCEND = not_applicable("it is for Ascend hardware or MindSpore's compiler")
-SPEED = not_applicable("a hint for speed or memory that cannot change the result")
 PIPELINE = not_applicable("it is for pipeline or context parallelism")
 
 _FAMILIES = ("llama", "qwen2", "mixtral", "gpt2")

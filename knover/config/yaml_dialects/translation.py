@@ -132,10 +132,7 @@ class Translation:
     def finish(self) -> None:
         notes = self._findings.notes
         notes.append(f"{self.path} is read as {self.dialect} YAML. dry_run=true shows what became of each key.")
-        for reason, names in self._skipped.items():
-            notes.append(
-                f"{', '.join(dict.fromkeys(names))} {'does' if len(names) == 1 else 'do'} not apply: {reason}."
-            )
+        self._findings.note_unused(self._skipped)
 
     def origin(self, name: str, node: Node | None = None) -> str:
         return f"{self.path}, line {(node or self.nodes[name]).line}, {name}"
