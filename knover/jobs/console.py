@@ -1,6 +1,7 @@
 """The chat's screen and keyboard: a terminal, or pipes."""
 
 import itertools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,8 @@ from functools import partial
 
 from knover.common.reading import MAX_LINE_LENGTH
 from knover.common.terminal import printable
+
+logger = logging.getLogger(__name__)
 
 _PROMPT = "[Human]: "
 _SECONDS_OF_A_FRAME = 0.12
@@ -44,7 +47,7 @@ class Console:
 
         thread = threading.Thread(target=spin, daemon=True)
         try:
-            if self.is_terminal:
+            if self.is_terminal and not logger.isEnabledFor(logging.DEBUG):  # it would draw into the log's lines
                 thread.start()
             yield
         finally:
