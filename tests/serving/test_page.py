@@ -1,5 +1,8 @@
 """The chat page in a real browser."""
 
+import json
+import re
+
 from playwright.sync_api import expect
 
 import knover
@@ -46,8 +49,26 @@ def test_a_conversation(trained, page, tmp_path):
 def test_a_reply_streams_until_it_is_stopped(endless, page, tmp_path):
     with serving(tmp_path, **endless) as server:
         page.goto(server.url)
+        page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": 10})  # slower than the server
         say(page, "Hi!")
-        expect(page.locator(".assistant .text")).not_to_be_empty(timeout=60_000)
+        expect(page.locator(".assistant .text")).to_have_text(re.compile(".{2000}"), timeout=60_000)
         page.get_by_role("button", name="Stop").click()
         expect(page.get_by_label("Message")).to_have_value("Hi!")
         server.wait_for(active=0)
+
+
+def test_a_burst_of_pieces_is_laid_out_by_the_frame_and_not_by_the_piece(trained, page, tmp_path):
+    pieces = [f"{number} " for number in range(2000)]
+    events = [json.dumps({"choices": [{"delta": {"content": piece}}]}) for piece in pieces] + ["[DONE]"]
+    body = "".join(f"data: {event}\n\n" for event in events)
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+    with serving(tmp_path, init_params=trained["UnifiedTransformer"]) as server:
+        page.goto(server.url)
+        say(page, "Hi!")
+        expect(page.get_by_role("button", name="Undo")).to_be_enabled(timeout=60_000)
+    assert page.locator(".assistant .text").text_content() == "".join(pieces)
+    page.wait_for_function("(chat => chat.scrollTop > 0)(document.getElementById('chat'))")
+    counts = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
+    assert counts["LayoutCount"] < 100
