@@ -29,11 +29,12 @@ OPTIONS_IN_JSON = (
     "mem_efficient",
     *(name for name, spec in SPECS.items() if spec.group == "heads"),
 )
+DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout_prob")
 # These matter only to training, or to a part that a new stage may add.
 _FREE_TO_CHANGE = {
     *OPTIONS_IN_JSON,
-    *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout_prob", "initializer_range"),
-    *("latent_type_size", "role_type_size"),
+    *DROPOUT_KEYS,
+    *("initializer_range", "latent_type_size", "role_type_size"),
     *("expert_capacity_factor", "expert_drop_policy", "expert_aux_loss_coef", "expert_bias_update_rate"),
 }
 

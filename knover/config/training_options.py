@@ -53,11 +53,17 @@ class StepOptions:
 
     JOBS = TRAIN
 
-    optimizer: str = option("AdamW", "The optimiser.", choices=("AdamW",))
+    optimizer: str = option(
+        "AdamW", "Muon takes the matrices of the layers, and leaves the rest to AdamW.", choices=("AdamW", "Muon")
+    )
+    muon_momentum: float = option(0.95, "Decay of Muon's moment.", when={"optimizer": "Muon"}, at_least=0, below=1)
     beta1: float = option(0.9, "Decay of Adam's first moment.", at_least=0, below=1)
     beta2: float = option(0.999, "Decay of Adam's second moment.", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "Added to Adam's divisor.", above=0)
     weight_decay: float = option(0.0, "Decoupled weight decay. It skips biases and layer norms.", at_least=0)
+    dropout: float | None = option(
+        None, "One rate in place of all the architecture's. Checkpoints keep it.", at_least=0, below=1
+    )
     max_grad_norm: float = option(0.1, "Clip the global gradient norm to this. 0: off.", at_least=0)
     gradient_accumulation_steps: int = option(1, "Batches in a step. They act as one large batch.", at_least=1)
     use_recompute: bool = option(False, "Recompute activations in the backward pass: less memory, the same result.")

@@ -73,7 +73,7 @@ def _show_size(title: str, plan: Plan, model_plan: ModelPlan) -> None:
     is_trained, batches, length = options.job == "train", options.batches, model_plan.options.records.total_budget
     for name, weight in model.named_parameters():
         weight.stop_gradient = not is_trained or (options.lora.lora_rank > 0 and not is_adapter_weight(name))
-    memory = weight_memory(model, plan.degrees)._asdict()
+    memory = weight_memory(model, plan.degrees, options.step.optimizer == "Muon")._asdict()
     tokens = batches.batch_size if batches.in_tokens else batches.batch_size * length
     if is_trained:
         recomputes = options.step.use_recompute and not options.step.recompute_layers

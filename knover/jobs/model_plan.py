@@ -12,7 +12,7 @@ from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.reading import read_json_object
 from knover.common.registry import MODELS, TOKENIZERS
-from knover.config.architecture import Architecture, parse_architecture
+from knover.config.architecture import DROPOUT_KEYS, Architecture, parse_architecture
 from knover.config.data_options import TokenizerOptions
 from knover.config.options import Options
 from knover.config.schema import SCORED_JOBS, TOOLS, WEIGHT_TOOLS, as_text
@@ -107,8 +107,10 @@ def with_fitting_budgets(options: Options, shape: Architecture, tokenizer: Token
 
 
 def with_switches(architecture: Architecture, options: Options) -> Architecture:
-    switches = ("weight_sharing", "use_role", "context_attention")
-    return dataclasses.replace(architecture, **{name: options[name] for name in switches})
+    changes = {name: options[name] for name in ("weight_sharing", "use_role", "context_attention")}
+    if options.step.dropout is not None:
+        changes |= dict.fromkeys(DROPOUT_KEYS, options.step.dropout)
+    return dataclasses.replace(architecture, **changes)
 
 
 def without_training_heads(options: Options) -> Options:

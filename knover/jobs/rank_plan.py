@@ -48,6 +48,10 @@ def plan_degrees(options: Options, shape: Architecture | None, findings: Finding
         findings.problems.append(
             "The ranks would need different experts' shards at once. Unset shard_weights, or use_sharding to evaluate."
         )
+    if options.job == "train" and options.step.optimizer == "Muon" and degrees.ranks > degrees.dp:
+        findings.problems.append(
+            "optimizer=Muon needs each matrix whole on every rank. Unset use_sharding and mp_degree, or use AdamW."
+        )
     if ranks == 1 and (parallel.is_distributed or parallel.use_sharding):
         findings.notes.append("The job runs in one process, which holds the whole model.")
     return degrees

@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     activations: float = 0
 
 
-def weight_memory(model: DialogueModel, degrees: Degrees) -> Memory:
+def weight_memory(model: DialogueModel, degrees: Degrees, uses_muon: bool = False) -> Memory:
     """Of a model that is declared and not yet divided. Its frozen weights have no gradient and no moments."""
     weights = gradients = moments = 0.0
     for name, weight in model.named_parameters():
@@ -28,7 +28,8 @@ def weight_memory(model: DialogueModel, degrees: Degrees) -> Memory:
         weights += held
         if not weight.stop_gradient:
             gradients += held
-            moments += 2 * size / (degrees.sharding if weight.ndim == 2 else 1)
+            count = 1 if uses_muon and is_divided else 2
+            moments += count * size / (degrees.sharding if weight.ndim == 2 else 1)
     return Memory(weights, gradients, moments)
 
 

@@ -8,6 +8,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
+from knover.checkpoint.base import OPTIMIZER_SLOTS
 from knover.config.training_options import StepOptions
 from knover.parallel.pieces import WHOLE, off_mesh, on_mesh, own_array, piece_of
 from knover.runtime.tensors import Floats
@@ -21,6 +22,8 @@ class Trained(NamedTuple):
 
 
 class AdamW:
+    SLOTS: tuple[str, ...] = OPTIMIZER_SLOTS
+
     def __init__(self, tensors: Mapping[str, Trained], options: StepOptions) -> None:
         self._parameters = {name: self._parameter(item.values) for name, item in tensors.items()}
         for name, item in tensors.items():

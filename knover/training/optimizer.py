@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from knover.checkpoint.base import OPTIMIZER_SLOTS, Checkpoint
+from knover.checkpoint.base import Checkpoint
 from knover.common.errors import UserError
 from knover.config.training_options import StepOptions
 from knover.models.base import DialogueModel
@@ -15,6 +15,7 @@ from knover.parallel.pieces import is_split, own_array, piece_of, summed, whole_
 from knover.runtime.ranks import Ranks
 from knover.runtime.tensors import Floats
 from knover.training.adamw import AdamW, ShardedAdamW, Trained
+from knover.training.muon import Muon
 
 # Knover tells biases by their names, and these two slipped through. Its runs are reproduced as they were.
 _DECAYED_BIASES = ("latent.bias", "transformer.mapping.bias")
@@ -29,33 +30,38 @@ class Optimizer:
         self.parameters = {name: piece_of(weight) for name, weight in self._weights.items()}
         decay = 1.0 if options.layer_scale is False else options.layer_decay
         shards = ranks.degrees.sharding
-        self._adamw: dict[str, AdamW] = {}
-        unsharded = {}
+        self._rules: dict[str, AdamW | Muon] = {}
+        unsharded, matrices = {}, {}
         for name, piece in self.parameters.items():
             rate_factor = decay ** _depth_from_top(name, len(model.transformer.layers))
             trained = Trained(piece, rate_factor, is_decayed=piece.ndim > 1 or name in _DECAYED_BIASES)
             is_a_shard = ranks.degrees.shards_weights and is_split(self._weights[name])
-            if shards > 1 and piece.ndim > 1 and piece.size % shards == 0 and not is_a_shard:
-                self._adamw[name] = ShardedAdamW(name, trained, options, ranks.mesh("sharding"))
+            if options.optimizer == "Muon" and piece.ndim == 2 and name.startswith("transformer.layers."):
+                matrices[name] = trained
+            elif shards > 1 and piece.ndim > 1 and piece.size % shards == 0 and not is_a_shard:
+                self._rules[name] = ShardedAdamW(name, trained, options, ranks.mesh("sharding"))
             else:
                 unsharded[name] = trained
         if unsharded:
-            self._adamw |= dict.fromkeys(unsharded, AdamW(unsharded, options))
-        self._distinct = list(dict.fromkeys(self._adamw.values()))
+            self._rules |= dict.fromkeys(unsharded, AdamW(unsharded, options))
+        if matrices:
+            self._rules |= dict.fromkeys(matrices, Muon(matrices, options))
+        self._distinct = list(dict.fromkeys(self._rules.values()))
 
     def step(self, learning_rate: float, gradients: Mapping[str, Tensor], gradient_factor: float) -> None:
         with paddle.no_grad():
             if gradient_factor != 1:
                 for gradient in gradients.values():
                     gradient.scale_(gradient_factor)
-            for adamw in self._distinct:
-                adamw.step(learning_rate, gradients)
+            for rule in self._distinct:
+                rule.step(learning_rate, gradients)
 
     def slots(self, kind: str) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._adamw[name].slot(kind, name)) for name in self.parameters)
+        names = (name for name in self.parameters if kind in self._rules[name].SLOTS)
+        return ((name, self._rules[name].slot(kind, name)) for name in names)
 
     def state_bytes(self) -> int:
-        return sum(adamw.state_bytes() for adamw in self._distinct)
+        return sum(rule.state_bytes() for rule in self._distinct)
 
     def whole(self, name: str, piece: Tensor) -> Floats:
         """Of something that is shaped like the named weight. Every rank must call this, and `norms`."""
@@ -73,14 +79,15 @@ class Optimizer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, weight in self._weights.items():
-            for kind in OPTIMIZER_SLOTS:
+            for kind in self._rules[name].SLOTS:
                 stored, is_moment = checkpoint.training_tensor(kind, name), kind.startswith("moment")
                 if stored is None or list(stored.shape) != (list(weight.shape) if is_moment else [1]):
+                    hint = "If it was trained with optimizer=Muon, set that again. " * (kind == "moment2")
                     raise UserError(
-                        f"{checkpoint.path} has no usable {kind} for {checkpoint.stored_name(name)}. "
+                        f"{checkpoint.path} has no usable {kind} for {checkpoint.stored_name(name)}. {hint}"
                         "To start from its weights alone, set init_params."
                     )
-                self._adamw[name].set_slot(kind, name, own_array(weight, stored) if is_moment else stored)
+                self._rules[name].set_slot(kind, name, own_array(weight, stored) if is_moment else stored)
             if (unaveraged := checkpoint.training_tensor("weight", name)) is not None:
                 self.parameters[name].set_value(own_array(weight, unaveraged))
 

@@ -23,6 +23,7 @@ WORK = {
     "Plato": {"model": "Plato", "use_nsp": True, "use_recompute": True, "ema_decay": 0.5},
     "NSPModel": {"model": "NSPModel", "gradient_accumulation_steps": 2, "use_recompute": True},
     "LoRA": {"lora_rank": 2, "lora_dropout": 0.2},
+    "Muon": {"optimizer": "Muon", "weight_decay": 0.1},
 }
 
 
@@ -69,7 +70,8 @@ def optimizer_mb(text):
 @pytest.mark.parametrize(
     ("layout", "work"),
     [
-        *((layout, work) for layout in ("data parallel", "tensor parallel") for work in WORK),
+        *((layout, work) for layout in ("data parallel", "tensor parallel") for work in WORK if work != "Muon"),
+        ("data parallel", "Muon"),
         ("sharded", "UnifiedTransformer"),
         ("sharded", "NSPModel"),
         ("sharded weights", "Plato"),

@@ -49,7 +49,9 @@ def test_a_conversation(trained, page, tmp_path):
 def test_a_reply_streams_until_it_is_stopped(endless, page, tmp_path):
     with serving(tmp_path, **endless) as server:
         page.goto(server.url)
-        page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": 10})  # slower than the server
+        page.context.new_cdp_session(page).send(
+            "Emulation.setCPUThrottlingRate", {"rate": 10}
+        )  # slower than the server
         say(page, "Hi!")
         expect(page.locator(".assistant .text")).to_have_text(re.compile(".{2000}"), timeout=60_000)
         page.get_by_role("button", name="Stop").click()

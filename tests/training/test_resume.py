@@ -76,6 +76,7 @@ def test_40_steps_equal_20_and_20_through_job_sh(model, training, tmp_path):
         {"sort_pool_size": 25, "in_tokens": True, "batch_size": 260},
         {"sort_pool_size": 0, "gradient_accumulation_steps": 2, "eval_epoch_interval": 1},
         {"ema_decay": 0.9, "layer_decay": 0.5, "use_recompute": True},
+        {"optimizer": "Muon", "weight_decay": 0.1, "monitor_on": True, "optimizer_state_format": "log"},
         {"lr_scheduler": "cosine", "warmup_ratio": 0.2, "num_epochs": 1, "start_step": 3, "train_on_inputs": True},
         {
             "use_skip_data_by_global_norm": True,

@@ -67,6 +67,18 @@ def test_dropout_differs_from_step_to_step_and_is_off_in_validation(training, tm
     assert len(set(series("out", "loss", "valid"))) == 1
 
 
+def test_the_dropout_option_replaces_every_rate_and_is_kept(training, tmp_path):
+    write_architecture(training["config_path"], embedding_dropout_prob=0.3)
+    options = training | {"train_file": write_rows(tmp_path / "one.tsv", 1), "lr": 0}
+    run("train", **options, dropout=0).ok()
+    assert len(set(series("out", "loss"))) == 1
+    del options["config_path"]
+    run("train", **options | {"save_path": "kept"}, init_params="out/latest").ok()
+    assert series("kept", "loss") == series("out", "loss")
+    run("train", **options | {"save_path": "again"}, init_params="out/latest", dropout=0.2).ok()
+    assert len(set(series("again", "loss"))) == 6
+
+
 @pytest.mark.parametrize(
     ("limits", "steps"), [({"max_steps": 0, "num_epochs": 2}, 16), ({"max_steps": 12, "num_epochs": 9}, 12)]
 )
