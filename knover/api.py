@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from knover.common.errors import USER_ERROR_STATUS, Findings, UserError, did_you_mean
 from knover.common.paths import BUNDLED
 from knover.config.decoding_options import DecodingOptions
-from knover.config.options import SPECS
+from knover.config.options import LIST_SEPARATORS, SPECS
 from knover.config.schema import as_text
 from knover.config.sources import read_sources
 from knover.data.builders.base import OLD_TURNS_LOST, explain_cut
@@ -46,7 +46,7 @@ def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
     Raises UserError for whatever the caller can mend.
     """
     findings = Findings()
-    flags = [f"--{name}={as_text(value)}" for name, value in {"init_params": os.fspath(model), **options}.items()]
+    flags = [f"--{_setting(name, value)}" for name, value in {"init_params": os.fspath(model), **options}.items()]
     sources = read_sources("load", flags, {}, findings, origin="knover.load")
     import_plugins(sources)
     plan = make_plan("load", sources, FolderLock(), findings)
@@ -63,7 +63,7 @@ def run(conf: str | os.PathLike[str], /, **overrides: object) -> None:
 
     Raises UserError with the job's errors, or CalledProcessError if it ends in another way.
     """
-    settings = [f"{name}={as_text(value)}" for name, value in overrides.items()]
+    settings = [_setting(name, value) for name, value in overrides.items()]
     command = ["bash", str(BUNDLED / "scripts" / "local" / "job.sh"), os.fspath(conf)]
     environment, problems = {**os.environ, "KNOVER_PYTHON": sys.executable}, []
     with subprocess.Popen([*command, *settings], env=environment, stderr=subprocess.PIPE, errors="replace") as job:
@@ -81,6 +81,14 @@ def run(conf: str | os.PathLike[str], /, **overrides: object) -> None:
         raise UserError(*problems)
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, command)
+
+
+def _setting(name: str, value: object) -> str:
+    if isinstance(value, list | tuple) and name in LIST_SEPARATORS:
+        value = LIST_SEPARATORS[name].join(map(as_text, value))
+    if isinstance(value, list | tuple | set | Mapping):
+        raise UserError(f"{name}: expected one value, found a {type(value).__name__}.")
+    return f"{name}={as_text(value)}"
 
 
 class Chatbot:

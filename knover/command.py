@@ -68,7 +68,7 @@ def _talk(entry: Path, default_conf: Path, arguments: Sequence[str]) -> None:
         raise UserError(f"{first} is not a model. Name a checkpoint, or run it with knover job.")
     names_a_model = not first.startswith("-") and ("=" not in first or os.path.exists(first))
     flags = [f"--init_params={first}", *_as_flags(arguments[1:])] if names_a_model else _as_flags(arguments)
-    if any(flag.startswith(("--init_params", "--help", "-h")) for flag in flags):
+    if any(flag.startswith(("--init_params", "--init_checkpoint", "--yaml_config", "--help", "-h")) for flag in flags):
         _become(sys.executable, str(entry), *[_PORT] * (entry.stem == "run_server"), *flags)
     else:
         _job([str(default_conf), *(flag.removeprefix("--") for flag in flags)])

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -192,3 +193,11 @@ def restore_sigint():
     """For a child process: a test run that was started in the background hands SIGINT down as ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def until(holds):
+    deadline = time.monotonic() + 120
+    while not (result := holds()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result

@@ -73,6 +73,8 @@ def test_mistakes_and_cuts(bot, trained, caplog):
         (lambda: knover.load("./nowhere"), "does not exist"),
         (lambda: knover.load(trained["Plato"], top_k=1), "topk"),
         (lambda: knover.load(trained["NSPModel"]).reply("Hi!"), "reranker"),
+        (lambda: knover.load(trained["Plato"], system_prompt=["a"]), "one value"),
+        (lambda: bot.reply("the " * 30, max_total_len=20), "max_total_len=20 leaves none"),
         (lambda: bot.reply([]), "not empty"),
         (lambda: bot.reply({"role": "assistant", "content": "Hi!"}), "user's"),
         (lambda: bot.reply("Hi!", persona=["a"]), "one string"),
@@ -87,6 +89,12 @@ def test_mistakes_and_cuts(bot, trained, caplog):
     knover.api.logger.addHandler(caplog.handler)
     bot.reply("the " * 500)
     assert "saw only its end" in caplog.text
+
+
+def test_a_persona_can_be_a_list(trained):
+    personas = (["I cook.", "I sail."], "I cook. [SEP] I sail.", "")
+    listed, joined, none = (knover.load(trained["Plato"], persona=item).score("Hi!", "Yes.") for item in personas)
+    assert listed == joined != none
 
 
 def test_run(training, tmp_path):

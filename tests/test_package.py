@@ -67,6 +67,7 @@ def test_the_wheel(sources, tmp_path):
     assert '"Hi!"' in inside("./scripts/local/job.sh", "package/demo/quickstart.conf", *SHORT)
     assert not (work / ".venv").exists()
     shell(knover, "chat", "package/demo/train.conf", cwd=work, **ALONE).refused("knover job")
+    shell(knover, "chat", "init_checkpoint=./nowhere", cwd=work, **ALONE).refused("init_checkpoint", "nowhere")
     assert "[Bot]: " in inside(
         knover, "chat", "output/demo/generator/latest", "max_dec_len=3", "--topk", "1", stdin="Hi!\n"
     )

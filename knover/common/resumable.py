@@ -59,7 +59,7 @@ class ResumableLines:
 
     def finish(self) -> None:
         with explaining_write_errors(self.path), self._file:
-            if self.path.suffix == ".gz":
+            if self.path.suffix == ".gz" or self.path.is_symlink():
                 with self.partial.open(encoding="utf-8", newline="") as lines, replacing(self.path) as file:
                     file.writelines(lines)
                 self.partial.unlink()

@@ -26,16 +26,23 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
+def is_device(path: Path) -> bool:
+    """/dev/stdout is one even where the shell has sent it to a file."""
+    is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return path.exists() and (is_stream or not path.is_file())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[str]]:
     """Write UTF-8 text, compressed if the name ends in .gz. It gets its name once it is complete."""
     with explaining_write_errors(path):
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            with path.open("w", encoding="utf-8") as device:
+        if is_device(path):
+            with path.open("a", encoding="utf-8") as device:
                 yield device
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
+        target = Path(os.path.realpath(path))  # a link stays one
+        partial = target.with_name(f".{target.name}.partial")
         try:
             with ExitStack() as stack:
                 stream: Any = stack.enter_context(partial.open("wb"))
@@ -43,7 +50,7 @@ def replacing(path: Path) -> Iterator[IO[str]]:
                     stream = stack.enter_context(gzip.GzipFile("", "wb", fileobj=stream, mtime=0))
                 yield stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8", newline="\n"))
             sync_to_disk(partial)
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -109,6 +109,10 @@ GROUPS: dict[str, type] = {
 SPECS: dict[str, Spec] = {name: spec for group, kind in GROUPS.items() for name, spec in specs_of(kind, group).items()}
 SPECS_BY_ANY_NAME: dict[str, Spec] = {name: spec for spec in SPECS.values() for name in (spec.name, *spec.aliases)}
 
+# What joins the items of an option that YAML or Python gives as a list.
+LIST_SEPARATORS = {"valid_file": ",", "output_name": ",", "lora_target_modules": ",", "runs": ",", "persona": " [SEP] "}
+LIST_SEPARATORS |= dict.fromkeys(("train_file", "eval_file", "infer_file", "input_file", "overlap_with"), "\n")
+
 # Names from Knover that nothing here acts on. They are accepted, and reported with the reason.
 INACTIVE_NAMES: dict[str, str] = {
     name: reason

@@ -11,7 +11,7 @@ from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.batching import batches
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import Example
-from knover.data.dialogue import Dialogue
+from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import live_example
 from knover.data.record import Record
 from knover.decoding.constraints import Constraints, barred_ids
@@ -81,6 +81,11 @@ class ReplyEngine:
         """Encodes the context. Raises RowError."""
         example, cuts = self.example(request.dialogue, request.data_id)
         options, text = request.decoding, ReplyText(self._tokenizer, self._is_cn, request.stop)
+        if 0 < options.max_total_len <= len(example.record):
+            raise RowError(
+                f"the input takes {len(example.record)} tokens, and max_total_len={options.max_total_len} leaves none "
+                "for a reply. Raise max_total_len, or lower max_src_len."
+            )
         prompts = self._prompts([example], options)
         search = self._start(prompts, options, text, decoder)
         cells = sum(_cells_needed(options, prompt) for prompt in prompts)

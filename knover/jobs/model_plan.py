@@ -129,10 +129,12 @@ def check_architecture(options: Options, shape: Architecture, findings: Findings
     if records.use_role and shape.role_type_size == 1:
         findings.problems.append(f"{path}: role_type_size must be at least 2, for the two speakers.")
     if records.total_budget > shape.max_position_embeddings:
+        budgets = ("max_src_len", "max_knowledge_len", "max_tgt_len")
+        origins = dict.fromkeys(options.origins[name] for name in budgets if options.is_given(name))
         findings.problems.append(
             f"max_src_len {records.max_src_len} + max_knowledge_len {records.max_knowledge_len} + max_tgt_len "
             f"{records.max_tgt_len} is {records.total_budget}, but max_position_embeddings in {path} is "
-            f"{shape.max_position_embeddings}. Lower the budgets."
+            f"{shape.max_position_embeddings}. Lower the budgets" + (f" ({'; '.join(origins)})." if origins else ".")
         )
 
 
@@ -189,8 +191,11 @@ def check_weights(
     if has_roles and not shape.use_role:
         findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
     inline = options.inline_architecture
+    origins = {key: f" ({setting.origin})" for key, setting in inline.keys.items()} if inline else {}
     if differences := [
-        f"{key} {value}, not {getattr(shape, key)}" for key, value in found.items() if value != getattr(shape, key)
+        f"{key} {value}, not {getattr(shape, key)}{origins.get(key, '')}"
+        for key, value in found.items()
+        if value != getattr(shape, key)
     ]:
         findings.problems.append(
             f"{inline.source if inline else options.model.config_path} does not describe {checkpoint}, which has "

@@ -302,6 +302,11 @@ def _check_decoding(options: Options, shape: Architecture | None, findings: Find
         findings.warnings.append(
             "min_dec_len is not below max_dec_len, so every reply is cut off and counts as unfinished."
         )
+    if 0 < decoding.max_total_len <= records.max_src_len + records.max_knowledge_len:
+        findings.warnings.append(
+            f"max_total_len={decoding.max_total_len} leaves no room for a reply after a long context. "
+            "Raise it, or lower max_src_len."
+        )
     before_reply = 0 if records.position_style == "relative" else records.max_src_len + records.max_knowledge_len
     if (
         shape

@@ -6,7 +6,8 @@ import signal
 import socket
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 
@@ -46,16 +47,22 @@ def run(plan: Plan) -> None:
     report_cuts(task, task.engine.builder)
 
 
-def _bind(options: ServerOptions) -> socket.socket:
+@contextmanager
+def _explaining_address_errors(options: ServerOptions) -> Iterator[None]:
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        yield
     except (OSError, UnicodeError) as error:
         raise UserError(
             f"Cannot listen on {options.host}, port {options.port}: {error}. Change host or port."
         ) from None
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    with _explaining_address_errors(options):
+        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
     return listener
 
 
@@ -80,7 +87,8 @@ def _serve(listener: socket.socket, scheduler: Scheduler, options: Options) -> N
 
     for number in _SIGNALS:
         signal.signal(number, drain)
-    listener.listen(config.backlog)
+    with _explaining_address_errors(options.server):  # a server that was quicker to load may have the port now
+        listener.listen(config.backlog)
     address, port = listener.getsockname()[:2]
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -13,7 +12,7 @@ from knover.common.progress import progress_bar
 from knover.common.reading import TextFile, read_entries
 from knover.common.resumable import ResumableLines
 from knover.common.terminal import printable_json
-from knover.common.writing import replacing
+from knover.common.writing import is_device, replacing
 from knover.config.options import Options
 from knover.data.batching import chunks
 from knover.data.dataset import Example
@@ -88,6 +87,7 @@ def _play(episodes: Sequence[_Episode], engines: Sequence[ReplyEngine], options:
     for episode in {episode.personas: episode for episode in episodes}.values():  # one that cannot be should fail now
         for side, engine in enumerate(engines if options.files.persona_file else ()):
             episode.example(engine, side)
+            engine.builder.clear_counts()  # no reply is made from it
     with progress_bar("self-chat", total=len(episodes) * len(sides), unit="reply") as bar:
         for batch in chunks(episodes, options.batches.batch_size):
             for side in sides:
@@ -126,7 +126,7 @@ def _personas(path: Path, encoding: str) -> list[tuple[str, str]]:
 def _open_output(plan: Plan) -> ResumableLines | None:
     """None for standard output, or another device."""
     files = plan.options.files
-    if not files.out_file or (os.path.exists(files.out_file) and not os.path.isfile(files.out_file)):
+    if not files.out_file or is_device(Path(files.out_file)):
         return None
     inputs = map(Path, filter(None, (files.in_file, files.persona_file)))
     output = ResumableLines(Path(files.out_file), signature_of(plan, inputs))

@@ -79,6 +79,11 @@ class Optimizer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, weight in self._weights.items():
+            if isinstance(self._rules[name], Muon) and checkpoint.training_tensor("moment2", name) is not None:
+                raise UserError(
+                    f"{checkpoint.path} was trained with AdamW. Unset optimizer, or start from its weights "
+                    "alone with init_params."
+                )
             for kind in self._rules[name].SLOTS:
                 stored, is_moment = checkpoint.training_tensor(kind, name), kind.startswith("moment")
                 if stored is None or list(stored.shape) != (list(weight.shape) if is_moment else [1]):

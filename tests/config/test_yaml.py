@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from knover.common.errors import Findings
+from knover.common.errors import Findings, UserError
 from knover.config.architecture import KEYS
 from knover.config.options import SPECS_BY_ANY_NAME
 from knover.config.sources import read_sources
-from knover.config.yaml_dialects import axolotl, mindformers_keys
+from knover.config.yaml_dialects import axolotl_keys, mindformers_keys
 from tests.support import (
     EXAMPLE,
     REFERENCE,
@@ -53,11 +53,11 @@ def test_every_key_of_the_two_documents_has_a_fate():
     sections = {name.partition(".")[0] for name in mindformers_keys.FATES}
     assert keys - set(mindformers_keys.FATES) == {"eval_dataset", "eval_dataset_task"} < sections
     keys = set(re.findall(r"^(\w+):", (SPECS / "axolotl-data-precision.txt").read_text(), re.MULTILINE))
-    assert len(keys) == 5 and all(axolotl.FATES[key].kind == "honoured" for key in keys)
+    assert len(keys) == 5 and all(axolotl_keys.FATES[key].kind == "honoured" for key in keys)
 
 
 def test_fates_name_real_options_and_the_reference_is_current():
-    for fate in (*mindformers_keys.FATES.values(), *axolotl.FATES.values()):
+    for fate in (*mindformers_keys.FATES.values(), *axolotl_keys.FATES.values()):
         assert set(fate.options) <= set(KEYS if fate.is_architecture else SPECS_BY_ANY_NAME)
     page = shell(sys.executable, "-m", "tools.yaml_reference", cwd=ROOT).ok().out
     assert (ROOT / "docs" / "yaml-keys.md").read_text() == page, (
@@ -152,6 +152,7 @@ def mindformers_plan(changes, job="train", **options):
             {"monitor_target": "a|b", "local_norm_format": "log", "eval_metric": "-ppl"},
         ),
         ({"lr": 0.5}, {"learning_rate": 0.5}),
+        ({"lr_schedule.warmup_lr_init": "0."}, {"batch_size": 16}),
     ],
 )
 def test_what_mindformers_keys_become(changes, expected):
@@ -172,6 +173,51 @@ def test_experts_in_both_model_configs():
         "evaluate", yaml_config=write(Path("m.yaml"), mcore), eval_file=EXAMPLE / "test.tsv", **TOKENIZER
     ).architecture
     assert (shape.num_expert_groups, shape.router_pre_softmax, shape.value_size, shape.qkv_bias) == (4, False, 4, True)
+
+
+def new_shape(keys, above=""):
+    text = f"{above}\nmodel:\n  model_config: {{hidden_size: 16, num_attention_heads: 2, vocab_size: 1001, {keys}}}"
+    yaml_config = write(Path("m.yaml"), text)
+    return plan("evaluate", yaml_config=yaml_config, eval_file=EXAMPLE / "test.tsv", **TOKENIZER).architecture
+
+
+def test_a_mixtral_has_eight_experts_unless_it_says_otherwise():
+    shape = new_shape("num_layers: 2, model_type: mixtral, num_experts_per_tok: 4, moe_intermediate_size: 8")
+    assert (shape.num_experts, shape.num_experts_per_token, shape.expert_hidden_size) == (8, 4, 8)
+    assert new_shape("num_layers: 2, model_type: mixtral", "moe_config.expert_num: 1").num_experts == 0
+
+
+def test_the_order_of_architecture_keys_decides_nothing():
+    assert new_shape("num_layers: 2", "architecture: {num_hidden_layers: 3}").num_hidden_layers == 3
+    with pytest.raises(UserError, match=r"num_hidden_layers: it is one key with .*num_layers"):
+        new_shape("num_layers: 2, num_hidden_layers: 4")
+
+
+def test_a_fine_tuning_with_nothing_to_resume_starts_from_its_pretrained_weights(trained):
+    text = f"""
+    pretrained_model_dir: {trained["Plato"]}
+    output_dir: out
+    load_checkpoint: out
+    resume_training: true
+    optimizer: {{type: Muon}}
+    """
+    found = plan("train", yaml_config=write(Path("a.yaml"), text), train_file=EXAMPLE / "test.tsv", do_eval=False)
+    assert found.start.checkpoint.path.resolve() == trained["Plato"].resolve()
+    assert (found.options["resume_training"], found.options["optimizer"]) == (True, "Muon")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (f"test_datasets: [{{path: {EXAMPLE / 'test.tsv'}, split: 'test[:10%]'}}]", "line 2, datasets[].split"),
+        ("peft_layers_to_transform: [0]", "line 2, peft_layers_to_transform: refused"),
+        ("sequence_len: 16384", "line 2, sequence_len"),
+        ("architecture: {num_hidden_layers: 7}", "line 2, architecture.num_hidden_layers"),
+    ],
+)
+def test_an_evaluation_names_the_line_that_it_cannot_follow(line, words, trained):
+    yaml_config = write(Path("a.yaml"), f"base_model: {trained['Plato']}\n{line}")
+    run("evaluate", yaml_config=yaml_config, eval_file=EXAMPLE / "test.tsv").refused(words)
 
 
 def test_a_file_with_weights_predicts_whatever_its_training_sections_ask(trained):

@@ -111,7 +111,9 @@ def test_self_chat_with_personas_and_a_partner_writes_what_trains(trained, train
     personas = write(Path("personas.txt"), "I cook. [SEP] I run.\tI sing.\r\n\r\nI read.\r\n")
     models = {"init_params": trained["Plato"], "partner_init_params": trained["UnifiedTransformer"]}
     options = {"persona_file": personas, "num_episode": 3, "num_turn": 1, "out_file": "chats.jsonl"}
-    assert "looping_replies: " in run("self_chat", **models, **options).ok().err
+    err = run("self_chat", **models, **options).ok().err
+    assert "looping_replies: " in err
+    assert err.count("read 3 contexts") == 2
     chats = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
     assert [chat[0]["content"] for chat in chats] == ["I cook.\nI run.", "I read.", "I cook.\nI run."]
     assert [message["role"] for message in chats[0]] == ["system", "user", "assistant", "user"]
@@ -121,6 +123,17 @@ def test_self_chat_with_personas_and_a_partner_writes_what_trains(trained, train
     run("train", **training | {"train_file": "chats.jsonl"}).ok()
     run("self_chat", **models | {"partner_init_params": trained["NSPModel"]}).refused("partner_init_params")
     run("self_chat", **models, persona_file=write(personas, "a\tb\tc")).refused("line 1")
+
+
+def test_self_chat_writes_through_a_link_and_into_a_redirected_stream(trained, tmp_path):
+    options = {"init_params": trained["UnifiedTransformer"], "num_episode": 2, "num_turn": 1}
+    Path("link.json").symlink_to(write(tmp_path / "elsewhere" / "chats.json", "stale"))
+    run("self_chat", **options, out_file="link.json").ok()
+    expected = (tmp_path / "elsewhere" / "chats.json").read_text()
+    assert Path("link.json").is_symlink() and len(json.loads(expected)) == 2
+    with write(Path("all.txt"), "before\n").open("a") as file:
+        run("self_chat", **options, out_file=f"/dev/fd/{file.fileno()}").ok()
+    assert Path("all.txt").read_text() == "before\n" + expected
 
 
 @pytest.mark.parametrize("name", ["chats.json", "chats.jsonl.gz"])

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,16 @@ def test_it_round_trips_any_text_up_to_white_space(tokenizer, text):
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == " ".join(text.split())
     assert not {tokenizer.unk_id, tokenizer.bos_id, tokenizer.eos_id, tokenizer.mask_id} & set(ids)
+
+
+def test_long_words_leave_nothing_in_memory(tokenizer):
+    tokenizer.encode("a first word")
+    tracemalloc.start()
+    for number in range(100):
+        tokenizer.encode(f"{number}{'x' * 2000}")
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 100_000  # the words alone are twice that
 
 
 def test_it_remembers_not_to_normalise_through_a_checkpoint_and_tokenized_data(built):

@@ -10,9 +10,10 @@ import openai
 import pytest
 
 import knover
+from knover.jobs.building import build_task
 from knover.jobs.run_server import exposure_warning
-from tests.serving.servers import messages, serving, until
-from tests.support import job_sh, output_rows, run, write, write_conf
+from tests.serving.servers import messages, serving
+from tests.support import job_sh, output_rows, run, until, write, write_conf
 
 CHAT = ["Is it raining?", "Not yet.", "Shall we walk?"]
 KEY = "s3cret-key"
@@ -189,6 +190,14 @@ def test_the_warning_about_exposure():
 def test_a_port_in_use(options):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         run("run_server", **options, port=taken.getsockname()[1]).refused("Change host or port")
+
+
+def test_a_port_that_is_taken_while_the_model_loads(options, monkeypatch):
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+        monkeypatch.setattr("knover.jobs.run_server.build_task", lambda plan: rival.listen() or build_task(plan))
+        run("run_server", **options, port=rival.getsockname()[1]).refused("Change host or port")
 
 
 def waiting_client(server, **request):

@@ -70,7 +70,10 @@ def test_the_dry_run_counts_its_one_moment(training):
     assert float(re.search(r"optimizer +([\d.]+) MB", estimate)[1]) == pytest.approx(megabytes, abs=0.06)
 
 
-def test_resuming_without_it_names_it(training):
+def test_a_run_is_resumed_with_the_optimiser_that_it_had(training):
+    plain = training | {"save_path": "plain"}
+    run("train", **plain).ok()
+    run("train", **plain | {"max_steps": 9}, resume_training=True, optimizer="Muon").refused("trained with AdamW")
     run("train", **training, optimizer="Muon").ok()
     run("train", **training | {"max_steps": 9}, resume_training=True).refused("optimizer=Muon, set that again")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from knover.common.errors import Findings
-from knover.config.yaml_dialects import axolotl, mindformers, mindformers_keys
+from knover.config.yaml_dialects import axolotl, axolotl_keys, mindformers, mindformers_keys
 from knover.config.yaml_dialects.document import Node, read_yaml
 from knover.config.yaml_dialects.fates import Fate
 from knover.config.yaml_dialects.translation import Translation
@@ -27,7 +27,7 @@ DIALECTS = (
         mindformers.apply_rules,
         mindformers.TRAINING_KEYS,
     ),
-    Dialect("Axolotl", axolotl.is_it, axolotl.FATES, axolotl.apply_rules, axolotl.TRAINING_KEYS),
+    Dialect("Axolotl", axolotl.is_it, axolotl_keys.FATES, axolotl.apply_rules, axolotl.TRAINING_KEYS),
     Dialect("knover", lambda _: True, {}, lambda _: None),
 )
 

@@ -1,5 +1,6 @@
 """The three things that can become of a key."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -28,7 +29,10 @@ class Fate:
 
 
 def _same(text: str, values: tuple[str, ...]) -> bool:
-    return text.lower().removesuffix(".0") in (*map(str.lower, values), *(FALSE_WORDS if "false" in values else ()))
+    return re.sub(r"(?<=\d)\.0*$", "", text.lower()) in (
+        *map(str.lower, values),
+        *(FALSE_WORDS if "false" in values else ()),
+    )
 
 
 def text(node: Node) -> str:

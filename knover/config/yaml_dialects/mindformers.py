@@ -6,7 +6,8 @@ from knover.config.yaml_dialects.fates import (
     one_of,
 )
 from knover.config.yaml_dialects.mindformers_keys import FATES, OTHER_DEGREES
-from knover.config.yaml_dialects.mindformers_model import MODEL, apply_model_rules
+from knover.config.yaml_dialects.mindformers_model import apply_model_rules
+from knover.config.yaml_dialects.mindformers_model_keys import MODEL
 from knover.config.yaml_dialects.translation import Translation
 
 _SIGNS = {"runner_config", "trainer", "context", "train_dataset", "lr_schedule", "load_checkpoint", "parallel_config"}
@@ -66,20 +67,19 @@ def _callbacks(file: Translation) -> None:
 
 def _weights(file: Translation) -> bool:
     """Whether they bring their architecture. A run that resumes in place may find nothing yet."""
-    name = file.first("load_checkpoint", "pretrained_model_dir", MODEL + "checkpoint_name_or_path")
-    path, resumes = file.get(name, ""), file.get("resume_training", False)
+    names = ["load_checkpoint", "pretrained_model_dir", MODEL + "checkpoint_name_or_path"]
+    resumes = file.get("resume_training", False)
+    output = locate(file.get("output_dir", "output"), file.folders).resolve()
+    if resumes:
+        names = [name for name in names if locate(file.get(name, ""), file.folders).resolve() != output]
+    name = file.first(*names)
+    path = file.get(name, "")
     if name and path.endswith(".ckpt"):
         file.problem(name, "refused, because MindSpore's weights are not read. Name the model's Hugging Face folder.")
-    elif name and resumes and (locate(path, file.folders) / "training.json").exists():
+    elif name == "load_checkpoint" and resumes and (locate(path, file.folders) / "training.json").exists():
         file.set("init_checkpoint", path, name)
     else:
         file.copy("resume_training", "resume_training")
-        if (
-            name
-            and resumes
-            and locate(path, file.folders).resolve() == locate(file.get("output_dir", "output"), file.folders).resolve()
-        ):
-            return False
         if name:
             file.set("init_params", path, name)
     return bool(name)

@@ -1,6 +1,6 @@
 """The fates of MindSpore Transformers' keys, other than the model's."""
 
-from knover.config.yaml_dialects import mindformers_model
+from knover.config.yaml_dialects import mindformers_model_keys
 from knover.config.yaml_dialects.fates import (
     SPEED,
     by_rule,
@@ -12,7 +12,7 @@ from knover.config.yaml_dialects.fates import (
     same_names,
     table,
 )
-from knover.config.yaml_dialects.mindformers_model import ASCEND, PIPELINE
+from knover.config.yaml_dialects.mindformers_model_keys import ASCEND, PIPELINE
 
 _SCHEDULES = {"CosineWithWarmUpLR": "cosine", "LinearWithWarmUpLR": "linear", "ConstantWarmUpLR": "constant"}
 _OPTIMIZERS = ("AdamW", "AdamWeightDecay", "FP32StateAdamWeightDecay", "FusedAdamWeightDecay", "PmaAdamW")
@@ -65,7 +65,9 @@ _TRAINING = {
     "lr_schedule.warmup_lr_init": refused("the warm-up starts at 0", "0"),
     "lr_scale lr_scale_factor": by_rule("the rate times the batch size and the ranks, over the factor"),
     "optimizer.type": option(
-        "optimizer", convert=one_of(dict.fromkeys(_OPTIMIZERS, "AdamW")), note="the kinds of AdamW"
+        "optimizer",
+        convert=one_of(dict.fromkeys(_OPTIMIZERS, "AdamW") | {"Muon": "Muon"}),
+        note="the kinds of AdamW, or our Muon",
     ),
     "optimizer.betas": by_rule("`beta1` and `beta2`"),
     "optimizer.beta1": option("beta1"),
@@ -194,7 +196,7 @@ _WATCHING = {
 FATES = table(
     _BASIC,
     table(_CONTEXT, prefix="context."),
-    mindformers_model.FATES,
+    mindformers_model_keys.FATES,
     _TRAINING,
     table(_DATASET, prefix="train_dataset."),
     table(_DATASET, prefix="eval_dataset."),

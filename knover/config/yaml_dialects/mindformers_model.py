@@ -1,29 +1,13 @@
-"""MindSpore Transformers' model keys, legacy and Mcore: the architecture, the experts and generation."""
+"""The rules that turn MindSpore Transformers' model keys into an architecture and decoding options."""
 
 import re
 
 from knover.config.architecture import CAUSAL_DECODER
-from knover.config.schema import Spec
-from knover.config.yaml_dialects.document import Node
-from knover.config.yaml_dialects.fates import SPEED, by_rule, key, not_applicable, one_of, option, refused, table
+from knover.config.yaml_dialects.fates import one_of
+from knover.config.yaml_dialects.mindformers_model_keys import FAMILIES, GENERATING, MODEL
 from knover.config.yaml_dialects.translation import Translation
 
-MODEL = "model.model_config."
-_GENERATING = "generation_config."
-ASCEND = not_applicable("it is for Ascend hardware or MindSpore's compiler")
-PIPELINE = not_applicable("it is for pipeline or context parallelism")
-
-_FAMILIES = ("llama", "qwen2", "mixtral", "gpt2")
 _FAMILY_KEYS = ("model.arch.type", *(MODEL + name for name in ("type", "model_type", "architectures")))
-_LORA_MODULES = {
-    **{f"attention.w{name[0]}": (name,) for name in ("query", "key", "value", "output")},
-    **{f"feed_forward.w{number}": (name,) for number, name in enumerate(("gate", "down", "up"), 1)},
-    "self_attention.linear_qkv": ("query", "key", "value"),
-    "self_attention.linear_proj": ("output",),
-    "mlp.linear_fc1": ("gate", "up"),
-    "mlp.linear_fc2": ("down",),
-}
-
 _DECODER = {
     **CAUSAL_DECODER,
     "initializer_range": 0.02,
@@ -41,151 +25,6 @@ _LLAMA = {
     **dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), False),
 }
 _MCORE = {"vocab_size": 128000, "position_type": "rotary", "router_pre_softmax": False}
-
-
-def _first(node: Node) -> str:
-    if len(node.items) > 1:
-        raise ValueError("only the balance between experts has a loss. Keep the first number.")
-    return node.items[0].text
-
-
-def _activation(node: Node) -> str:
-    return {"swiglu": "silu", "fusedswiglu": "silu", "fast_gelu": "gelu_new"}.get(node.text.lower(), node.text.lower())
-
-
-def _lora_modules(node: Node) -> str:
-    chosen: list[str] = []
-    for pattern in [node.text] if "(" in node.text else node.text.split("|"):
-        try:
-            found = [
-                name
-                for path, names in _LORA_MODULES.items()
-                for name in names
-                if re.search(pattern, f"model.layers.0.{path}")
-            ]
-        except re.error as error:
-            raise ValueError(f"not a regular expression ({error}).") from None
-        if not found:
-            raise ValueError(f"{pattern} matches no matrix of a layer, and only those are adapted. Leave it out.")
-        chosen += found
-    return ",".join(dict.fromkeys(chosen))
-
-
-def _sigmoid_if(node: Node) -> str:
-    return "sigmoid" if Spec("", kind=bool).parse(node.text) else "softmax"
-
-
-_SHAPE = {
-    "type model_type architectures": by_rule(f"a new model's family, which sets its defaults: {', '.join(_FAMILIES)}"),
-    "num_layers num_hidden_layers": key("num_hidden_layers"),
-    "num_heads num_attention_heads": key("num_attention_heads"),
-    "n_kv_heads num_query_groups num_key_value_heads": key("num_key_value_heads"),
-    "kv_channels head_dim": key("key_size", "value_size"),
-    "hidden_size": key("hidden_size"),
-    "vocab_size": key("vocab_size"),
-    "ffn_hidden_size intermediate_size": key("inner_hidden_size"),
-    "multiple_of ffn_dim_multiplier": by_rule("a legacy Llama's `inner_hidden_size`, where that is not given"),
-    "seq_length": by_rule("half each to `max_src_len` and `max_tgt_len`"),
-    "max_position_embeddings max_position_embedding": key("max_position_embeddings"),
-    "hidden_act": key("hidden_act", convert=_activation),
-    "gated_linear_unit": key("gated_mlp"),
-    "normalization": key("norm_type", convert=one_of({"RMSNorm": "rms_norm", "LayerNorm": "layer_norm"})),
-    "layernorm_epsilon rms_norm_eps": key("epsilon"),
-    "add_bias_linear": key("qkv_bias", "attention_output_bias", "mlp_bias"),
-    "add_qkv_bias qkv_has_bias": by_rule("architecture `qkv_bias`"),
-    "tie_word_embeddings": key("weight_sharing"),
-    "hidden_dropout": key("hidden_dropout_prob"),
-    "attention_dropout": key("attention_probs_dropout_prob"),
-    "position_embedding_type": key(
-        "position_type",
-        convert=one_of({"rope": "rotary", "learned_absolute": "learned"}),
-        note="rope or learned_absolute",
-    ),
-    "theta rope_theta rotary_base": key("rope_theta"),
-    "extend_method": refused("that scaling of positions is not implemented"),
-    "scaling_factor": refused("that scaling of positions is not implemented", "1"),
-    "attention_bias": key("qkv_bias", "attention_output_bias"),
-    "sliding_window max_window_layers": not_applicable("use_sliding_window is off"),
-    "multi_latent_attention qk_layernorm rope_scaling use_sliding_window": refused("it is not implemented"),
-    "init_method_std initializer_range": key("initializer_range"),
-    "params_dtype param_init_type": refused("weights are held in float32, which takes twice the memory", "float32"),
-    "compute_dtype": by_rule("`bf16=auto` for bfloat16, `use_amp` for float16; a CPU computes in float32"),
-    "layernorm_compute_dtype layernorm_compute_type softmax_compute_dtype softmax_compute_type rotary_dtype "
-    "moe_router_dtype": not_applicable("Paddle chooses it, and rotation and routing are always float32"),
-    "bos_token_id eos_token_id pad_token_id ignore_token_id": not_applicable("the tokenizer says so"),
-    "batch_size checkpoint_name_or_path": by_rule("as the runner's, and `load_checkpoint`, which win"),
-    "offset layers_per_stage pp_interleave_num": PIPELINE,
-    "use_past block_size num_blocks use_flash_attention bias_swiglu_fusion apply_rope_fusion is_dynamic qkv_concat "
-    "use_contiguous_weight_layout_attention use_interleaved_weight_layout_mlp fine_grain_interleave": SPEED,
-    "pet_config.pet_type": by_rule("lora, with a `lora_rank`; others are refused"),
-    "pet_config.lora_rank": option("lora_rank"),
-    "pet_config.lora_alpha": option("lora_alpha"),
-    "pet_config.lora_dropout": option("lora_dropout"),
-    "pet_config.target_modules": option("lora_target_modules", convert=_lora_modules),
-}
-_GENERATION = {
-    "do_sample top_k top_p": by_rule("`decoding_strategy`, `topk` and `topp`; greedy without them"),
-    "max_new_tokens min_new_tokens": by_rule("`max_dec_len` and `min_dec_len`"),
-    "max_decode_length max_length min_length": by_rule(
-        "`max_total_len` and `min_total_len`, unless the new tokens are limited"
-    ),
-    "repetition_penalty": option("repetition_penalty"),
-    "temperature": option("temperature"),
-    "return_dict_in_generate": by_rule("`output_name=response,score`"),
-    "output_scores output_logits": refused("a whole vocabulary's scores are not written; see output_name=candidates"),
-}
-_MCORE_EXPERTS = {
-    "num_moe_experts n_routed_experts num_local_experts num_experts": key("num_experts"),
-    "num_experts_per_tok moe_router_topk": key("num_experts_per_token"),
-    "moe_ffn_hidden_size moe_intermediate_size": key("expert_hidden_size"),
-    "n_shared_experts shared_expert_num": key("num_shared_experts"),
-    "first_k_dense_replace": key("num_dense_layers"),
-    "moe_router_score_function scoring_func": key("router_activation"),
-    "moe_router_pre_softmax": key("router_pre_softmax"),
-    "norm_topk_prob": key("normalize_expert_weights"),
-    "moe_router_topk_scaling_factor routed_scaling_factor": key("expert_weight_scale"),
-    "moe_router_num_groups n_group": key("num_expert_groups"),
-    "moe_router_group_topk topk_group": key("expert_groups_per_token"),
-    "moe_expert_capacity_factor": key("expert_capacity_factor"),
-    "moe_token_drop_policy": key("expert_drop_policy"),
-    "moe_aux_loss_coeff": key("expert_aux_loss_coef"),
-    "moe_router_load_balancing_type": by_rule("aux_loss, or none"),
-    "moe_router_enable_expert_bias": key("expert_bias"),
-    "moe_router_bias_update_rate": key("expert_bias_update_rate"),
-    "print_expert_load": option("print_expert_load"),
-    "moe_router_force_expert_balance": refused("tokens always go where the router sends them"),
-    "moe_grouped_gemm moe_permute_fusion enable_expert_relocation expert_relocation_initial_iteration "
-    "expert_relocation_freq": SPEED,
-}
-_LEGACY_EXPERTS = {
-    "expert_num": key("num_experts", convert=lambda node: "0" if node.text == "1" else node.text, note="1 is none"),
-    "shared_expert_num": key("num_shared_experts"),
-    "moe_intermediate_size": key("expert_hidden_size"),
-    "capacity_factor": key("expert_capacity_factor", convert=lambda node: "0" if node.text == "-1" else node.text),
-    "num_experts_chosen": key("num_experts_per_token"),
-    "aux_loss_factor": key("expert_aux_loss_coef", convert=_first),
-    "first_k_dense_replace": key("num_dense_layers"),
-    "balance_via_topk_bias": key("expert_bias"),
-    "topk_bias_update_rate": key("expert_bias_update_rate"),
-    "use_gating_sigmoid": key("router_activation", convert=_sigmoid_if),
-    "norm_topk_prob": key("normalize_expert_weights"),
-    "routed_scaling_factor": key("expert_weight_scale"),
-    "n_group": key("num_expert_groups"),
-    "topk_group": key("expert_groups_per_token"),
-    "enable_sdrop": refused("a full expert drops tokens by expert_drop_policy"),
-    "comp_comm_parallel comp_comm_parallel_degree moe_shared_expert_overlap use_gmm use_fused_ops_permute "
-    "enable_deredundency npu_nums_per_device enable_gmm_safe_tokens": SPEED,
-}
-FATES = table(
-    {"model.arch.type": _SHAPE["type model_type architectures"]},
-    table(_SHAPE, _GENERATION, _MCORE_EXPERTS, prefix=MODEL),
-    table(
-        _GENERATION,
-        {"bos_token_id eos_token_id pad_token_id": not_applicable("the tokenizer says so")},
-        prefix=_GENERATING,
-    ),
-    table(_LEGACY_EXPERTS, prefix="moe_config."),
-)
 
 
 def apply_model_rules(file: Translation, has_weights: bool) -> None:
@@ -209,31 +48,30 @@ def apply_model_rules(file: Translation, has_weights: bool) -> None:
             file.problem(name, "refused, because only LoRA is implemented. Set it to lora.")
         elif MODEL + "pet_config.lora_rank" not in file.nodes:
             file.problem(name, "lora needs lora_rank. Add it.")
-    if file.key_text("num_experts") == "0" or not (has_weights or file.key_text("num_experts")):
-        file.drop_keys(lambda key: bool(re.search("expert|router|dense", key)), "the model has no experts")
     if has_weights:
         for name in (*_FAMILY_KEYS, MODEL + "multiple_of", MODEL + "ffn_dim_multiplier"):
             file.skip(name, "the weights bring their architecture")
     else:
         _new_model(file)
+    experts = file.key_text("num_experts") or str(file.architecture_defaults.get("num_experts", ""))
+    if experts == "0" or not (has_weights or experts):
+        file.drop_keys(lambda key: bool(re.search("expert|router|dense", key)), "the model has no experts")
     _generation(file)
 
 
 def _new_model(file: Translation) -> None:
     named = {name: str(file.nodes[name].plain()).lower() for name in _FAMILY_KEYS if name in file.nodes}
     family = next(
-        (family for family in _FAMILIES for text in named.values() if re.match(rf"\W*{family}(for|lm|config|$)", text)),
+        (family for family in FAMILIES for text in named.values() if re.match(rf"\W*{family}(for|lm|config|$)", text)),
         None,
     )
     if named and not family:
-        file.problem(
-            next(iter(named)), f"refused, because only these families are implemented: {', '.join(_FAMILIES)}."
-        )
+        file.problem(next(iter(named)), f"refused, because only these families are implemented: {', '.join(FAMILIES)}.")
     is_legacy = "model.arch.type" in file.nodes or MODEL + "type" in file.nodes
     defaults = _DECODER | {"max_position_embeddings": file.get(MODEL + "seq_length", 4096)}
     if not is_legacy:
         defaults |= _MCORE | {"max_position_embeddings": max(4096, file.get(MODEL + "seq_length", 0))}
-    if family == "mixtral":
+    if family == "mixtral" and not file.key_text("num_experts"):
         defaults |= {"num_experts": 8}
     if family == "gpt2":
         defaults |= {"hidden_act": "gelu_new", "position_type": "learned"}
@@ -251,7 +89,7 @@ def _new_model(file: Translation) -> None:
 
 def _generation(file: Translation) -> None:
     def given(name: str) -> str:
-        return file.first(_GENERATING + name, MODEL + name) or MODEL + name
+        return file.first(GENERATING + name, MODEL + name) or MODEL + name
 
     top_k, top_p = given("top_k"), given("top_p")
     limits_k, limits_p = file.get(top_k, 0) > 0, file.get(top_p, 1.0) < 1

@@ -10,7 +10,7 @@ from typing import Any
 from knover.common.errors import Findings, excerpt, nearest
 from knover.common.paths import locate
 from knover.config.architecture import KEYS
-from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
+from knover.config.options import INACTIVE_NAMES, LIST_SEPARATORS, SPECS_BY_ANY_NAME
 from knover.config.schema import Spec, as_text
 from knover.config.settings import InlineArchitecture, Setting
 from knover.config.yaml_dialects.document import Node
@@ -25,11 +25,9 @@ from knover.config.yaml_dialects.fates import (
     text,
 )
 
-_LISTS = {"valid_file": ",", "output_name": ",", "lora_target_modules": ",", "runs": ",", "persona": " [SEP] "}
-_LISTS |= dict.fromkeys(("train_file", "eval_file", "infer_file", "input_file", "overlap_with"), "\n")
 OWN_FATES: dict[str, Fate] = {
     **{
-        name: option(spec.name, convert=joined(_LISTS[name]) if name in _LISTS else text)
+        name: option(spec.name, convert=joined(LIST_SEPARATORS[name]) if name in LIST_SEPARATORS else text)
         for name, spec in SPECS_BY_ANY_NAME.items()
     },
     **{name: not_applicable(reason) for name, reason in INACTIVE_NAMES.items()},
@@ -185,8 +183,17 @@ class Translation:
         self._note(name, target, value)
 
     def set_key(self, target: str, value: object, name: str) -> None:
+        if name in self._foreign and f"architecture.{target}" in self.nodes:
+            self.skip(name, f"architecture.{target} wins")
+            return
         with self.reading(name):
-            self._keys[target] = Setting(target, as_text(KEYS[target].parse(value)), self.origin(name))
+            other, parsed = self._keys.get(target), as_text(KEYS[target].parse(value))
+            other_name = other.origin.rpartition(", ")[2] if other else ""
+            if other and name not in self._foreign:
+                self.skip(other_name, f"{name} wins")
+            elif other and other.text != parsed and self._fates[name] is self._fates[other_name]:
+                self.problem(name, f"it is one key with {other.origin}, which has another value. Keep one.")
+            self._keys[target] = Setting(target, parsed, self.origin(name))
         self._note(name, target, value)
 
     def default(self, **values: object) -> None:

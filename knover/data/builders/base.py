@@ -70,6 +70,10 @@ class RecordBuilder(ABC):
         self._counts["tokens"] += len(record)
         self._counts["unknown"] += record.token_ids.count(self.tokenizer.unk_id)
 
+    def clear_counts(self) -> None:
+        self.tally.clear()
+        self._counts.clear()
+
     def report(self, subject: str, noun: str) -> None:
         """Log what the counted records lost, and warn where that is much."""
         records = self._counts["records"]

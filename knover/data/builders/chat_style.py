@@ -35,7 +35,7 @@ class ChatBuilder(RecordBuilder):
         knowledge = self._knowledge(dialogue.knowledge or ())
         system_text = "\n\n".join(filter(None, (dialogue.system or options.system_prompt.strip(), knowledge)))
         system = [Message(SYSTEM, system_text)] if system_text else []
-        context = [turn for turn in dialogue.context if turn.text]
+        context = _without_empty_turns(dialogue.context)
         if 0 < len(context) < len(dialogue.context):
             self.tally["had an empty turn left out"] += 1
         texts = [turn.text for turn in context] or [""]
@@ -131,3 +131,18 @@ class ChatBuilder(RecordBuilder):
         gap = chat.ids[span.stop : limit]
         eos_id = self.tokenizer.eos_id
         return range(span.start, span.stop + gap.index(eos_id) + 1) if eos_id in gap else span
+
+
+def _without_empty_turns(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns on both sides of an empty one are one speaker's, and are joined, so that nobody changes sides."""
+    kept: list[Turn] = []
+    last_place = 0
+    for place, turn in enumerate(turns):
+        if not turn.text:
+            continue
+        if kept and (place - last_place) % 2 == 0:
+            before = kept.pop()
+            turn = turn._replace(text=f"{before.text}\n{turn.text}", is_learnt=before.is_learnt and turn.is_learnt)
+        kept.append(turn)
+        last_place = place
+    return kept

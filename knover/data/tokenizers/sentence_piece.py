@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from pathlib import Path
 
 import sentencepiece
@@ -21,7 +21,7 @@ VERBATIM_MARK = "<knover:verbatim>"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _STRAIGHTENED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "-"})
 _MOST_PIECES_WITHOUT_AN_ID = 0.1
-_REMEMBERED_WORDS = 32768
+_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 32768, 64
 # Knover's Python knew Unicode 11, and dropped later emoji along with the control characters.
 # We do the same, but only where the vocabulary has no piece for them.
 _LATER_EMOJI = re.compile(
@@ -29,6 +29,21 @@ _LATER_EMOJI = re.compile(
     "\U0001f93f\U0001f971\U0001f972\U0001f977-\U0001f979\U0001f97b\U0001f9a3-\U0001f9af\U0001f9ba-\U0001f9bf"
     "\U0001f9c3-\U0001f9cf\U0001fa70-\U0001faff]"
 )
+
+
+class _WordIds(dict[str, list[int]]):
+    """A cache that stays small whatever a server's clients send."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, word: str) -> list[int]:
+        ids = self._encode(word)
+        if len(self) >= _REMEMBERED_WORDS:
+            self.clear()
+        if len(word) <= _LONGEST_REMEMBERED:
+            self[word] = ids
+        return ids
 
 
 @TOKENIZERS.register("SentencePieceTokenizer")
@@ -53,7 +68,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._specials = self._read_specials()
         longest_first = sorted(self._specials, key=lambda special: (-len(special), special))
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if self._specials else None
-        self._encode_word = lru_cache(_REMEMBERED_WORDS)(self._encode_whole)
+        self._encode_word = _WordIds(self._encode_whole).__getitem__
         self.files = {
             "vocab_path": _lines_file(
                 "vocab.txt", (f"{token}\t{token_id}" for token, token_id in self.vocabulary.items())
