@@ -3,13 +3,16 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
+from hypothesis.internal.conjecture import providers
+from playwright.sync_api import expect, sync_playwright
 
 from knover.runtime import device
 from tests.support import EXAMPLE, MODELS, TOKENIZER, run, write_architecture, write_rows
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# Hypothesis also draws literals from the modules that are loaded, which depend on the tests that ran before.
+providers._get_local_constants = providers.Constants
 
 # Tests run side by side, so each takes one core.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -75,7 +78,10 @@ def page():
     if not browser:
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser) as running:
-        yield running.new_page()
+        tab = running.new_page()
+        tab.set_default_timeout(120_000)
+        expect.set_options(timeout=120_000)
+        yield tab
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """Launchers, machines, signals and deaths. Everything is on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
-import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tests.support import (
     restore_sigint,
     run,
     shell,
+    until,
     write,
     write_conf,
 )
@@ -57,13 +59,6 @@ def start(conf):
         process.kill()
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def ranks_at_work(job, steps=3):
     """By rank, once that many steps are done."""
     path = Path("out/metrics.jsonl")
@@ -84,7 +79,10 @@ def is_gone(pid):
 
 
 def listening_addresses(pids):
-    held = {os.path.realpath(path).rpartition("/")[2] for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()}
+    held = set()
+    for path in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(FileNotFoundError):  # it has been closed since
+            held.add(os.readlink(path))
     sockets = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
     return {cells[1].split(":")[0] for cells in sockets if cells[3] == "0A" and f"socket:[{cells[9]}]" in held}
 
@@ -95,16 +93,18 @@ def two_machines(start, **overrides):
     return [start(nnodes=2, node_rank=node, master=master, **overrides) for node in (1, 0)][::-1]
 
 
-def test_ranks_listen_on_loopback_and_a_killed_one_ends_the_job(start):
+def test_ranks_listen_on_loopback_and_a_killed_one_ends_the_job(start, tmp_path):
     job = start(nproc_per_node=2, max_steps=10**6)
     ranks = ranks_at_work(job)
     with socket.create_server(("127.0.0.1", 0)):  # to show that a listener is found
         assert listening_addresses([*ranks.values(), os.getpid()]) == {"0100007F"}
+    log = tmp_path / "log" / "workerlog.1"
+    until(lambda: "step: 3," in log.read_text())
     os.kill(ranks[1], signal.SIGKILL)
     err = job.communicate(timeout=30)[1]
     assert job.returncode == 137
     assert "Rank 1 was killed by SIGKILL" in err
-    assert "step: 3," in err
+    assert re.findall(r"step: \d+,", log.read_text())[-1] in err
     assert all(map(is_gone, ranks.values()))
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from tests.support import (
     losses,
     restore_sigint,
     shell,
+    until,
     write,
     write_conf,
 )
@@ -170,6 +172,7 @@ def test_signals_reach_the_job(number, trained, tmp_path):
         job_command(conf, topk=2), **pipes, text=True, env=environment(), preexec_fn=restore_sigint
     ) as job:
         assert "[EXIT]" in job.stdout.readline()
+        until(lambda: Path(f"/proc/{job.pid}/stat").read_text().rpartition(")")[2].split()[0] == "S")  # it is reading
         job.send_signal(number)
         assert job.wait(60) == 128 + number
         assert "Traceback" not in job.stderr.read()
@@ -178,7 +181,7 @@ def test_signals_reach_the_job(number, trained, tmp_path):
 def test_a_checkout_and_a_working_folder_with_spaces(training, tmp_path):
     checkout = tmp_path / "my knover"
     for folder in ("knover", "scripts", "package", "data"):
-        shutil.copytree(ROOT / folder, checkout / folder)
+        shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__pycache__"))
     elsewhere = tmp_path / "my runs"
     elsewhere.mkdir()
     write(elsewhere / "log" / "workerlog.3", "from an earlier job")

@@ -2,14 +2,13 @@
 
 import re
 import subprocess
-import time
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import httpx
 import openai
 
-from tests.support import environment, job_command, write_conf
+from tests.support import environment, job_command, until, write_conf
 
 
 class Server(NamedTuple):
@@ -24,15 +23,7 @@ class Server(NamedTuple):
         return httpx.post(self.url + path, timeout=120, trust_env=False, **request)
 
     def wait_for(self, **status):
-        until(lambda: status.items() <= httpx.get(f"{self.url}/health", trust_env=False).json().items())
-
-
-def until(holds):
-    deadline = time.monotonic() + 120
-    while not (result := holds()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
+        until(lambda: status.items() <= httpx.get(f"{self.url}/health", timeout=120, trust_env=False).json().items())
 
 
 @contextmanager

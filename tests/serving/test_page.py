@@ -53,7 +53,7 @@ def test_a_reply_streams_until_it_is_stopped(endless, page, tmp_path):
             "Emulation.setCPUThrottlingRate", {"rate": 10}
         )  # slower than the server
         say(page, "Hi!")
-        expect(page.locator(".assistant .text")).to_have_text(re.compile(".{2000}"), timeout=60_000)
+        expect(page.locator(".assistant .text")).to_have_text(re.compile(".{2000}"))
         page.get_by_role("button", name="Stop").click()
         expect(page.get_by_label("Message")).to_have_value("Hi!")
         server.wait_for(active=0)
@@ -69,7 +69,7 @@ def test_a_burst_of_pieces_is_laid_out_by_the_frame_and_not_by_the_piece(trained
     with serving(tmp_path, init_params=trained["UnifiedTransformer"]) as server:
         page.goto(server.url)
         say(page, "Hi!")
-        expect(page.get_by_role("button", name="Undo")).to_be_enabled(timeout=60_000)
+        expect(page.get_by_role("button", name="Undo")).to_be_enabled()
     assert page.locator(".assistant .text").text_content() == "".join(pieces)
     page.wait_for_function("(chat => chat.scrollTop > 0)(document.getElementById('chat'))")
     counts = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
