@@ -123,7 +123,7 @@ class BatchOptions:
     )
     max_eval_rows: int = option(
         0,
-        "Score only this many rows of each validation or evaluation set, spread evenly. 0: all.",
+        "Score only this many rows of each validation or evaluation set, the same in every run. 0: all.",
         jobs=SCORED_JOBS,
         at_least=0,
     )

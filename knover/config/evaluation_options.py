@@ -27,7 +27,7 @@ class EvaluationOptions:
     ranking_metrics: bool = option(
         True, "Rank each reply among nine from other rows.", when={"task": "NextSentencePrediction"}
     )
-    probe_rows: int = option(0, "Do those four on only this many rows, spread evenly. 0: all.", at_least=0)
+    probe_rows: int = option(0, "Do those four on only this many rows, the same in every run. 0: all.", at_least=0)
     overlap_with: str = option(
         "", "The training data, to look for the evaluated dialogues and replies in.", jobs=EVALUATE | SCORE_REPLIES
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
+from knover.common.seeds import random_stream
 from knover.config.data_options import BatchOptions
 
 T = TypeVar("T")
@@ -39,3 +40,13 @@ def spread(items: Sequence[T], most: int) -> Sequence[T]:
     if not 0 < most < len(items):
         return items
     return [items[index * len(items) // most] for index in range(most)]
+
+
+def sample(items: Sequence[T], most: int) -> Sequence[T]:
+    """At most so many, in order: the same ones in every run, and a smaller sample is part of a larger one.
+
+    Even steps would be biased in a file with a period, such as right and wrong replies in turn. 0 keeps all.
+    """
+    if not 0 < most < len(items):
+        return items
+    return [items[index] for index in sorted(random_stream(0, "sample").permutation(len(items))[:most])]

@@ -10,7 +10,7 @@ from pathlib import Path
 from knover.common.seeds import derive_seed
 from knover.config.architecture import Architecture
 from knover.config.data_options import RecordOptions
-from knover.data.batching import spread
+from knover.data.batching import sample
 from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.formats.base import Reading
@@ -33,6 +33,8 @@ class Example:
     wrong_reply_ids: list[int] | None = None
     """Another row's reply, for a model that learns to tell them apart."""
     seed_key: tuple[object, ...] = ()
+    unplaced: Dialogue | None = None
+    """A conversation's row as its file has it, before the system turn and the persona found their place."""
 
     @property
     def seed(self) -> int:
@@ -61,7 +63,7 @@ class DataSet:
             return None
         whole = Reader(dataclasses.replace(self, most_rows=0), self.paths, is_quiet=True)
         data_ids = [example.data_id for example in whole]
-        return set(spread(data_ids, self.most_rows)) if len(data_ids) > self.most_rows else None
+        return set(sample(data_ids, self.most_rows)) if len(data_ids) > self.most_rows else None
 
     def __iter__(self) -> Iterator[Example]:
         reader = Reader(self, self.paths)
@@ -82,8 +84,8 @@ class Reader:
         return self.rows.cursor
 
     def __iter__(self) -> Iterator[Example]:
-        examples, sample = filter(None, self.rows.read(self._example)), self._data.sample
-        return examples if sample is None else (example for example in examples if example.data_id in sample)
+        examples, chosen = filter(None, self.rows.read(self._example)), self._data.sample
+        return examples if chosen is None else (example for example in examples if example.data_id in chosen)
 
     def report(self) -> None:
         """Log, once for each data set, what was read, cut and left out."""
@@ -102,6 +104,7 @@ class Reader:
             if len(dialogue.context) > len(content.context):
                 self.rows.remarks[_IN_FRONT] += 1
             example = Example(data_id, self._builder.build(dialogue), dialogue, dialogue.label)
+            example.unplaced = content if self.rows.holds_conversations else None
         else:
             example = Example(data_id, content)
         if self._data.needs_replies and not example.record.reply_ids:

@@ -25,44 +25,51 @@ class _Step(NamedTuple):
 
 
 def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[list[int]]:
-    """Groups of row numbers. Rows belong together if they come from one source, if one's turns start the
-    other's, or if they share a long exchange. Case, spaces and punctuation do not count."""
+    """Groups of row numbers. Rows belong together if they come from one source, if one carries on from the row
+    before it, or if they share their start or a long exchange. Case, spaces and punctuation do not count."""
     groups = Groups(len(rows))
+    # A conversation's last row holds all the others. Walking each of them would take quadratic time.
+    last_rows = {source: index for index, source in enumerate(sources)}
+    for index, source in enumerate(sources):
+        groups.join(index, last_rows[source])
     plain = cache(letters)
 
-    def steps(row: Dialogue) -> Iterator[_Step]:
-        turns = [plain(turn.text) for turn in (*row.context, row.reply) if turn]
-        so_far, size = hash(tuple(turns[:1])), len(turns[0].encode())
-        for before, turn in zip(turns, turns[1:] or [""], strict=False):
-            # In bytes, so that a Chinese character weighs about as much as a short word.
-            size += len(turn.encode())
-            is_telling = len((before + turn).encode()) >= _TELLING_BYTES
-            yield _Step(
-                so_far, so_far := hash((so_far, turn)), size >= _TELLING_BYTES, (before, turn) if is_telling else None
-            )
+    def turns_of(index: int) -> list[str]:
+        return [plain(turn.text) for turn in (*rows[index].context, rows[index].reply) if turn]
 
     continuations = defaultdict(set)
-    for step in (step for row in rows for step in steps(row)):
+    for step in (step for index in last_rows.values() for step in _steps(turns_of(index))):
         continuations[step.start_before].add(step.start)
 
-    def keys(step: _Step) -> list[Hashable]:
-        """A short start that goes on in several ways is only a common greeting."""
-        tells = step.is_long or len(continuations.get(step.start, ())) <= 1
-        return [key for key in (step.start if tells else None, step.exchange) if key is not None]
-
     owners: dict[Hashable, int] = {}
-    last_start = None
-    for index, row in enumerate(rows):
-        own_steps = list(steps(row))
-        if any(step.start == last_start for step in own_steps[:-1]):  # it carries on from the row before
+    for index in last_rows.values():
+        turns = turns_of(index)
+        if index and sources[index - 1] != sources[index] and _follows(turns, turns_of(index - 1), rows[index].label):
             groups.join(index, index - 1)
-        last_start = own_steps[-1].start
-        for key in (sources[index], *keys(own_steps[-1])):
-            groups.join(index, owners.setdefault(key, index))
-    for index, row in enumerate(rows):
-        for key in (key for step in steps(row) for key in keys(step)):
-            groups.join(index, owners.get(key, index))
+        for step in _steps(turns):
+            # A short start that goes on in several ways is only a common greeting.
+            if step.is_long or len(continuations.get(step.start, ())) <= 1:
+                groups.join(index, owners.setdefault(step.start, index))
+            if step.exchange:
+                groups.join(index, owners.setdefault(step.exchange, index))
     return groups.members()
+
+
+def _steps(turns: list[str]) -> Iterator[_Step]:
+    so_far, size = hash(tuple(turns[:1])), len(turns[0].encode())
+    for before, turn in zip(turns, turns[1:] or [""], strict=False):
+        # In bytes, so that a Chinese character weighs about as much as a short word.
+        size += len(turn.encode())
+        exchange = (before, turn) if len((before + turn).encode()) >= _TELLING_BYTES else None
+        yield _Step(so_far, so_far := hash((so_far, turn)), size >= _TELLING_BYTES, exchange)
+
+
+def _follows(turns: list[str], before: list[str], label: int | None) -> bool:
+    if label is not None and turns[:-1] == before[:-1]:  # right and wrong replies to one context
+        return True
+    if len(turns) == len(before) == 2:  # a file that keeps only the last turn
+        return turns[0] == before[1]
+    return len(turns) > len(before) > 1 and turns[: len(before)] == before
 
 
 def deal(groups: Sequence[list[int]], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -18,6 +19,7 @@ _LINES_SAMPLED_FOR_QUOTING = 1000
 _LONGEST_NAME = 24
 _CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^"\t\n]*))(?P<end>[\t\n])')
 _OPEN_CELL = re.compile(r'"[^"\t]*(?:""[^"\t]*)*')
+_QUOTES_KEPT = "cells keep the quote marks around them (if a spreadsheet put those there, set data_format=csv)"
 
 csv.field_size_limit(MAX_LINE_LENGTH)
 
@@ -35,10 +37,24 @@ def read_header(line: str, key_columns: tuple[str, ...]) -> tuple[str, list[str]
     return None
 
 
+def _only_a_spreadsheet_quotes(quoted: list[str], plain: list[str], width: int) -> bool:
+    has_doubled_marks = any('""' in cell for cell in quoted)
+    if any("\n" in cell and ("\t" in cell or (width == 1 and not has_doubled_marks)) for cell in quoted):
+        return False  # more likely two stray quote marks, with whole rows between them
+    if has_doubled_marks or any("\n" in cell or "\t" in cell for cell in quoted):
+        return True
+    # Some programs quote every cell, and Excel quotes exactly those with a comma.
+    only_commas = all("," in cell for cell in quoted) and not any("," in cell for cell in plain)
+    return len(quoted) >= 3 and (not plain or only_commas)
+
+
 class Table:
     """The header is the first line that names one of `key_columns`, in any case."""
 
-    def __init__(self, file: TextFile, key_columns: tuple[str, ...], is_csv: bool = False) -> None:
+    def __init__(
+        self, file: TextFile, key_columns: tuple[str, ...], is_csv: bool = False, remarks: Counter[str] | None = None
+    ) -> None:
+        self._remarks = Counter[str]() if remarks is None else remarks
         self._path = file.path
         self._is_named_csv = is_csv
         self._is_csv = is_csv or ".csv" in file.path.suffixes
@@ -128,13 +144,10 @@ class Table:
                 if cells_in_row < len(self.columns) and cell.group() != "\n":
                     return False
                 cells_in_row = 0
-        if any("\n" in cell and ("\t" in cell or len(self.columns) == 1) for cell in quoted):
-            return False  # more likely two stray quote marks, with whole rows between them
-        if any('""' in cell or "\n" in cell or "\t" in cell for cell in quoted):
+        if _only_a_spreadsheet_quotes(quoted, plain, len(self.columns)):
             return True
-        # Some programs quote every cell, and Excel quotes exactly those with a comma.
-        only_commas = all("," in cell for cell in quoted) and not any("," in cell for cell in plain)
-        return len(quoted) >= 3 and (not plain or only_commas)
+        self._remarks[_QUOTES_KEPT] += sum("," in cell or "\n" in cell for cell in quoted)
+        return False
 
     def _quoted(self, lines: Lines) -> Rows:
         row_lines: list[int] = []

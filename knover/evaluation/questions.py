@@ -17,10 +17,14 @@ from knover.evaluation.metrics import (
 )
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import Estimate, difference, mean
-from knover.evaluation.text_metrics import f1, is_chinese
+from knover.evaluation.text_metrics import f1, unspaced_language
 
-GENERIC_REPLY = "I'm not sure. What do you think I should do about it?"
-GENERIC_CHINESE_REPLY = "我不太清楚，你知道这个是什么吗？"
+GENERIC_REPLIES = {
+    None: "I'm not sure. What do you think I should do about it?",
+    "zh": "我不太清楚，你知道这个是什么吗？",
+    "ja": "よくわかりません。どうしたらいいと思いますか？",
+    "th": "ไม่แน่ใจ คุณคิดว่าฉันควรทำอย่างไรดี",
+}
 
 _JUDGE_A_CHOICE = ("f1", "bleu", "chrf", "distinct_2", "length")
 
@@ -60,9 +64,7 @@ def baselines(rows: Sequence[Row]) -> dict[str, Estimates]:
     if rows[0].overlaps:
         own["copied_rate"] = mean(row.overlaps["reference"] for row in rows)
     statistics = {
-        "generic_reply": of_texts(
-            rows, [GENERIC_CHINESE_REPLY if is_chinese(references) else GENERIC_REPLY] * len(rows)
-        ),
+        "generic_reply": of_texts(rows, [GENERIC_REPLIES[unspaced_language(references)]] * len(rows)),
         "random_reference": of_texts(rows, [references[index] for index in from_other_dialogues(rows, "baseline")]),
         "references": own,
     }

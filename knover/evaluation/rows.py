@@ -53,7 +53,7 @@ class Row:
             data_id,
             list(map(text_of, dialogue.context)),
             text_of(dialogue.reply) if dialogue.reply else "",
-            [text_of(item) for item in dialogue.knowledge or () if item.text],
+            [text_of(item) for item in dialogue.background() if item.text],
             dialogue.label,
         )
 

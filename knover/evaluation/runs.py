@@ -42,7 +42,7 @@ def _open(name: str, folder: Path) -> Run:
     found = [folder / ROWS_FILE] if (folder / ROWS_FILE).is_file() else sorted(folder.glob(f"*/{ROWS_FILE}"))
     if len(found) > 1:
         raise UserError(f"runs: {folder} has several evaluations. Name one: {some_of(str(p.parent) for p in found)}.")
-    homes = [folder, folder.resolve().parent] if found == [folder / ROWS_FILE] else [folder]
+    homes = [folder, folder.resolve().parent] if _evaluates_its_parent(folder) else [folder]
     home = next((home for home in homes if (home / _CURVES_FILE).is_file()), folder)
     chats = next((home / name for name in _SELF_CHATS if (home / name).is_file()), None)
     run = Run(
@@ -51,6 +51,13 @@ def _open(name: str, folder: Path) -> Run:
     if not (run.curves or run.rows or run.self_chats):
         raise UserError(f"runs: {folder} has no {_CURVES_FILE} and no {ROWS_FILE}. Name the save_path of a job.")
     return run
+
+
+def _evaluates_its_parent(folder: Path) -> bool:
+    """By the name of the checkpoint's folder, which still holds after the run is moved."""
+    conf = folder / "resolved_evaluate.conf"
+    lines = [line for _, line in TextFile(conf) if line.startswith("init_params=")] if conf.is_file() else []
+    return any(Path(line.rstrip("'")).parent.name == folder.resolve().parent.name for line in lines)
 
 
 def _curves(path: Path) -> list[dict[str, Any]]:

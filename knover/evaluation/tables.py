@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from knover.evaluation.leakage import without_overlap
-from knover.evaluation.metrics import LOWER_IS_BETTER, NEITHER_IS_BETTER, Estimates
+from knover.evaluation.metrics import FAMILIES, LOWER_IS_BETTER, NEITHER_IS_BETTER, Estimates
 from knover.evaluation.questions import Change, compare, pair_rows
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import Estimate
@@ -118,6 +118,9 @@ def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequ
             for name, item in found.items()
         ]
         caption = f"A paired bootstrap over whole dialogues, on the {len(members):,} rows in common{which}."
+        for name, family in FAMILIES.items():
+            if 0 < (count := sum(all(map(family.has, pair)) for pair in members)) < len(members):
+                caption += f" Both measured {name.replace('_', ' ')} on {count:,} of them."
         if "bits_per_byte" in found:
             caption += _likelihood_caveats(members)
             if first[0].has_latent != second[0].has_latent:

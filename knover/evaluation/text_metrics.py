@@ -13,19 +13,27 @@ from sacrebleu.metrics.chrf import CHRF
 from knover.data.words import is_unspaced, ngrams, unigram_f1, words
 from knover.evaluation.statistics import Statistic, mean, ratio
 
+_BLEU_TOKENIZERS = {None: "13a", "zh": "zh", "ja": "char", "th": "char"}  # zh leaves kana and Thai in one piece
 _REPEATED_WORDS = 3
 _REMEMBERED_PAIRS = 1 << 17
 
 
-def is_chinese(texts: Sequence[str]) -> bool:
-    found = [is_unspaced(word[0]) for text in texts[:1000] for word in words(text)]
-    return 2 * sum(found) > len(found)
+def unspaced_language(texts: Sequence[str]) -> str | None:
+    """zh, ja or th, if most words are in a script without spaces."""
+    found = [word[0] for text in texts[:1000] for word in words(text)]
+    scripts = Counter(unicodedata.name(first, "").partition(" ")[0] for first in found if is_unspaced(first))
+    if 2 * scripts.total() <= len(found):
+        return None
+    if 2 * scripts["THAI"] > scripts.total():
+        return "th"
+    return "ja" if 10 * (scripts["HIRAGANA"] + scripts["KATAKANA"]) > scripts.total() else "zh"
 
 
 def similarity(replies: Sequence[str], references: Sequence[str]) -> dict[str, Statistic]:
     pairs = list(zip(replies, references, strict=True))
+    metrics = _sacrebleu(unspaced_language(references))
     return {
-        **{name: _sacrebleu_statistic(metric, pairs) for name, metric in _sacrebleu(is_chinese(references)).items()},
+        **{name: _sacrebleu_statistic(metric, pairs) for name, metric in metrics.items()},
         "f1": mean(f1(*pair) for pair in pairs),
         "rouge_l": mean(rouge_l(words(reply), words(reference)) for reply, reference in pairs),
     }
@@ -63,7 +71,7 @@ def rouge_l(reply: Sequence[str], reference: Sequence[str]) -> float:
 
 
 def signatures(references: Sequence[str]) -> dict[str, str]:
-    return {name: str(metric.get_signature()) for name, metric in _sacrebleu(is_chinese(references)).items()}
+    return {name: str(metric.get_signature()) for name, metric in _sacrebleu(unspaced_language(references)).items()}
 
 
 def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
@@ -74,8 +82,8 @@ def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
 
 
 @cache
-def _sacrebleu(for_chinese: bool) -> dict[str, Any]:
-    metrics = {"bleu": BLEU(tokenize="zh" if for_chinese else "13a", force=True), "chrf": CHRF()}
+def _sacrebleu(language: str | None) -> dict[str, Any]:
+    metrics = {"bleu": BLEU(tokenize=_BLEU_TOKENIZERS[language], force=True), "chrf": CHRF()}
     for metric in metrics.values():
         metric.corpus_score([""], [[""]])  # a signature needs to know that there is one reference
     return metrics

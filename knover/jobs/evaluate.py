@@ -8,7 +8,7 @@ from typing import Any
 
 from knover.common.errors import UserError
 from knover.common.progress import progress_bar
-from knover.data.batching import chunks, spread
+from knover.data.batching import chunks, sample
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 def run(plan: Plan) -> None:
     task = build_task(plan)
     all_rows, examples = _read(plan.data)
-    rows = list(spread(all_rows, plan.data.most_rows))
+    rows = list(sample(all_rows, plan.data.most_rows))
     training = RowReader(plan.overlap_paths, plan.data.reading)
     if plan.overlap_paths:
         _check_training_data(plan)
@@ -66,8 +66,7 @@ def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
     rows, examples, sources = [], [], []
     for example in reader:
         example.dialogue = example.dialogue or dialogue_of(example.record, data.tokenizer)
-        as_in_the_file = reader.rows.row if reader.rows.holds_conversations else example.dialogue
-        rows.append(Row.of(example.data_id, as_in_the_file, data.tokenizer.text_of))
+        rows.append(Row.of(example.data_id, example.unplaced or example.dialogue, data.tokenizer.text_of))
         examples.append(example)
         sources.append(reader.rows.source)
     number_dialogues(rows, sources)
@@ -87,7 +86,7 @@ def _losses(plan: Plan, task: Task[Any]) -> Totals:
 
 def _probe(task: Task[Any], rows: list[Row], examples: list[Example]) -> None:
     options = task.options
-    chosen = spread(rows, options.evaluation.probe_rows)
+    chosen = sample(rows, options.evaluation.probe_rows)
     probes = Probes(task, chosen, [examples[row.data_id] for row in chosen])
     replies = {
         item.dialogue.reply.text: item.dialogue.reply for item in examples if item.dialogue and item.dialogue.reply

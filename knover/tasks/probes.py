@@ -37,7 +37,7 @@ class Probes:
         self._task = task
         self._rows = rows
         self._examples = examples
-        self._dialogues = [example.dialogue for example in examples if example.dialogue]
+        self._dialogues = [example.unplaced or example.dialogue for example in examples if example.dialogue]
         self._builder = make_builder(task.tokenizer, task.options.records)
         self._seed = task.options.run.random_seed
 
@@ -70,7 +70,7 @@ class Probes:
             "swapped": lambda index, given: dataclasses.replace(
                 given, context=self._dialogues[partners[index]].context
             ),
-            "no_knowledge": lambda _, given: dataclasses.replace(given, knowledge=None),
+            "no_knowledge": lambda _, given: dataclasses.replace(given, knowledge=None, system=""),
         }
         for kind, alter in alterations.items():
             altered = {index: alter(index, given) for index, given in enumerate(self._dialogues)}
@@ -104,6 +104,8 @@ class Probes:
         return tuple(turns[place] for place in order)
 
     def _example(self, index: int, dialogue: Dialogue) -> Example:
+        if self._examples[index].unplaced:
+            dialogue = self._builder.placed(dialogue, stays=False)
         return Example(self._rows[index].data_id, self._builder.build(dialogue), dialogue)
 
     def _run(

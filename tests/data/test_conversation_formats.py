@@ -319,3 +319,22 @@ def test_with_train_on_inputs_a_dialogue_is_learnt_once(training, tmp_path):
     ):
         rows = plan("train", **training | {"train_file": data} | options).data
         assert [example.dialogue.reply.text for example in rows] == replies
+
+
+@pytest.mark.parametrize(
+    ("content", "remark"),
+    [
+        ("text:Hi\tlabels:Yes\tknowledge:Tea is a drink", "the key 'knowledge' are not used"),
+        (json.dumps({"messages": messages(["Hi", "Yes"]), "output": "No"}), "the key 'output' are not used"),
+        (json.dumps({"messages": messages(["Hi", "Tea?", "Yes"], roles=("assistant", "user"))}), "opening turns"),
+    ],
+)
+def test_whatever_is_not_learnt_is_counted(content, remark, tmp_path):
+    _, remarks = read(write(tmp_path / "data", content))
+    assert [(remark in text, count) for text, count in remarks.items()] == [(True, 1)]
+
+
+def test_the_user_s_last_turn_is_answered_whichever_turns_are_replies(tmp_path):
+    path = write(tmp_path / "data", json.dumps({"messages": messages(["a", "b", "c"])}))
+    rows, _ = read(path, reply_turns="all", allows_open_end=True)
+    assert texts(rows) == [(["a"], "b"), (["a", "b"], "c"), (["a", "b", "c"], None)]

@@ -189,3 +189,16 @@ def test_a_long_quoted_table_with_line_breaks(tmp_path):
 )
 def test_files_that_could_mislead(content, reading, tmp_path):
     assert rows_of(write(tmp_path / "rows", content), **reading) == [("a", "café")]
+
+
+def test_a_spreadsheet_of_one_column(tmp_path):
+    path = write(tmp_path / "rows.tsv", 'src\r\n"one\ntwo"\r\n"he said ""hi"""\r\nok')
+    assert [row["src"] for _, row in Table(TextFile(path), ("src",))] == ["one\ntwo", 'he said "hi"', "ok"]
+
+
+def test_quoting_that_could_be_text_is_reported_with_its_remedy(tmp_path):
+    path = write(tmp_path / "rows.tsv", 'src\ttgt\n"Hello, friend"\tHi\n')
+    reader = RowReader([path], Reading())
+    assert list(reader.read(lambda _, row: row.context[0].text)) == ['"Hello, friend"']
+    assert [count for remark, count in reader.remarks.items() if "data_format=csv" in remark] == [1]
+    assert rows_of(path, data_format="csv") == [("Hello, friend", "Hi")]

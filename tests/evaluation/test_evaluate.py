@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from knover.data.batching import sample
 from knover.data.formats.base import Reading
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps, overlap_counts
@@ -131,8 +132,37 @@ def test_a_sample_of_the_rows_keeps_their_dialogues(trained, data):
     for name, most in (("all", 0), ("some", 7)):
         run("evaluate", init_params=trained["Plato"], eval_file=data, max_eval_rows=most, save_path=name).ok()
     assert evaluation("some")["examples_num"] == 7
-    for sampled, row in zip(rows_of("some"), rows_of("all")[::3], strict=True):
-        assert (sampled.data_id, sampled.dialogue, sampled.nats) == (row.data_id, row.dialogue, pytest.approx(row.nats))
+    assert [row.data_id for row in rows_of("some")] == sample(range(21), 7)
+    for sampled in rows_of("some"):
+        row = rows_of("all")[sampled.data_id]
+        assert (sampled.dialogue, sampled.nats) == (row.dialogue, pytest.approx(row.nats))
+
+
+@pytest.mark.parametrize("most", [20, 50, 100])
+def test_a_sample_does_not_fall_in_step_with_alternating_labels(most):
+    chosen = sample(range(200), most)
+    assert len(set(chosen)) == most
+    assert 0.25 < sum(index % 2 for index in chosen) / most < 0.75
+    assert set(sample(range(200), 10)) < set(chosen)
+
+
+def test_a_system_turn_is_knowledge_and_not_history(trained):
+    turns = [("system", "I like tea."), ("user", "Tea?"), ("assistant", "Yes."), ("user", "Now?"), ("assistant", "No.")]
+    data = write(Path("a.jsonl"), json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}))
+    run("evaluate", init_params=trained["UnifiedTransformer"], eval_file=data, context_ablation=True).ok()
+    first, second = rows_of("output")
+    assert first.knowledge == ["I like tea."]
+    assert "last_turn_only" not in first.altered_nats
+    same = write(Path("b.tsv"), "src\ttgt\nI like tea. [SEP] Now?\tNo.\nTea? [SEP] Yes. [SEP] Now?\tNo.\n")
+    found = [second.altered_nats[kind] for kind in ("last_turn_only", "no_knowledge")]
+    assert found == pytest.approx(scores(trained["UnifiedTransformer"], same), rel=1e-4)
+
+
+def test_a_comparison_says_how_many_rows_both_answered(trained, data):
+    for rows in (5, 9):
+        options = {"generation_metrics": True, "max_dec_len": 3, "probe_rows": rows, "save_path": f"of_{rows}"}
+        run("evaluate", init_params=trained["UnifiedTransformer"], eval_file=data, **options).ok()
+    assert "21 rows in common. Both measured generation on 5 of them." in run("compare", runs="of_5,of_9").ok().out
 
 
 def test_two_ranks_find_what_one_does(trained, data, tmp_path):

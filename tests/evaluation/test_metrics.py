@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from knover.data.words import consensus, words
 from knover.evaluation import text_metrics
 from knover.evaluation.metrics import measure
-from knover.evaluation.questions import compare, from_other_dialogues, pair_rows, selection
+from knover.evaluation.questions import baselines, compare, from_other_dialogues, pair_rows, selection
 from knover.evaluation.rows import Row, number_dialogues
 from knover.evaluation.statistics import Bootstrap, mean
 from tests.support import EXAMPLE
@@ -161,3 +161,13 @@ def test_rows_find_their_dialogues(kept, shuffled):
 def test_an_accent_is_the_same_however_it_is_encoded():
     found = values(replied([("Meet me at the cafe\u0301.", "Meet me at the caf\u00e9.")]))
     assert (found["bleu"], found["chrf"], found["f1"]) == pytest.approx((100, 100, 1))
+
+
+@pytest.mark.parametrize(
+    ("text", "tokenizer"), [("我不知道这个电影", "zh"), ("どうもありがとうございます", "char"), ("ขอบคุณมากครับ", "char")]
+)
+def test_scripts_without_spaces_are_scored_by_characters(text, tokenizer):
+    rows = replied([(text, text)] * 2)
+    assert values(rows)["bleu"] == pytest.approx(100)
+    assert f"tok:{tokenizer}|" in text_metrics.signatures([text])["bleu"]
+    assert baselines(rows)["generic_reply"]["f1"].value > 0.2

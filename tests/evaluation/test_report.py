@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+from knover.evaluation.runs import open_runs
 from tests.support import job_sh, run, write, write_conf
 
 HOSTILE = (
@@ -43,3 +44,10 @@ def test_a_run_that_is_still_training(tmp_path):
     run("report", runs="a").ok()
     assert "<circle" in Path("report.html").read_text()
     run("report", runs=".").refused("metrics.jsonl")
+
+
+def test_an_evaluation_gets_the_curves_of_its_own_model_only(training, trained):
+    run("train", **training | {"save_path": "my run"}).ok()
+    for name, model in {"own": "my run/latest", "other": trained["Plato"]}.items():
+        run("evaluate", init_params=model, eval_file="valid.tsv", save_path=f"my run/{name}").ok()
+    assert [bool(found.curves) for found in open_runs("my run/own,my run/other")] == [True, False]

@@ -1,13 +1,15 @@
 """Formats that hold whole conversations, and the one rule that turns a conversation into rows."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from knover.common.errors import Findings
+from knover.common.errors import Findings, excerpt
 from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.formats.base import DataFormat
+
+_MOST_REMARKS = 30
 
 
 class Speech(NamedTuple):
@@ -58,6 +60,13 @@ class ConversationFormat(DataFormat[Dialogue]):
             text, is_learnt = f"{before.text}\n{text}", is_learnt and before.is_learnt
         speeches.append(Speech(Turn(text, is_learnt=is_learnt), is_assistant))
 
+    def count_unused(self, content: Mapping[str, object], *used: str) -> None:
+        for key, value in content.items():
+            if key not in used and value not in (None, "", [], {}):
+                remark = f"values of the key {excerpt(key, 30)} are not used"
+                is_named = remark in self.remarks or len(self.remarks) < _MOST_REMARKS
+                self.remarks[remark if is_named else "values of other keys are not used"] += 1
+
     def inspect(self, findings: Findings) -> set[str]:
         return {"src", "tgt"}
 
@@ -97,10 +106,12 @@ class ConversationFormat(DataFormat[Dialogue]):
                 stride = 1 if reading.learns_both_speakers else 2
                 pending = [index for index in pending if index <= first_kept or (last - index) % stride]
                 replies.insert(0, last)
-        has_open_end = bool(speeches) and not speeches[-1].is_assistant and not takes_all
-        if has_open_end and reading.allows_open_end:
+        if speeches and speeches[0].is_assistant and self.has_roles:
+            self.remarks["opening turns of the assistant answer nothing, and are context only"] += 1
+        has_open_end = bool(speeches) and not speeches[-1].is_assistant
+        if has_open_end and reading.allows_open_end and (self.has_roles or not takes_all):
             replies.append(len(turns))
-        elif has_open_end:
+        elif has_open_end and not takes_all:
             self.remarks["last turns of the user have no reply, and are left out"] += 1
         if not replies:
             self.remarks["conversations have no reply to learn"] += 1

@@ -21,9 +21,8 @@ _ROLES = {
 }
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("image|audio|video|file|document|tool|reasoning|thinking|refusal")
-_RECORD_KEYS = ("id", "system", "tools", "functions", "input", "output", "history")
+_RECORD_KEYS = ("id", "system", "tools", "functions")
 _MESSAGE_KEYS = ("role", "from", "content", "value", "weight", "loss_weight", "train", "tool_calls", "function_call")
-_MOST_REMARKS = 30
 _TELLING_KEY = re.compile(r'"(messages|conversations|instruction)"\s*:')
 
 
@@ -44,6 +43,7 @@ def _text(value: Any, what: str) -> str:
 class JsonFormat(ConversationFormat):
     key: str
     """What every record has."""
+    further_keys: tuple[str, ...] = ()
 
     @classmethod
     def recognises(cls, start: str) -> bool:
@@ -60,18 +60,11 @@ class JsonFormat(ConversationFormat):
                     raise RowError(f'expected an object with "{self.key}", found {found}.')
                 conversation = Conversation(system=_text(record.get("system") or "", '"system"').strip())
                 self.remarks["tool definitions are left out"] += bool(record.get("tools") or record.get("functions"))
-                self.count_unused(record, self.key, *_RECORD_KEYS)
+                self.count_unused(record, self.key, *self.further_keys, *_RECORD_KEYS)
                 self.fill(conversation, record)
                 yield line, conversation
             except RowError as error:
                 yield line, error
-
-    def count_unused(self, content: dict[str, Any], *used: str) -> None:
-        for key, value in content.items():
-            if key not in used and value not in (None, "", [], {}):
-                remark = f"values of the key {excerpt(key, 30)} are not used"
-                is_named = remark in self.remarks or len(self.remarks) < _MOST_REMARKS
-                self.remarks[remark if is_named else "values of other keys are not used"] += 1
 
     @abstractmethod
     def fill(self, conversation: Conversation, record: dict[str, Any]) -> None: ...
@@ -158,7 +151,7 @@ class ShareGptFormat(MessagesFormat):
 
 @DATA_FORMATS.register("alpaca")
 class AlpacaFormat(JsonFormat):
-    key = "instruction"
+    key, further_keys = "instruction", ("input", "output", "history")
 
     def fill(self, conversation: Conversation, record: dict[str, Any]) -> None:
         history = record.get("history") or []

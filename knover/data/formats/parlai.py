@@ -88,6 +88,7 @@ class ParlaiFormat(_EpisodeFormat):
         ends = fields.get("episode_done", "").strip().lower() in ("true", "1")
         if "text" not in fields or not all(colon for _, colon, _ in parts):
             return _Line(ends_episode=ends, error=RowError(f"expected text:...<TAB>labels:..., found {excerpt(line)}."))
+        self.count_unused(fields, "id", "text", "labels", "eval_labels", "label_candidates", "episode_done")
         return _Line(
             fields["text"],
             fields.get("labels", fields.get("eval_labels")),

@@ -36,7 +36,7 @@ class TableFormat(DataFormat[dict[str, str]]):
         return any(read_header(line, _KEY_COLUMNS) for line in lines)
 
     def table(self) -> Table:
-        return Table(self.file, _KEY_COLUMNS, self.is_csv)
+        return Table(self.file, _KEY_COLUMNS, self.is_csv, self.remarks)
 
     def inspect(self, findings: Findings) -> set[str]:
         path, table = self.file.path, self.table()
