@@ -29,7 +29,8 @@ def with_its_base(checkpoint: Checkpoint, lora_base: str) -> Checkpoint:
         return AdapterCheckpoint(checkpoint, _from_hub(f"The base of {checkpoint}", f"{name}@{revision}"))
     if not os.path.exists(name):
         raise UserError(
-            f"{checkpoint} holds LoRA adapters for {name}, which is gone. Set lora_base to where it is now."
+            f"{checkpoint} holds LoRA adapters for {name}, which is gone. Set lora_base to where it is now. "
+            "For a reranker or a self-chat partner, give that to merge_lora, and use the merged model."
         )
     return AdapterCheckpoint(checkpoint, _open(f"The base of {checkpoint}", name))
 

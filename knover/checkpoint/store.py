@@ -1,9 +1,12 @@
 """The checkpoints of one run, in its save_path: replaced atomically, rotated, and searched for resuming."""
 
 import ctypes
+import logging
 import os
 import re
 import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from knover.checkpoint.native import MANIFEST, NativeCheckpoint, Snapshot, write
 from knover.common.errors import Findings, UserError
 from knover.common.reading import read_json_object
 from knover.common.writing import sync_to_disk
+
+logger = logging.getLogger(__name__)
 
 BEST, LATEST = "best", "latest"
 _NAME = re.compile(rf"{BEST}|{LATEST}|step_\d+")
@@ -52,6 +57,16 @@ class CheckpointStore:
             ) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def set_aside_best(self, step: int) -> None:
+        """If it does not say how good it is, as Knover's does not, it may be better than what is to replace it."""
+        folder = self.root / BEST
+        with suppress(UserError):
+            if not folder.exists() or NativeCheckpoint(folder).can_resume:
+                return
+        names = (f"{BEST}.before_step_{step}" + f".{number}" * bool(number) for number in count())
+        kept = folder.rename(next(self.root / name for name in names if not (self.root / name).exists()))
+        logger.warning(f"{folder} has no score to compare with, so it is kept as {kept.name}.")
 
     def delete(self, folder: Path) -> None:
         _remove(folder.rename(self._scratch(folder.name, "deleted")))

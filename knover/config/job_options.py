@@ -221,7 +221,7 @@ class PrecisionOptions:
     )
     fp16: bool | None = option(None, "float16 with loss scaling. true is refused on a CPU; false beats use_amp.")
     tf32: bool | None = option(None, "TensorFloat-32 products on Ampere and later GPUs. Unset: Paddle's default.")
-    amp_level: str = option("O1", "O1 casts the safe operations, O2 nearly all.", choices=("O1", "O2"))
+    amp_level: str = option("O1", "Knover's level of mixed precision. O2 runs as O1.", choices=("O1", "O2"))
     use_dynamic_loss_scaling: bool = option(True, "Adapt the float16 loss scale.", jobs=TRAIN)
     amp_loss_scaling: float = option(
         32768.0, "The first float16 loss scale.", jobs=TRAIN, aliases=("loss_scale_value",), above=0

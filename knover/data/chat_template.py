@@ -26,6 +26,7 @@ _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _MARK = re.compile(f"[{_OPEN}{_CLOSE}]")
 _MARKED_TEXT = re.compile(rf"{_OPEN}(\d+){_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_END_OF_THOUGHT = "</think>"
 _MOST_ADDED_CHARACTERS = 1_000_000
 _MOST_LOOP_STEPS = 100_000
 
@@ -77,6 +78,19 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], for_reply: bool) -> Rendered:
         texts = [_MARK.sub("\ufffd", message.text.strip()) for message in messages]
+        try:
+            return self._render(messages, texts, for_reply)
+        except TemplateRefusal:
+            # A reasoning model's template drops the thoughts of earlier replies, and our marks with them.
+            answers = [
+                text.rpartition(_END_OF_THOUGHT)[2] if message.role == ASSISTANT else text
+                for message, text in zip(messages[:-1], texts, strict=False)
+            ]
+            if answers == texts[:-1]:
+                raise
+            return self._render(messages, [*answers, texts[-1]], for_reply)
+
+    def _render(self, messages: Sequence[Message], texts: list[str], for_reply: bool) -> Rendered:
         marked = [
             {"role": message.role, "content": f"{_OPEN}{index}{_OPEN}{text}{_CLOSE}"}
             for index, (message, text) in enumerate(zip(messages, texts, strict=True))

@@ -11,6 +11,10 @@ class RowError(Exception):
     """Something is wrong with one row. Whoever knows the file and the line adds them."""
 
 
+class NoRoomError(RowError):
+    """What cannot be cut is already longer than the budget."""
+
+
 class Turn(NamedTuple):
     text: str
     role: int | None = None

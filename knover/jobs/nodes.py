@@ -29,15 +29,18 @@ class Nodes:
             host, port = options.master.split(":")
             logger.info(f"Machine {options.node_rank} of {options.nnodes} waits for the others at {options.master}.")
             (self._join if options.node_rank else self._host)((host, int(port)), time.monotonic() + _SECONDS_TO_MEET)
+        self.last_heard = time.monotonic()
 
     def gather(self, value: Any) -> list[Any]:
         """Every machine's value, as JSON."""
         if self._options.node_rank:
             self._send(0, value)
-            return list(self._receive(0))
-        values: list[Any] = json.loads(json.dumps([value, *map(self._receive, sorted(self._peers))]))
-        for node in self._peers:
-            self._send(node, values)
+            values = list(self._receive(0))
+        else:
+            values = json.loads(json.dumps([value, *map(self._receive, sorted(self._peers))]))
+            for node in self._peers:
+                self._send(node, values)
+        self.last_heard = time.monotonic()
         return values
 
     def _host(self, address: tuple[str, int], deadline: float) -> None:
@@ -47,6 +50,8 @@ class Nodes:
             raise UserError(
                 f"master: cannot listen at {self._options.master} ({error.strerror}). Name a free port here."
             ) from None
+        if server.getsockname()[0].startswith("127.") and not address[0].startswith(("127.", "localhost")):
+            logger.warning(f"master: here {address[0]} is loopback, which no other machine reaches. Use an IP address.")
         with server:
             while missing := sorted(set(range(1, self._options.nnodes)) - set(self._peers)):
                 server.settimeout(max(deadline - time.monotonic(), 0.1))

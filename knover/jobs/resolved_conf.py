@@ -16,6 +16,7 @@ from knover.config.schema import as_text
 from knover.data.files import absolute, split_tagged
 from knover.jobs.data_plan import MAIN_OPTIONS
 from knover.jobs.plan import Plan
+from knover.runtime import rank_environment
 
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "sentencepiece", "safetensors", "tokenizers", "tensorboardX")
 _OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
@@ -35,6 +36,8 @@ def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
             file.write(json.dumps(plan.architecture.to_json(), indent=2) + "\n")
         options = dataclasses.replace(plan.options, origins={**plan.options.origins, "config_path": ""})
         plan = dataclasses.replace(plan, options=options.replace(config_path=str(config_path)))
+    if plan.options.job == "train" and plan.degrees.ranks > 1:
+        plan = dataclasses.replace(plan, options=plan.options.replace(**_layout(plan)))
     text = "\n".join(_lines(plan)) + "\n"
     if from_step is not None and path.exists():
         if _assignments(path.read_text("utf-8", "replace")) == _assignments(text):
@@ -42,6 +45,14 @@ def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
         path = path.with_suffix(f".from_step_{from_step}.conf")
     with replacing(path) as file:
         file.write(text)
+
+
+def _layout(plan: Plan) -> dict[str, int]:
+    """A launcher or the visible GPUs may have decided it, and the global batch depends on it."""
+    degrees, parallel = plan.degrees, plan.options.parallel
+    layout = {"dp_degree": degrees.dp, "sharding_degree": degrees.sharding if parallel.use_sharding else 0}
+    layout["nproc_per_node"] = 0 if parallel.distributed_args else rank_environment.local_size()
+    return {name: value for name, value in layout.items() if value}
 
 
 def _assignments(text: str) -> list[str]:

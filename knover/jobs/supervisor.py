@@ -32,6 +32,7 @@ from knover.runtime.rank_environment import LIFELINE, LOOPBACK, PEER_LOST_STATUS
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SECONDS_OF_GRACE = 5.0
 """After the first failure, for the other ranks to report theirs."""
+_SECONDS_TO_OUTLIVE_A_NODE = 28.0
 _SECONDS_BETWEEN_LOOKS = 0.05
 _LINES_SHOWN, _BYTES_READ = 30, 8192
 
@@ -63,9 +64,9 @@ class Supervisor:
             if not self._plan.start.continues_in_place:
                 clear_logs(self._logs, self._own_ranks, self._per_node * self._options.nnodes)
             self._logs.mkdir(parents=True, exist_ok=True)
-            self._lifeline, held_end = os.pipe()
-            for descriptor in (self._lifeline, held_end):
-                resources.callback(os.close, descriptor)
+            self._lifeline = self._scratch / "lifeline"
+            os.mkfifo(self._lifeline)
+            resources.callback(os.close, os.open(self._lifeline, os.O_RDWR))
             try:
                 self._nodes = Nodes(self._options, resources)
                 for number in _SIGNALS:
@@ -107,6 +108,12 @@ class Supervisor:
                 for rank, process in self._processes.items()
                 if process.poll()
             ]
+        except NodeLost:  # if only its supervisor has gone, its ranks want to save, and need ours for that
+            self._pass_on(signal.SIGTERM)
+            for process in self._processes.values():
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(self._nodes.last_heard + _SECONDS_TO_OUTLIVE_A_NODE - time.monotonic())
+            raise
         finally:
             for process in self._processes.values():
                 process.kill()
@@ -119,7 +126,7 @@ class Supervisor:
         common = {**os.environ, LIFELINE: str(self._lifeline)}
         if self._options.distributed_args:
             launcher = [sys.executable, "-m", "paddle.distributed.launch", *self._launcher_flags(meeting_place)]
-            common |= {LIFELINE: "", "OMP_NUM_THREADS": str(usable_cores())}
+            common |= {"OMP_NUM_THREADS": str(usable_cores())}
             self._processes[self._own_ranks[0]] = subprocess.Popen([*launcher, *command], env=common)
             return
         ranks, on_gpus = self._per_node * self._options.nnodes, rank_environment.usable_gpus() > 0
@@ -132,7 +139,6 @@ class Supervisor:
                     stdin=subprocess.DEVNULL if rank else None,
                     stdout=log if rank else None,
                     stderr=log if rank else None,
-                    pass_fds=[self._lifeline],
                 )
 
     def _launcher_flags(self, meeting_place: str) -> list[str]:
@@ -164,6 +170,8 @@ class Supervisor:
 
     def _pass_on(self, number: int, _frame: object = None) -> None:
         self._signal = self._signal or number
+        if self._options.distributed_args and number == signal.SIGHUP:  # Paddle's launcher would just die
+            number = signal.SIGTERM
         for process in list(self._processes.values()):
             process.send_signal(number)
 
@@ -195,12 +203,15 @@ class Supervisor:
 def follow_the_supervisor() -> None:
     """In a rank: if the supervisor is killed, stop as on SIGTERM, so that nothing is lost and nothing is left."""
 
-    def watch(descriptor: int) -> None:
-        os.read(descriptor, 1)
+    def watch(path: str) -> None:
+        with suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or it would wait for a supervisor that is gone
+            os.set_blocking(descriptor, True)
+            os.read(descriptor, 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    if descriptor := os.environ.get(LIFELINE):
-        threading.Thread(target=watch, args=[int(descriptor)], daemon=True).start()
+    if path := os.environ.get(LIFELINE):
+        threading.Thread(target=watch, args=[path], daemon=True).start()
 
 
 def _free_port() -> int:

@@ -9,7 +9,7 @@ from knover.checkpoint.store import CheckpointStore
 from knover.common.errors import Interrupted, UserError
 from knover.common.progress import progress_bar
 from knover.config.options import Options
-from knover.data.stream import BatchStream
+from knover.data.stream import BatchStream, Position
 from knover.jobs.building import build_task
 from knover.jobs.plan import Plan
 from knover.jobs.resolved_conf import write_resolved_conf
@@ -110,7 +110,16 @@ def _count_updates(stream: BatchStream, state: TrainingState, options: Options, 
     most = loop.max_steps - state.schedule_origin if loop.max_steps else None
     if most and not loop.num_epochs:
         return most
-    updates = loop.num_epochs * _steps_per_epoch(stream, state, options, data_ranks, most)
+    per_epoch = _steps_per_epoch(stream, state, options, data_ranks, most)
+    if state.steps_per_epoch != per_epoch:  # the steps so far were of another size, or on other data
+        position, left = state.position, per_epoch
+        if position != Position(position.epoch):
+            accumulated = options.step.gradient_accumulation_steps * data_ranks
+            batches = islice(stream.epoch(position), most and most * accumulated)
+            left = math.ceil(sum(1 for _ in batches) / accumulated)
+        state.extra_updates = state.step - state.schedule_origin + left - position.epoch * per_epoch
+        state.steps_per_epoch = per_epoch
+    updates = loop.num_epochs * per_epoch + state.extra_updates
     return min(updates, most or updates)
 
 

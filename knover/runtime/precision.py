@@ -23,7 +23,6 @@ class Precision:
     """Weights and optimiser state are always float32; `dtype` is what the products run in."""
 
     dtype: str = "float32"
-    level: str = "O1"
     tf32: bool | None = None
     remarks: tuple[str, ...] = ()
 
@@ -32,11 +31,8 @@ class Precision:
             return nullcontext()
         import paddle
 
-        # With float32 weights, O2 would promote everything back to float32 unless told not to.
         auto_cast: Any = paddle.amp.auto_cast
-        context: AbstractContextManager[Any] = auto_cast(
-            level=self.level, dtype=self.dtype, use_promote=self.level == "O1"
-        )
+        context: AbstractContextManager[Any] = auto_cast(level="O1", dtype=self.dtype)
         return context
 
 
@@ -58,7 +54,10 @@ def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision
             remarks.append(f"{'bf16=auto' if options.bf16 == 'auto' else 'use_amp'} falls back to it on this device")
     if options.tf32 is not None:
         remarks.append(f"tf32 is {'on' if options.tf32 else 'off'}" if device.tf32 else "tf32 does not apply here")
-    return Precision(dtype, options.amp_level, options.tf32 if device.tf32 else None, tuple(remarks))
+    if options.amp_level == "O2" and dtype != "float32":
+        # Paddle's O2 also casts norms, sums and the loss, which overflow, and recomputation does not repeat its casts.
+        remarks.append("amp_level=O2 runs as O1, which keeps norms and the loss in float32")
+    return Precision(dtype, options.tf32 if device.tf32 else None, tuple(remarks))
 
 
 def start_precision(options: PrecisionOptions) -> Precision:
@@ -72,6 +71,5 @@ def start_precision(options: PrecisionOptions) -> Precision:
     if precision.tf32 is not None:
         paddle.base.core.set_cublas_switch(precision.tf32)
         paddle.base.core.set_cudnn_switch(precision.tf32)
-    level = "" if precision.dtype == "float32" else f" at level {precision.level}"
-    logger.info(f"Precision: {'; '.join([precision.dtype + level, *precision.remarks])}.")
+    logger.info(f"Precision: {'; '.join([precision.dtype, *precision.remarks])}.")
     return precision

@@ -10,7 +10,7 @@ LOOPBACK = "127.0.0.1"
 PEER_LOST_STATUS = 75
 """The exit status of a rank that failed only because another one had."""
 LIFELINE = "KNOVER_LIFELINE"
-"""Set by our supervisor: a descriptor that ends when the supervisor does."""
+"""Set by our supervisor: a named pipe that ends when it does. Paddle's launcher would not pass a descriptor on."""
 
 
 def is_launched() -> bool:

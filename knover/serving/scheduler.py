@@ -8,7 +8,7 @@ from collections.abc import Callable
 from knover.common.errors import UserError
 from knover.config.server_options import ServerOptions
 from knover.data.builders.base import LAST_TURN_CUT, explain_cut
-from knover.data.dialogue import RowError
+from knover.data.dialogue import NoRoomError, RowError
 from knover.decoding.draft import Draft
 from knover.decoding.engine import CELLS_AT_ONCE, ReplyEngine
 from knover.runtime.ranks import Ranks
@@ -87,7 +87,8 @@ class Scheduler:
                     self._drop(order, Refusal(400, "context_length_exceeded", message, "messages"))
                     return
         except RowError as error:
-            self._drop(order, Refusal(400, "invalid_value", f"The model cannot take this input: {error}"))
+            code = "context_length_exceeded" if isinstance(error, NoRoomError) else "invalid_value"
+            self._drop(order, Refusal(400, code, f"The model cannot take this input: {error}"))
             return
         order.send(Started(len(drafts[0].example.record), list(map(explain_cut, drafts[0].cuts))))
 

@@ -26,6 +26,9 @@ def adopt_data(state: TrainingState, paths: Sequence[Path], options: Options) ->
         state.position = Position()
     elif old["contents"] != new["contents"]:
         logger.warning("train_file has changed since the checkpoint. Reading goes on at the same row number.")
+    if len(paths) > 1 and _file_order(old) != _file_order(new) and state.position != Position(state.position.epoch):
+        logger.warning("The seed or the shuffling has changed, and so has the files' order: the epoch starts again.")
+        state.position = Position(state.position.epoch)
     if state.position.examples_done and old["order"] != new["order"]:
         changed = ", ".join(name for name, value in new["order"].items() if old["order"].get(name) != value)
         logger.warning(
@@ -33,7 +36,13 @@ def adopt_data(state: TrainingState, paths: Sequence[Path], options: Options) ->
         )
         state.position = state.position._replace(examples_done=0)
     if any(old[part] != new[part] for part in ("contents", "order", "batching")):
-        state.batches_per_epoch = None
+        state.batches_per_epoch = state.steps_per_epoch = None
+
+
+def _file_order(signature: dict[str, Any]) -> int | None:
+    """The seed that shuffles the files, if any does."""
+    order = signature["order"]
+    return int(order["random_seed"]) if order["sort_pool_size"] or order["shuffle_pool_size"] else None
 
 
 def contents_digest(paths: Sequence[Path]) -> str:

@@ -21,6 +21,9 @@ class TrainingState:
     data_signature: dict[str, Any] = field(default_factory=dict)
     """The files and options that `position` refers to."""
     batches_per_epoch: int | None = None
+    steps_per_epoch: int | None = None
+    extra_updates: int = 0
+    """What the run's length has beyond whole epochs of that many steps, once the data or the batching has changed."""
 
     best_of: str = ""
     """The eval_metric that `best_metric` is a value of."""

@@ -5,7 +5,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.support import job_command, shell, write_conf
+from knover.checkpoint.hugging_face import hub
+from tests.support import job_command, shell, write, write_conf
 
 
 @pytest.fixture
@@ -26,12 +27,12 @@ def empty_hub(tmp_path):
 
     def chat(name, **variables):
         conf = write_conf(tmp_path / "a.conf", "interact", init_params=name)
-        hub = {
+        settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "cache"),
             "NO_PROXY": "127.0.0.1",
         }
-        return shell(*job_command(conf), **hub | {"HF_HUB_OFFLINE": "0"} | variables), requests
+        return shell(*job_command(conf), **settings | {"HF_HUB_OFFLINE": "0"} | variables), requests
 
     yield chat
     server.shutdown()
@@ -52,3 +53,15 @@ def test_a_name_that_could_be_either_says_both(offline, empty_hub):
     outcome.refused("init_params: modles/mine does not exist as a local folder", "hub", "Check the path")
     assert len(outcome.err.splitlines()) == 1
     assert bool(requests) == (offline == "0")
+
+
+def test_a_cache_with_only_the_tokenizer_is_completed(tmp_path, monkeypatch):
+    cached, asked = tmp_path / "models--a--b", []
+    write(cached / "refs" / "main", "c" * 40)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        write(cached / "snapshots" / ("c" * 40) / name, "{}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub, "_download", lambda *request: asked.append(request))
+    write(hub.find_on_hub("a/b").folder / "model.safetensors.index.json", "{}")
+    hub.find_on_hub("a/b")
+    assert [(commit, "model.safetensors.index.json" in names) for _, commit, names in asked] == [("c" * 40, True)]

@@ -59,13 +59,16 @@ def start(conf):
         process.kill()
 
 
+def children(pid):
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
 def ranks_at_work(job, steps=3):
     """By rank, once that many steps are done."""
     path = Path("out/metrics.jsonl")
     until(lambda: job.poll() is not None or (path.exists() and path.read_text().count('"train"') >= steps))
     assert job.poll() is None, job.stderr.read()
-    children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-    variables = {int(pid): Path(f"/proc/{pid}/environ").read_bytes().split(b"\0") for pid in children}
+    variables = {pid: Path(f"/proc/{pid}/environ").read_bytes().split(b"\0") for pid in children(job.pid)}
     return {
         rank: pid for pid, found in variables.items() for rank in range(2) if b"PADDLE_TRAINER_ID=%d" % rank in found
     }
@@ -153,6 +156,27 @@ def test_a_death_on_one_machine_ends_both(start):
         assert job.returncode == 137
 
 
+def test_a_machine_that_loses_its_supervisor_saves_with_the_others(start):
+    first, second = two_machines(start, max_steps=10**6, validation_steps=0)
+    ranks = ranks_at_work(first) | ranks_at_work(second)
+    second.kill()
+    assert "node_rank=1 has gone" in first.communicate(timeout=60)[1]
+    until(lambda: all(map(is_gone, ranks.values())))
+    assert f'"step": {losses("out")[-1][0]},' in Path("out/latest/checkpoint.json").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
+def test_no_rank_of_paddles_launcher_outlives_the_job(number, start):
+    job = start(distributed_args="--nproc_per_node 2", max_steps=10**6, validation_steps=0)
+    ranks_at_work(job)
+    (launcher,) = children(job.pid)
+    ranks = children(launcher)
+    assert len(ranks) == 2
+    job.send_signal(number)
+    until(lambda: all(map(is_gone, [launcher, *ranks])))
+    assert f'"step": {losses("out")[-1][0]},' in Path("out/latest/checkpoint.json").read_text()
+
+
 def assert_no_secret_is_left(folder):
     assert not [path for path in Path(folder).rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
 
@@ -179,6 +203,7 @@ def test_fleetrun_on_an_entry_point(training, expected):
     assert losses("out") == expected
     assert Path("log/workerlog.1").read_text().count("step: 6,") == 1
     assert_no_secret_is_left("log")
+    assert {"nproc_per_node=2", "dp_degree=2"} <= set(Path("out/resolved_train.conf").read_text().split())
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from knover.config.data_options import RecordOptions
 from knover.data.builders.choice import make_builder
+from knover.data.chat_template import ChatTemplate, Message, TemplateRefusal
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, Turn
 from knover.decoding.reply_text import ReplyText
@@ -102,7 +103,26 @@ def test_knowledge_and_a_persona_go_into_the_system_turn(tokenizer, spell, llama
 def test_an_empty_turn_moves_nobody_to_the_other_side(tokenizer):
     build = make_builder(tokenizer, RecordOptions()).build
     assert build(dialogue("I am Ann.", "", "Who am I?", "Ann.")) == build(dialogue("I am Ann.\nWho am I?", "Ann."))
-    assert build(dialogue("", "Hi", "", "", "Tea?", "", "Yes")) == build(dialogue("Hi", "Tea?", "Yes"))
+    assert build(dialogue("", "Hi", "", "", "Tea?", "Yes")) == build(dialogue("Hi", "Tea?", "Yes"))
+
+
+def test_an_empty_last_turn_is_the_users(tokenizer, spell):
+    record = make_builder(tokenizer, RecordOptions()).build(dialogue("I am Ann.", "Hello.", "", "Ann?"))
+    turns = [("user", "I am Ann."), ("assistant", "Hello."), ("user", ""), ("assistant", "Ann?")]
+    assert spell(record.token_ids) == chatml(*((role, text + END) for role, text in turns))
+
+
+def test_a_template_may_drop_the_thoughts_of_earlier_replies():
+    template = ChatTemplate(
+        "{% for message in messages %}[{{ message.content.split('</think>')[-1] }}]{% endfor %}", {}
+    )
+    messages = [Message("user", "Hi"), Message("assistant", "Hm.</think> Hello"), Message("user", "Tea?")]
+    assert template.render(messages, for_reply=True) == (
+        "[Hi][ Hello][Tea?]",
+        [range(1, 3), range(5, 11), range(13, 17)],
+    )
+    with pytest.raises(TemplateRefusal):  # a reply that is to be learnt
+        template.render(messages[:2], for_reply=False)
 
 
 def test_text_that_spells_a_control_token_stays_text(tokenizer, spell):

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import paddle
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from knover.data.batch import Sequences
 from knover.jobs.building import build_task
@@ -62,6 +63,19 @@ def test_sharded_half_precision_weights(dtype, rows, tmp_path):
     run("evaluate", init_params=folder, eval_file=rows).refused(shards[1].name, "damaged")
     shards[1].unlink()
     run("evaluate", init_params=folder, eval_file=rows).refused(f"lacks {shards[1].name}")
+
+
+def test_a_stored_output_layer_of_a_tied_model(rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama")
+    file, metadata = folder / "model.safetensors", {"format": "pt"}
+    others = load_file(file)
+    table = others.pop("model.embed_tokens.weight")
+    save_file(others | {"lm_head.weight": table}, file, metadata)
+    assert_same_logits(folder, rows)
+    save_file(others | {"lm_head.weight": -table, "model.embed_tokens.weight": table}, file, metadata)
+    run("evaluate", init_params=folder, eval_file=rows).refused("lm_head.weight of its own", "tie_word_embeddings")
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert_same_logits(folder, rows)
 
 
 def test_rotary_settings_as_earlier_releases_wrote_them(rows, tmp_path):

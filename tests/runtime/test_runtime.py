@@ -51,6 +51,10 @@ def test_precision(options, on_cpu, on_volta, on_ampere):
                 resolve_precision(PrecisionOptions(**options), device)
 
 
+def test_pure_half_precision_is_said_to_run_as_mixed():
+    assert "O2 runs as O1" in resolve_precision(PrecisionOptions(fp16=True, amp_level="O2"), VOLTA).remarks[0]
+
+
 def test_tf32_is_set_only_where_it_exists():
     assert [resolve_precision(PrecisionOptions(tf32=True), device).tf32 for device in (VOLTA, AMPERE)] == [None, True]
 

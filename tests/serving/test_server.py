@@ -161,6 +161,14 @@ def test_knovers_route_with_roles_knowledge_and_a_reranker(training, trained, tm
         assert server.post("/api/chitchat", json=request).status_code == 404
 
 
+def test_a_system_message_beyond_the_context(tmp_path):
+    save_tiny = pytest.importorskip("tests.pretrained.oracle").save_tiny
+    turns = [{"role": "system", "content": "Be brief. " * 200}, *messages("Hi!")]
+    with serving(tmp_path, init_params=save_tiny(tmp_path / "model", "llama")) as server:
+        answer = server.post("/v1/chat/completions", json={"model": "any", "messages": turns})
+    assert (answer.status_code, answer.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def test_the_key_is_needed_and_never_shown(options, tmp_path):
     with serving(tmp_path, **options, api_key=KEY, debug=True, log_dir="log") as server:
         assert server.url.startswith("http://127.0.0.1:")

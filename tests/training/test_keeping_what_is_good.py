@@ -1,6 +1,7 @@
 """Mishaps and second thoughts must not cost the checkpoints that were good."""
 
 import resource
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from knover.checkpoint.native import NativeCheckpoint
 from knover.training.callbacks.progress import Progress
+from tests.checkpoint.test_loading import as_knover_saves
 from tests.support import (
     EXAMPLE,
     checkpoint_names,
@@ -15,6 +17,7 @@ from tests.support import (
     job_command,
     job_sh,
     losses,
+    metrics,
     run,
     same_bits,
     write,
@@ -45,6 +48,43 @@ def test_other_validation_data_starts_the_search_for_best_again(training, tmp_pa
     harder = {"valid_file": write_rows(tmp_path / "hard.tsv", 8, "test.tsv"), "max_steps": 32, "save_path": "next"}
     assert "starts again" in run("train", **training | harder, init_checkpoint="out/latest").ok().err
     assert "best" in checkpoint_names("next")
+
+
+def test_another_sample_of_the_validation_rows_starts_it_again_too(training):
+    run("train", **training, max_eval_rows=2).ok()
+    assert "starts again" in run("train", **training | {"max_steps": 8}, resume_training=True).ok().err
+
+
+def test_a_best_without_a_score_is_kept(training):
+    run("train", **training).ok()
+    old = as_knover_saves("out/best", Path("old"))
+    files = {path.name: path.read_bytes() for path in old.iterdir()}
+    shutil.rmtree("out/best")
+    old.rename("out/best")
+    options = {"max_steps": 9, "max_eval_rows": 2, "validation_steps": 1, "resume_training": True}
+    assert run("train", **training | options).ok().err.count("is kept as") == 1
+    assert {path.name: path.read_bytes() for path in Path("out/best.before_step_7").iterdir()} == files
+    assert NativeCheckpoint(Path("out/best")).step >= 7
+
+
+def test_the_decay_ends_with_a_run_whose_steps_have_grown(training):
+    options = training | {"max_steps": None, "num_epochs": 2, "lr_scheduler": "linear", "max_decay_steps": "auto"}
+    run("train", **options, save_steps=20).ok()
+    grown = options | {"gradient_accumulation_steps": 2, "save_steps": 23}
+    # 15 batches to an epoch, so 10 are left after step 20
+    assert "has 25 steps" in run("train", **grown | {"save_path": "a"}, init_checkpoint="out/step_20").ok().out
+    assert [entry["lr"] for entry in metrics("a")] == pytest.approx([0.0016, 0.0012, 0.0008, 0.0004, 0])
+    run("train", **grown | {"save_path": "b"}, init_checkpoint="a/step_23").ok()
+    assert same_bits("a/latest", "b/latest")
+
+
+def test_another_seed_does_not_skip_one_of_several_files(training, tmp_path):
+    for name in ("train.tsv", "test.tsv"):
+        write_rows(tmp_path / "parts" / name, 20, name)
+    options = training | {"train_file": "parts/*.tsv", "file_format": "glob", "num_epochs": 1, "resume_training": True}
+    run("train", **options).ok()
+    assert "epoch starts again" in run("train", **options | {"max_steps": None}, random_seed=2).ok().err
+    assert metrics("out")[-1]["step"] == 6 + 10
 
 
 def test_stopping_between_validations_does_not_move_early_stopping(training):

@@ -17,6 +17,7 @@ from knover.common.errors import UserError
 from knover.common.reading import read_json_object
 
 _INDEX, _WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+_EMBEDDINGS, _HEAD = "transformer.embeddings.token.weight", "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _LONGEST_DEFAULT_RECORD = 2048
 
@@ -25,6 +26,13 @@ class _Stored(NamedTuple):
     file: Path
     key: str
     shape: tuple[int, ...]
+
+    def read(self) -> Array:
+        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+
+        with safetensors.safe_open(self.file, "numpy") as file:
+            array: Array = file.get_tensor(self.key)
+        return array
 
 
 class HuggingFaceFolder(Checkpoint):
@@ -77,12 +85,23 @@ class HuggingFaceFolder(Checkpoint):
         return shapes
 
     def weight(self, name: str) -> Array:
-        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
-
         source = self._sources[name]
-        stored = self._stored[source.name]
-        with safetensors.safe_open(stored.file, "numpy") as file:
-            return np.ascontiguousarray(source.convert(file.get_tensor(stored.key)), np.float32)
+        found = self._stored[source.name].read()
+        if (
+            name == _EMBEDDINGS
+            and self._is_tied
+            and _HEAD in self._stored
+            and not np.array_equal(found, self._stored[_HEAD].read())
+        ):
+            raise UserError(
+                f"{self} has an {_HEAD} of its own, though its config.json ties that to the embeddings. "
+                'In a copy of the folder, set "tie_word_embeddings" to false.'
+            )
+        return np.ascontiguousarray(source.convert(found), np.float32)
+
+    @property
+    def _is_tied(self) -> bool:
+        return self._family.model == "UnifiedTransformer" and _HEAD not in self._sources
 
     def stored_name(self, name: str) -> str:
         if name in self._sources and not name.startswith("nsp_head."):
@@ -104,7 +123,8 @@ class HuggingFaceFolder(Checkpoint):
         if missing := [name for name in names if not (self.path / name).is_file()]:
             raise UserError(
                 f"{self} lacks {missing[0]}. Only safetensors are read, since other formats are pickles: "
-                "download it again, or load the model in transformers and save_pretrained it."
+                f"{'check that the hub can be reached' if self._hub else 'download it again'}, "
+                "or load the model in transformers and save_pretrained it."
             )
         return [self.path / name for name in names]
 
@@ -128,4 +148,6 @@ class HuggingFaceFolder(Checkpoint):
                 if dtype not in _FLOATS and not re.search(self._family.not_weights, name):
                     raise UserError(f"{path}: {key} is {dtype}. Use a model that is not quantized.")
                 stored[name] = _Stored(path, key, shape)
+        if self._is_tied and _HEAD in stored:  # of two tied tensors, a file may keep either
+            stored.setdefault(self._sources[_EMBEDDINGS].name, stored[_HEAD])
         return stored

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,9 +48,12 @@ def find_on_hub(value: str) -> HubModel:
     except ValueError:
         raise UserError(f"{value} does not exist. Check the path.") from None
     if all(isinstance(path, str) for path in cached):
-        return HubModel(repository, Path(str(cached[0])).parent)
+        folder = Path(str(cached[0])).parent
+        if not any(folder.glob("model.safetensors*")):  # another program may have fetched the tokenizer alone
+            with suppress(UserError):  # the weights may not be needed; if they are, fetching them says what is wrong
+                _download(repository, folder.name, _OPTIONAL)
+        return HubModel(repository, folder)
     commit = _download(repository, revision or None, _OPTIONAL).name
-    # These come last, so that finding them means that nothing else is missing.
     return HubModel(repository, _download(repository, revision or commit, _ESSENTIAL))
 
 

@@ -14,7 +14,7 @@ from knover.data.builders.base import (
     RecordBuilder,
 )
 from knover.data.chat_template import ASSISTANT, SYSTEM, USER, EncodedChat, Message, TemplateRefusal
-from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.dialogue import Dialogue, NoRoomError, Turn
 from knover.data.record import CONTEXT_TYPE, Record
 from knover.data.tokenizers.base import Tokenizer
 
@@ -38,6 +38,8 @@ class ChatBuilder(RecordBuilder):
         context = _without_empty_turns(dialogue.context)
         if 0 < len(context) < len(dialogue.context):
             self.tally["had an empty turn left out"] += 1
+        if context and not context[-1].text:
+            self.tally["ended with an empty turn, taken as the user's"] += 1
         texts = [turn.text for turn in context] or [""]
         turns = [Message(USER if (len(texts) - index) % 2 else ASSISTANT, text) for index, text in enumerate(texts)]
         turns, prompt = self._fit(system, turns, options.max_src_len + options.max_knowledge_len)
@@ -102,9 +104,9 @@ class ChatBuilder(RecordBuilder):
             if len(found[1].ids) <= budget:
                 self.tally[LAST_TURN_CUT] += 1
                 return found
-        raise RowError(
+        raise NoRoomError(
             f"the system turn and the template's markers take {markers} tokens, which leaves none of the {budget} for "
-            "the dialogue. Raise max_src_len, or shorten system_prompt."
+            "the dialogue. Raise max_src_len, or shorten the system turn or system_prompt."
         )
 
     def _prompt(self, system: list[Message], turns: list[Message]) -> tuple[list[Message], EncodedChat]:
@@ -145,4 +147,6 @@ def _without_empty_turns(turns: Sequence[Turn]) -> list[Turn]:
             turn = turn._replace(text=f"{before.text}\n{turn.text}", is_learnt=before.is_learnt and turn.is_learnt)
         kept.append(turn)
         last_place = place
+    if kept and (len(turns) - last_place) % 2 == 0:  # the user's answer to the last of them is empty
+        kept.append(turns[-1])
     return kept

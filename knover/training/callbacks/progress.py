@@ -25,6 +25,7 @@ class Progress(Callback):
         )
         self._first: tuple[float, int, float] | None = None
         self._total_seconds, self._total_tokens = 0.0, 0
+        self._has_warned = False
         self._start_window()
 
     def _start_window(self) -> None:
@@ -42,8 +43,9 @@ class Progress(Callback):
         self._total_seconds += seconds
         self._total_tokens += result.tokens
         schedule = self.trainer.stepper.schedule
-        is_just_past_the_decay = self.state.step - self.state.schedule_origin == schedule.max_decay_steps + 1
-        if is_just_past_the_decay and schedule.learning_rate and not result.learning_rate:
+        is_past_the_decay = self.state.step - self.state.schedule_origin > schedule.max_decay_steps
+        if is_past_the_decay and schedule.learning_rate and not result.learning_rate and not self._has_warned:
+            self._has_warned = True
             logger.warning("The learning rate has decayed to 0, so nothing more is learnt. Set max_decay_steps=auto.")
         seconds_left = self._seconds_left(seconds)
         self._bar.set_postfix_str(f"epoch {self.trainer.epoch}, loss {result.metrics['loss']:.3f}", refresh=False)

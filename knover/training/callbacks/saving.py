@@ -33,6 +33,7 @@ class Saving(Callback):
         self._last_timed_save = time.monotonic()
         self._latest_holds: tuple[int, int | None] | None = None
         self._has_small_gradient = True
+        self._owns_best = False
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
@@ -47,6 +48,9 @@ class Saving(Callback):
     def after_validation(self) -> None:
         # `best` goes first: the other checkpoints of this step record that it exists.
         if self.state.best_step == self.state.step and not self._ranks.decide(self._is_beaten_on_disk()):
+            if self._ranks.is_first and not self._owns_best:
+                self._store.set_aside_best(self.state.step)
+            self._owns_best = True
             self._due.append(BEST)
         if not (self.options.saving.save_steps or self.options.saving.save_checkpoint_seconds):
             self._due.append(LATEST)

@@ -17,6 +17,8 @@ from knover.training.trainer import Callback, Trainer
 
 logger = logging.getLogger(__name__)
 
+_CHOOSE_THE_ROWS = ("max_eval_rows", "val_set_size")
+
 
 class Validation(Callback):
     def __init__(self, trainer: Trainer, sets: Mapping[str, DataSet]) -> None:
@@ -27,9 +29,10 @@ class Validation(Callback):
     def on_start(self, resources: ExitStack) -> None:
         state = self.state
         metric, data = self.options.loop.eval_metric, contents_digest(self._sets[self._deciding_tag].paths)
+        data += "".join(f" {name}={self.options[name]}" for name in _CHOOSE_THE_ROWS if self.options[name])
         if state.best_of != metric or state.best_on not in ("", data):
             if state.best_metric is not None:
-                logger.warning("eval_metric or valid_file has changed, so the search for the best model starts again.")
+                logger.warning("eval_metric or the validation rows changed, so the search for best starts again.")
             state.best_metric = state.best_step = state.best_on_schedule = None
             state.validations_since_best = 0
         state.best_of, state.best_on = metric, data
