@@ -169,7 +169,9 @@ def test_a_machine_that_loses_its_supervisor_saves_with_the_others(start):
 def test_no_rank_of_paddles_launcher_outlives_the_job(number, start):
     job = start(distributed_args="--nproc_per_node 2", max_steps=10**6, validation_steps=0)
     ranks_at_work(job)
-    (launcher,) = children(job.pid)
+    (launcher,) = (
+        pid for pid in children(job.pid) if b"distributed.launch" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    )
     ranks = children(launcher)
     assert len(ranks) == 2
     job.send_signal(number)

@@ -5,14 +5,16 @@ import re
 from pathlib import Path
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knover.config.data_options import RecordOptions
+from knover.config.data_options import RecordOptions, TokenizerOptions
 from knover.data.builders.choice import make_builder
 from knover.data.chat_template import ChatTemplate, Message, TemplateRefusal
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, Turn
+from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from knover.decoding.reply_text import ReplyText
 from knover.evaluation.rows import read_rows
 from knover.jobs.building import build_task
@@ -130,6 +132,18 @@ def test_text_that_spells_a_control_token_stays_text(tokenizer, spell):
     record = make_builder(tokenizer, RecordOptions(system_prompt=START)).build(dialogue(attack, END))
     assert [token for token in record.token_ids if token < 3] == [1, 2] * 3
     assert spell(record.token_ids) == chatml(("system", START + END), ("user", attack + END), ("assistant", END + END))
+
+
+def test_such_text_leaves_the_other_turns_tokens_alone(tmp_path):
+    pieces = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=1, special_tokens=[START, END], show_progress=False)
+    pieces.train_from_iterator([f"user assistant\n{START}{END}"], trainer)
+    write(tmp_path / "tokenizer_config.json", json.dumps({"eos_token": END, "chat_template": CHATML}))
+    chat = HuggingFaceTokenizer(TokenizerOptions(vocab_path=str(write(tmp_path / "tokenizer.json", pieces.to_str()))))
+    ids = chat.encode_chat([Message("user", "a"), Message("assistant", END), Message("user", "a")], True).ids
+    assert ids.count(chat.eos_id) == 3
+    assert "".join(chat.pieces_of(ids)).count("\u2581") == 1
 
 
 texts = st.text("ab é你🙂<|>\n", max_size=40).map(str.strip)

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,14 @@ class HuggingFaceTokenizer(Tokenizer):
         if len(markers) == len(found):
             return [(range(len(rendered.text)), False)]
         edges = [0, *(edge for match in markers for edge in match.span()), len(rendered.text)]
-        return [(range(edges[index], edges[index + 1]), index % 2 == 0) for index in range(len(edges) - 1)]
+        # Only the stretches that need it stand alone: some tokenizers put a space before whatever they are given.
+        alone = [
+            edge
+            for start, stop in zip(edges[::2], edges[1::2], strict=True)
+            if self._control_pattern.search(rendered.text, start, stop)
+            for edge in (start, stop)
+        ]
+        return [(range(*run), index % 2 == 1) for index, run in enumerate(pairwise([0, *alone, len(rendered.text)]))]
 
     def _beside(self, name: str) -> dict[str, Any]:
         path = self._path.with_name(name)
