@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from knover.common.errors import USER_ERROR_STATUS, Findings, UserError, did_you_mean
@@ -45,6 +45,8 @@ def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
 
     Raises UserError for whatever the caller can mend.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(f"model must be a path or a name on the hub, not {type(model).__name__}.")
     findings = Findings()
     flags = [f"--{_setting(name, value)}" for name, value in {"init_params": os.fspath(model), **options}.items()]
     sources = read_sources("load", flags, {}, findings, origin="knover.load")
@@ -143,6 +145,8 @@ class Chatbot:
 
     def score(self, turns: Turns, reply: str, *, persona: str = "") -> float:
         """A generator's log-probability of the reply and its end, in nats; a reranker's probability that it fits."""
+        if not isinstance(reply, str):
+            raise UserError(f"reply must be one string, not {type(reply).__name__}.")
         task = self._task
         dialogue = dataclasses.replace(_dialogue(turns, persona), reply=Turn(reply))
         with self._lock:
@@ -169,6 +173,8 @@ class Chatbot:
     ) -> "tuple[Draft, Decoder]":
         from knover.decoding.draft import Request
 
+        if stop and not (isinstance(stop, Collection) and all(isinstance(text, str) for text in stop)):
+            raise UserError("stop must be a string or a list of strings.")
         engine = self._engine
         options = self._decoding({**decoding, **({} if seed is None else {"generate_seed": seed})})
         request = Request(_dialogue(turns, persona), options, stop_texts(stop))

@@ -82,13 +82,19 @@ class ChatTemplate:
             return self._render(messages, texts, for_reply)
         except TemplateRefusal:
             # A reasoning model's template drops the thoughts of earlier replies, and our marks with them.
-            answers = [
-                text.rpartition(_END_OF_THOUGHT)[2] if message.role == ASSISTANT else text
-                for message, text in zip(messages[:-1], texts, strict=False)
-            ]
-            if answers == texts[:-1]:
+            if not any(_END_OF_THOUGHT in text for text in texts[:-1]):
                 raise
-            return self._render(messages, [*answers, texts[-1]], for_reply)
+            unmarked = [{"role": message.role, "content": text} for message, text in zip(messages, texts, strict=True)]
+            wanted = self._run(unmarked, for_reply, limit=sum(map(len, texts)) + _MOST_ADDED_CHARACTERS)
+            for trimmed in ("", "\n", None):  # what it may also strip from the answer
+                answers = [text.rpartition(_END_OF_THOUGHT)[2].lstrip(trimmed) for text in texts[:-1]]
+                earlier = [
+                    answer if message.role == ASSISTANT else text
+                    for message, text, answer in zip(messages, texts, answers, strict=False)
+                ]
+                if (rendered := self._render(messages, [*earlier, texts[-1]], for_reply)).text == wanted:
+                    return rendered
+            raise
 
     def _render(self, messages: Sequence[Message], texts: list[str], for_reply: bool) -> Rendered:
         marked = [

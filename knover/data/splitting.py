@@ -12,6 +12,7 @@ from knover.data.words import letters
 
 # A shorter exchange, such as thanks and its answer, recurs between dialogues that have nothing else in common.
 _TELLING_BYTES = 40
+_FEW_WAYS = 10
 
 
 class _Step(NamedTuple):
@@ -37,9 +38,15 @@ def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[
     def turns_of(index: int) -> list[str]:
         return [plain(turn.text) for turn in (*rows[index].context, rows[index].reply) if turn]
 
-    continuations = defaultdict(set)
-    for step in (step for index in last_rows.values() for step in _steps(turns_of(index))):
-        continuations[step.start_before].add(step.start)
+    continuations, settings = defaultdict(set), defaultdict(set)
+    for index in last_rows.values():
+        steps = list(_steps(turns_of(index)))
+        for step, after in zip(steps, [*steps[1:], steps[-1]], strict=True):
+            continuations[step.start_before].add(step.start)
+            if step.exchange:
+                settings[step.exchange].add(after.start)
+    # Beyond this many different dialogues, a start or an exchange is a stock one, and would join the whole corpus.
+    most_ways = max(_FEW_WAYS, len(last_rows) // 100)
 
     owners: dict[Hashable, int] = {}
     for index in last_rows.values():
@@ -48,9 +55,9 @@ def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[
             groups.join(index, index - 1)
         for step in _steps(turns):
             # A short start that goes on in several ways is only a common greeting.
-            if step.is_long or len(continuations.get(step.start, ())) <= 1:
+            if len(continuations.get(step.start, ())) <= (most_ways if step.is_long else 1):
                 groups.join(index, owners.setdefault(step.start, index))
-            if step.exchange:
+            if step.exchange and len(settings[step.exchange]) <= most_ways:
                 groups.join(index, owners.setdefault(step.exchange, index))
     return groups.members()
 

@@ -54,10 +54,11 @@ def _open(name: str, folder: Path) -> Run:
 
 
 def _evaluates_its_parent(folder: Path) -> bool:
-    """By the name of the checkpoint's folder, which still holds after the run is moved."""
+    """By where the checkpoint and the evaluation were then, which still holds after the run is moved."""
     conf = folder / "resolved_evaluate.conf"
-    lines = [line for _, line in TextFile(conf) if line.startswith("init_params=")] if conf.is_file() else []
-    return any(Path(line.rstrip("'")).parent.name == folder.resolve().parent.name for line in lines)
+    settings = dict(line.partition("=")[::2] for _, line in TextFile(conf)) if conf.is_file() else {}
+    model, results = (Path(settings.get(name, "").strip("'")) for name in ("init_params", "save_path"))
+    return model.is_absolute() and model.parent.resolve() == results.parent.resolve()
 
 
 def _curves(path: Path) -> list[dict[str, Any]]:

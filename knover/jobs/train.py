@@ -115,7 +115,8 @@ def _count_updates(stream: BatchStream, state: TrainingState, options: Options, 
         position, left = state.position, per_epoch
         if position != Position(position.epoch):
             accumulated = options.step.gradient_accumulation_steps * data_ranks
-            batches = islice(stream.epoch(position), most and most * accumulated)
+            is_counted = state.batches_per_epoch is not None  # or `most` ends the run, and the data may be vast
+            batches = islice(stream.epoch(position), None if is_counted else per_epoch * accumulated)
             left = math.ceil(sum(1 for _ in batches) / accumulated)
         state.extra_updates = state.step - state.schedule_origin + left - position.epoch * per_epoch
         state.steps_per_epoch = per_epoch

@@ -32,3 +32,10 @@ def test_a_conversation_is_not_walked_once_for_each_row(monkeypatch):
     rows = [row(*turns[:end]) for end in range(2, 101)]
     assert related_rows(rows, ["one"] * 99) == [list(range(99))]
     assert sum(walked) == 200
+
+
+@pytest.mark.parametrize("place", [0, 1, 2], ids=["opening", "in the middle", "closing"])
+def test_a_stock_exchange_joins_nothing(place):
+    chats = [[f"a{index}", f"b{index}"] for index in range(30)]
+    rows = [row(*turns[:place], *LONG, *turns[place:]) for turns in chats]
+    assert len(related_rows(rows, range(30))) == 30

@@ -50,4 +50,5 @@ def test_an_evaluation_gets_the_curves_of_its_own_model_only(training, trained):
     run("train", **training | {"save_path": "my run"}).ok()
     for name, model in {"own": "my run/latest", "other": trained["Plato"]}.items():
         run("evaluate", init_params=model, eval_file="valid.tsv", save_path=f"my run/{name}").ok()
-    assert [bool(found.curves) for found in open_runs("my run/own,my run/other")] == [True, False]
+    Path("my run").rename("moved")
+    assert [bool(found.curves) for found in open_runs("moved/own,moved/other")] == [True, False]

@@ -125,6 +125,8 @@ def test_a_template_may_drop_the_thoughts_of_earlier_replies():
     )
     with pytest.raises(TemplateRefusal):  # a reply that is to be learnt
         template.render(messages[:2], for_reply=False)
+    trimming = ChatTemplate(template.source.replace("[-1]", "[-1].lstrip()"), {})
+    assert trimming.render(messages, for_reply=True).text == "[Hi][Hello][Tea?]"
 
 
 def test_text_that_spells_a_control_token_stays_text(tokenizer, spell):

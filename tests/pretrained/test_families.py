@@ -197,3 +197,13 @@ def test_a_mixture_of_experts(name, rows, tmp_path):
         .err
     )
     assert any(".experts.1.up.lora_b" in name and weight.any() for name, weight in weights("lora/latest").items())
+
+
+def test_the_balance_loss_weighs_what_it_does_in_transformers(tmp_path):
+    folder = save_tiny(tmp_path / "model", "mixtral")
+    edit_json(folder / "config.json", output_router_logits=True, router_aux_loss_coef=0.02)
+    shape = plan("interact", init_params=folder).architecture
+    even_load = (10 * torch.eye(shape.num_experts),)  # where ours is 1
+    balance = transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func
+    theirs = 0.02 * balance(even_load, shape.num_experts, shape.num_experts_per_token).item()
+    assert shape.expert_aux_loss_coef == pytest.approx(theirs)

@@ -53,6 +53,7 @@ def test_other_validation_data_starts_the_search_for_best_again(training, tmp_pa
 def test_another_sample_of_the_validation_rows_starts_it_again_too(training):
     run("train", **training, max_eval_rows=2).ok()
     assert "starts again" in run("train", **training | {"max_steps": 8}, resume_training=True).ok().err
+    assert not run("train", **training | {"max_steps": 9}, resume_training=True, max_eval_rows=100).ok().err
 
 
 def test_a_best_without_a_score_is_kept(training):
@@ -76,6 +77,13 @@ def test_the_decay_ends_with_a_run_whose_steps_have_grown(training):
     assert [entry["lr"] for entry in metrics("a")] == pytest.approx([0.0016, 0.0012, 0.0008, 0.0004, 0])
     run("train", **grown | {"save_path": "b"}, init_checkpoint="a/step_23").ok()
     assert same_bits("a/latest", "b/latest")
+
+
+def test_raising_max_steps_twice_keeps_the_runs_length(training):
+    options = {"num_epochs": 1, "evals_per_epoch": 2, "lr_scheduler": "linear", "max_decay_steps": "auto"}
+    for steps in (2, 3, 14):
+        out = run("train", **training | options | {"max_steps": steps}, resume_training=True).ok().out
+        assert f"The run has {steps} steps" in out
 
 
 def test_another_seed_does_not_skip_one_of_several_files(training, tmp_path):

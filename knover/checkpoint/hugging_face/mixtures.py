@@ -12,8 +12,8 @@ _PROJECTIONS = {name: f"{name}_proj" for name in ("gate", "up", "down")}
 
 
 def _routing(config: Config, experts_key: str) -> dict[str, Any]:
-    """transformers adds the balance loss only where output_router_logits is set."""
-    coefficient = config.get("router_aux_loss_coef", 0.001)
+    """transformers adds the balance loss only where output_router_logits is set. It counts each choice in full."""
+    coefficient = config.get("router_aux_loss_coef", 0.001) * config.need("num_experts_per_tok")
     return {
         "num_experts": config.need(experts_key),
         "num_experts_per_token": config.need("num_experts_per_tok"),

@@ -17,8 +17,6 @@ from knover.training.trainer import Callback, Trainer
 
 logger = logging.getLogger(__name__)
 
-_CHOOSE_THE_ROWS = ("max_eval_rows", "val_set_size")
-
 
 class Validation(Callback):
     def __init__(self, trainer: Trainer, sets: Mapping[str, DataSet]) -> None:
@@ -28,8 +26,12 @@ class Validation(Callback):
 
     def on_start(self, resources: ExitStack) -> None:
         state = self.state
-        metric, data = self.options.loop.eval_metric, contents_digest(self._sets[self._deciding_tag].paths)
-        data += "".join(f" {name}={self.options[name]}" for name in _CHOOSE_THE_ROWS if self.options[name])
+        deciding, metric = self._sets[self._deciding_tag], self.options.loop.eval_metric
+        data = contents_digest(deciding.paths)
+        if deciding.keeps:
+            data += f" held out: {self.options['val_set_size']}"
+        if deciding.sample is not None:
+            data += f" sampled: {deciding.most_rows}"
         if state.best_of != metric or state.best_on not in ("", data):
             if state.best_metric is not None:
                 logger.warning("eval_metric or the validation rows changed, so the search for best starts again.")
