@@ -10,6 +10,7 @@ from pathlib import Path
 from knover.common.errors import Findings, UserError, did_you_mean, excerpt, nearest
 from knover.common.paths import locate, search_folders
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
+from knover.config.schema import REPLY_JOBS
 from knover.config.settings import COMMAND_LINE, Setting
 from knover.config.yaml_dialects.dialects import translate
 from knover.config.yaml_dialects.translation import Translation
@@ -17,6 +18,7 @@ from knover.config.yaml_dialects.translation import Translation
 _KNOWN_NAMES = (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
 _ARGS_OF_JOB = {"train": "train_args", "evaluate": "eval_args", "save_inference_model": "save_args"}
+_RERANKERS_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_config_path"}
 _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
 _LOOKS_MISSPELT = 0.8
 
@@ -129,9 +131,21 @@ class _Conf:
 
     def _args(self, job: str) -> list[Setting]:
         variable = _ARGS_OF_JOB.get(job, "infer_args")
+        borrowed = []
+        if job in REPLY_JOBS:  # Knover exported the reranker first, with these flags
+            borrowed = [
+                setting._replace(name=_RERANKERS_FLAGS[setting.name])
+                for setting in self._flags("save_args", Findings())
+                if setting.name in _RERANKERS_FLAGS
+            ]
         for other in _ARGS_VARIABLES:
-            if other != variable and self._environment.get(other, "").strip():
+            if other == "save_args" and borrowed:
+                self._findings.notes.append(f"Of save_args, {job} reads only {' and '.join(_RERANKERS_FLAGS)}.")
+            elif other != variable and self._environment.get(other, "").strip():
                 self._findings.notes.append(f"{other} does not apply: {job} reads {variable}.")
+        return borrowed + self._flags(variable, self._findings)
+
+    def _flags(self, variable: str, findings: Findings) -> list[Setting]:
         text = self._environment.get(variable, "").replace("\\\n", " ")
         splitter = shlex.shlex(text, posix=True)
         splitter.whitespace_split, splitter.commenters, splitter.escape = True, "", ""
@@ -139,7 +153,7 @@ class _Conf:
             words = list(splitter)
         except ValueError:  # a lone quote mark is text, as it was in Knover
             words = text.split()
-        return parse_flags(words, variable, self._findings)
+        return parse_flags(words, variable, findings)
 
     def _overrides(self) -> list[Setting]:
         return [

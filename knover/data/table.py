@@ -90,7 +90,7 @@ class Table:
             self._delimiter = ","
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str] | RowError]]:
-        width = len(self.columns)
+        width, blank_rows = len(self.columns), 0
         named_width = max(index for index, name in enumerate(self.columns, 1) if name)
         for number, cells in (
             self._tab_separated() if self._delimiter == "\t" and not self._is_named_csv else self._quoted(self._lines)
@@ -102,8 +102,14 @@ class Table:
                 and len(cells[0]) < _LONGEST_NAME
                 and _as_names(cells) == self.columns
             )
-            if is_header or not any(map(str.strip, cells)):
+            if is_header:
                 continue
+            if not any(map(str.strip, cells)):
+                blank_rows += 1
+                continue
+            if blank_rows:  # those at the end move no other row's place
+                self._remarks["blank rows are passed over, and get no line in any output"] += blank_rows
+                blank_rows = 0
             if len(cells) < named_width or (len(cells) > width and any(map(str.strip, cells[width:]))):
                 expected = f"expected {named_width} cells ({', '.join(self.columns)}), found {len(cells)}."
                 remedy = f"Separate cells with {self._delimiter!r}, and keep it and line breaks out of the text."

@@ -28,6 +28,7 @@ MAIN_OPTIONS = {
     "infer": "infer_file",
     "score_replies": "eval_file",
 } | dict.fromkeys(TOOLS | TEXT_TOOLS, "input_file")
+_FILES_INSPECTED_AT_LEAST = 50
 
 
 def plan_files(
@@ -62,7 +63,9 @@ def plan_files(
     output = Path(options.files.output_file)
     if output.is_file() and any(output.samefile(path) for path in files.get(MAIN, ())):
         findings.problems.append(f"output_file: {output} is the input, which would be lost. Choose another path.")
-    for path in dict.fromkeys(path for paths in files.values() for path in paths):
+    for index, path in enumerate(dict.fromkeys(path for paths in files.values() for path in paths)):
+        if findings.problems and index >= _FILES_INSPECTED_AT_LEAST:  # the job cannot start, so say so soon
+            break
         with findings.collecting():
             _check_columns(path, open_format(path, reading).inspect(findings), options, shape, findings)
     return files
@@ -108,7 +111,12 @@ def reading_of(options: Options) -> Reading:
         skip_bad_rows=batches.skip_bad_rows,
         numbers_bad_rows=options.job in INFER | SCORE_REPLIES,
         allows_open_end=generates(options) or options.job in BUILD_TOKENIZER | SCORE_REPLIES,
+        needs_labels=options.job not in INFER | BUILD_TOKENIZER | SCORE_REPLIES and not _ignores_labels(options),
     )
+
+
+def _ignores_labels(options: Options) -> bool:
+    return bool(options.model.task) and not TASKS.facts(options.model.task).get("uses_labels")
 
 
 def needs_replies(options: Options) -> bool:
@@ -132,7 +140,7 @@ def _check_columns(
 
     if "label" in columns and options.job == "pre_numericalize":
         findings.problems.append(f"{path} has a label column, which numerical data cannot hold. Use pre_tokenize.")
-    elif "label" in columns and options.model.task and not TASKS.facts(options.model.task).get("uses_labels"):
+    elif "label" in columns and _ignores_labels(options):
         findings.warnings.append(
             f"{path}: {options.model.task} does not use the label column, and takes every row as right."
         )

@@ -188,6 +188,9 @@ def check_weights(
     else:
         found = _table_sizes(checkpoint)
         has_roles = "role_type_size" in found if shape.use_role else found.pop("role_type_size", None)
+        uses_latents = "latent_type_size" in _facts(options).get("needs_keys", ())
+        if "latent.embedding" in checkpoint.shapes and not uses_latents and options.job != "train":
+            findings.warnings.append(f"{checkpoint} is a Plato, and replies badly without its latent. Set model=Plato.")
     if has_roles and not shape.use_role:
         findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
     inline = options.inline_architecture
@@ -238,12 +241,12 @@ def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
             max_knowledge_len=generator.records.max_knowledge_len * (tables.get("type_vocab_size", 0) > KNOWLEDGE_TYPE),
         )
     tokenizer = plan_tokenizer(options, findings)
-    shape = plan_architecture(
+    with_json, shape = plan_architecture(
         options, findings, "nsp_config_path" if generator.ranking.nsp_config_path else "config_path"
-    )[1]
+    )
     if not (tokenizer and shape):
         return None
-    options = without_training_heads(options)
+    options = without_training_heads(options.replace(attention_style=with_json.heads.attention_style))
     shape = dataclasses.replace(with_switches(shape, options), **{key: tables[key] for key in TABLES if key in tables})
     own = Findings()
     check_architecture(options, shape, own)

@@ -13,6 +13,7 @@ from knover.config.options import Options
 from knover.data.batch import Batch
 from knover.data.batching import chunks
 from knover.data.dataset import DataSet, Example
+from knover.data.record import Record
 from knover.data.stream import Augment, BatchStream
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
@@ -63,6 +64,12 @@ class Task(ABC, Generic[Model]):
     def prompt(self, example: Example) -> Example:
         """The part of an example that `predict` is given."""
         return example
+
+    def with_wrong_reply(self, example: Example) -> Record:
+        """Cut to the position table: in numerical data, no budget promises that it fits after another context."""
+        record = example.record
+        room = self.model.shape.max_position_embeddings - record.pos_ids[record.reply_start] - 1
+        return record.with_reply((example.wrong_reply_ids or [])[:room])
 
     def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
         options = self.options.batches

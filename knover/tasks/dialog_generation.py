@@ -59,7 +59,7 @@ class DialogGeneration(Task[UnifiedTransformer]):
             for record, start in zip(records, sequences.starts, strict=True):
                 places = as_ints(record.learnt_places(step.train_on_inputs, not step.last_turn_only, bos_id))
                 is_learnt[start + places - 1] = True  # each token is predicted at the place before it
-        wrong = [item.record.with_reply(item.wrong_reply_ids) for item in examples if item.wrong_reply_ids]
+        wrong = [self.with_wrong_reply(item) for item in examples if item.wrong_reply_ids]
         return Batch(
             sequences,
             label_places=np.flatnonzero(is_learnt),

@@ -35,7 +35,7 @@ class NextSentencePrediction(Task[NSPModel]):
         for example in pool:
             examples.append(example)
             if example.label in paired and example.wrong_reply_ids:
-                record = example.record.with_reply(example.wrong_reply_ids)
+                record = self.with_wrong_reply(example)
                 examples.append(Example(example.data_id, record, label=0, seed_key=(example.seed, "negative")))
         return examples
 

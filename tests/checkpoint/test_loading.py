@@ -15,13 +15,16 @@ from tests.support import (
     REFERENCE,
     TOKENIZER,
     evaluation,
+    job_sh,
     losses,
     needs_reference,
+    output_rows,
     plan,
     run,
     weights,
     write,
     write_architecture,
+    write_conf,
 )
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -171,3 +174,25 @@ def test_knovers_optimiser_state_is_used_and_its_pickle_is_not_run(protocol, fro
     assert [step for step, _ in losses("out")] == [41, 42, 43]
     assert not os.path.exists("executed")
     assert losses("out") == losses("ours")
+
+
+def test_a_platos_weights_under_another_model_get_a_warning(from_knover):
+    options = {name: from_knover[name] for name in ("init_params", "config_path", *TOKENIZER)}
+    outcome = run("evaluate", **options, model="UnifiedTransformer", eval_file="valid.tsv")
+    assert "Set model=Plato" in outcome.ok().err
+
+
+def test_every_way_to_say_how_knovers_reranker_attends(from_knover, trained, tmp_path):
+    options = {name: from_knover[name] for name in ("model", "init_params", "config_path", *TOKENIZER)}
+    options |= {"nsp_init_params": as_knover_saves(trained["NSPModel"], tmp_path / "nsp"), "ranking_score": "nsp_score"}
+    options |= {"infer_file": write(tmp_path / "a.tsv", "src\nHi!\n"), "output_name": "score"}
+    own_json = write_architecture(tmp_path / "nsp.json", attention_style="unidirectional")
+
+    def score(**more):
+        run("infer", **options, **more).ok()
+        return output_rows("output")
+
+    expected = score(attention_style="unidirectional")
+    assert score(nsp_config_path=own_json) == expected != score()
+    job_sh(write_conf(tmp_path / "a.conf", "infer", **options, save_args="--attention_style unidirectional")).ok()
+    assert output_rows("output") == expected

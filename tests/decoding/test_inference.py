@@ -13,7 +13,7 @@ from knover.decoding import session
 from knover.decoding.prompts import PromptEncoder
 from knover.decoding.ranking import RepetitionFilter
 from knover.decoding.search import Sampling, top_p
-from tests.support import EXAMPLE, TOKENIZER, output_rows, run, write, write_architecture, write_rows
+from tests.support import EXAMPLE, TOKENIZER, evaluation, output_rows, run, write, write_architecture, write_rows
 
 STRATEGIES = {
     "top-k": {"num_samples": 4},
@@ -211,3 +211,31 @@ def test_top_p_within_top_k():
     sampling, log_probs = Sampling([0], options), np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.15, 0.15]), (300, 1)))
     drawn = sampling.step(sampling.start(), log_probs, np.zeros(300, int), [])
     assert {item.token_ids for item in drawn} == {(1,), (2,)}
+
+
+def test_a_label_that_is_not_used_may_be_anything_and_blank_rows_are_counted(trained, tmp_path):
+    rows = write(tmp_path / "a.tsv", "src\ttgt\tlabel\nHi!\tHello.\tjoy\n\t\t\nTea?\tYes.\t-1\n\n")
+    assert "1 blank rows" in run("infer", init_params=trained["NSPModel"], infer_file=rows).ok().out
+    assert len(output_rows("output")) == 2
+    run("evaluate", init_params=trained["Plato"], eval_file=rows).ok()
+    run("evaluate", init_params=trained["NSPModel"], eval_file=rows).refused("label 0 or 1")
+
+
+def numerical_row(context, reply):
+    tokens = [1, *[9] * context, 2] + [1, *[10] * reply, 2] * bool(reply)
+    types = [int(place > context + 1) for place in range(len(tokens))]
+    return ";".join(" ".join(map(str, field)) for field in (tokens, types, range(len(tokens)))) + "\n"
+
+
+def test_a_numerical_context_is_not_taken_for_the_reply(trained, tmp_path):
+    rows = write(tmp_path / "a.num", numerical_row(5, 0))
+    run("infer", init_params=trained["Plato"], infer_file=rows, data_format="numerical").refused(
+        "line 1", "BOS of type 1"
+    )
+
+
+def test_a_wrong_reply_is_cut_to_the_position_table(trained, tmp_path):
+    rows = write(tmp_path / "a.num", numerical_row(250, 5) + numerical_row(5, 100))
+    options = {"eval_file": rows, "data_format": "numerical", "ranking_metrics": False}
+    run("evaluate", init_params=trained["NSPModel"], **options).ok()
+    assert evaluation("output")["examples_num"] == 4

@@ -125,3 +125,11 @@ def test_the_json_outranks_a_model_flag_and_says_so(training):
     err = run("train", **training, weight_sharing=True).ok().err
     assert "outranks the option" in err
     assert "Did you mean emb_size?" in err
+
+
+def test_a_conf_that_is_wrong_anyway_does_not_open_every_file(training, tmp_path):
+    for number in range(60):
+        write(tmp_path / "parts" / f"{number:02}.tsv", "src\ttgt\na\tb\n" if number < 59 else "src\na\n")
+    options = training | {"train_file": "parts/*", "valid_file": "parts/00.tsv", "file_format": "glob"}
+    run("train", **options).refused("59.tsv has no tgt")
+    assert "59.tsv" not in run("train", **options, lrr=1).refused("--lrr").err

@@ -31,6 +31,8 @@ class Reading:
     """For a model that learns its earlier turns too: how many of a row's context turns fit its budget."""
     learns_both_speakers: bool = False
     """Those earlier turns include the other speaker's."""
+    needs_labels: bool = True
+    """Otherwise a label that is not 0 or 1, such as an emotion, does no harm."""
     bos_id: int = -1
 
 

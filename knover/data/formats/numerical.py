@@ -6,7 +6,7 @@ from knover.common.errors import Findings, excerpt
 from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import RowError
 from knover.data.formats.base import DataFormat
-from knover.data.record import Record
+from knover.data.record import REPLY_TYPE, Record
 
 
 @DATA_FORMATS.register("numerical")
@@ -42,6 +42,8 @@ class NumericalFormat(DataFormat[str]):
                 f"expected a BOS (id {self.reading.bos_id}) to start the reply. Was it made with this tokenizer?"
             )
         reply_start = len(tokens) - 1 - tokens[::-1].index(self.reading.bos_id)
+        if self.reading.allows_open_end and fields[1][reply_start] != REPLY_TYPE:
+            raise RowError(f"expected a BOS of type {REPLY_TYPE} after the context, to start the reply. Add it.")
         return Record(tokens, fields[1], fields[2], fields[3] if self.reading.use_role else None, reply_start)
 
 

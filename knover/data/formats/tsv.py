@@ -69,7 +69,7 @@ class TableFormat(DataFormat[dict[str, str]]):
 
     def parse(self, row: dict[str, str]) -> Dialogue:
         label = row.get("label")
-        if label is not None and label.strip().lower() not in _LABELS:
+        if self.reading.needs_labels and label is not None and label.strip().lower() not in _LABELS:
             raise RowError(f"expected the label 0 or 1, found {excerpt(label)}.")
         if "tgt" in row and not self.reading.allows_open_end and not row["tgt"].strip():
             self.remarks["rows have an empty reply, and are used so"] += 1
@@ -77,7 +77,7 @@ class TableFormat(DataFormat[dict[str, str]]):
             self._turns(row["src"]) if "src" in row else (),
             _turn(row["tgt"], self.reading.use_role, self.is_tokenized) if "tgt" in row else None,
             self._turns(row["knowledge"]) if "knowledge" in row else None,
-            None if label is None else _LABELS[label.strip().lower()],
+            None if label is None else _LABELS.get(label.strip().lower()),
         )
 
     def _turns(self, cell: str) -> tuple[Turn, ...]:
