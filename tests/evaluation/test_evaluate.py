@@ -114,7 +114,7 @@ def test_an_altered_context_scores_as_the_same_row_in_a_file_would(trained):
 def test_a_reranker_meets_nine_distractors_that_depend_on_the_seed_alone(trained, data):
     for name, options in {"a": {}, "b": {"batch_size": 3, "probe_rows": 7}, "c": {"random_seed": 2}}.items():
         run("evaluate", init_params=trained["NSPModel"], eval_file=data, save_path=name, **options).ok()
-    first, sampled, reseeded = (rows_of(name)[3].distractor_scores for name in "abc")
+    first, sampled, reseeded = (rows_of(name)[sample(range(21), 7)[1]].distractor_scores for name in "abc")
     assert len(first) == 9 and first == pytest.approx(sampled, abs=1e-5) and first != reseeded
     assert evaluation("b")["rows_measured"] == {"ranking": 7}
     assert {"accuracy", "auc", "r10_at_1", "mrr"} <= set(evaluation("a"))

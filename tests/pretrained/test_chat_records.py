@@ -151,16 +151,20 @@ def test_such_text_leaves_the_other_turns_tokens_alone(tmp_path):
 texts = st.text("ab é你🙂<|>\n", max_size=40).map(str.strip)
 
 
-@given(st.lists(texts, min_size=2, max_size=7), st.integers(40, 120), st.integers(2, 30))
+@given(
+    st.lists(texts.filter(bool), min_size=1, max_size=6) | st.just([""]),
+    texts,
+    st.integers(40, 120),
+    st.integers(2, 30),
+)
 def test_cutting_keeps_the_system_turn_the_markers_and_the_newest_turns(
-    tokenizer, spell, llama, turns, budget, reply_budget
+    tokenizer, spell, llama, context, reply, budget, reply_budget
 ):
     options = RecordOptions(max_src_len=budget, max_tgt_len=reply_budget, system_prompt="Be brief.")
-    record = make_builder(tokenizer, options).build(dialogue(*turns))
+    record = make_builder(tokenizer, options).build(dialogue(*context, reply))
     prompt = record.token_ids[: record.reply_start + 1]
-    context = [turn for turn in turns[:-1] if turn] or [""]
     assert len(prompt) <= budget
-    assert record.reply_ids == [*tokenizer.encode(turns[-1]), 2][:reply_budget]
+    assert record.reply_ids == [*tokenizer.encode(reply), 2][:reply_budget]
 
     def whole(count):
         messages = as_messages(context[-count:], "Be brief.")

@@ -173,7 +173,9 @@ def test_wrong_confs(rows, tmp_path):
     run("evaluate", init_params=llama, eval_file=rows, **TOKENIZER).refused("unset vocab_path")
     run("evaluate", init_params=llama, eval_file=rows, max_src_len=300).refused("max_position_embeddings")
     run("pre_numericalize", init_params=llama, input_file=rows, output_file="ids").refused("reads text")
-    run("interact", init_params=llama, system_prompt="Be brief. " * 200).refused("shorten system_prompt")
+    run("interact", init_params=llama, system_prompt="Be brief. " * 200).refused(
+        "shorten the system turn or system_prompt"
+    )
     edit_json(llama / "config.json", logit_cap=30)
     assert "logit_cap" in run("evaluate", init_params=llama, eval_file=rows).ok().err
     (llama / "model.safetensors").rename(llama / "pytorch_model.bin")

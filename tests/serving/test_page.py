@@ -9,6 +9,17 @@ import knover
 from tests.serving.servers import serving
 
 HOSTILE = """<img src=x onerror="document.title='hacked'"> &amp;"""
+COUNT_CHANGES = """() => {
+    window.changes = 0;
+    const observer = new MutationObserver((found) => (changes += found.length));
+    observer.observe(document.body, { childList: true, subtree: true });
+}"""
+FLOOD = r"""() => {
+    const event = new TextEncoder().encode('data: {"choices": [{"delta": {}}]}\n\n');
+    window.fetch = async (_, { signal }) => new Response(new ReadableStream({
+        pull: (stream) => (signal.aborted ? stream.error(signal.reason) : stream.enqueue(event)),
+    }));
+}"""
 
 
 def say(page, text):
@@ -49,9 +60,6 @@ def test_a_conversation(trained, page, tmp_path):
 def test_a_reply_streams_until_it_is_stopped(endless, page, tmp_path):
     with serving(tmp_path, **endless) as server:
         page.goto(server.url)
-        page.context.new_cdp_session(page).send(
-            "Emulation.setCPUThrottlingRate", {"rate": 10}
-        )  # slower than the server
         say(page, "Hi!")
         expect(page.locator(".assistant .text")).to_have_text(re.compile(".{2000}"))
         page.get_by_role("button", name="Stop").click()
@@ -68,9 +76,20 @@ def test_a_burst_of_pieces_is_laid_out_by_the_frame_and_not_by_the_piece(trained
     tools.send("Performance.enable")
     with serving(tmp_path, init_params=trained["UnifiedTransformer"]) as server:
         page.goto(server.url)
+        page.evaluate(COUNT_CHANGES)
         say(page, "Hi!")
         expect(page.get_by_role("button", name="Undo")).to_be_enabled()
     assert page.locator(".assistant .text").text_content() == "".join(pieces)
     page.wait_for_function("(chat => chat.scrollTop > 0)(document.getElementById('chat'))")
     counts = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
     assert counts["LayoutCount"] < 100
+    assert 0 < page.evaluate("changes") < 100
+
+
+def test_a_stream_that_is_never_empty_can_be_stopped(trained, page, tmp_path):
+    with serving(tmp_path, init_params=trained["UnifiedTransformer"]) as server:
+        page.goto(server.url)
+        page.evaluate(FLOOD)
+        say(page, "Hi!")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_label("Message")).to_have_value("Hi!")
