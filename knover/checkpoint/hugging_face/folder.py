@@ -86,13 +86,10 @@ class HuggingFaceFolder(Checkpoint):
 
     def weight(self, name: str) -> Array:
         source = self._sources[name]
-        found = self._stored[source.name].read()
-        if (
-            name == _EMBEDDINGS
-            and self._is_tied
-            and _HEAD in self._stored
-            and not np.array_equal(found, self._stored[_HEAD].read())
-        ):
+        stored = self._stored[source.name]
+        twin = self._stored.get(_HEAD, stored) if name == _EMBEDDINGS and self._is_tied else stored
+        found = stored.read()
+        if twin != stored and not np.array_equal(found, twin.read()):
             raise UserError(
                 f"{self} has an {_HEAD} of its own, though its config.json ties that to the embeddings. "
                 'In a copy of the folder, set "tie_word_embeddings" to false.'
