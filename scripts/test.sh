@@ -1,9 +1,16 @@
 #!/usr/bin/env bash
-# Runs the tests. Arguments go to pytest; with none, the whole suite runs on all cores.
+# Runs the tests, except those marked slow; --all as the first argument includes them.
+# Other arguments go to pytest. With none, the suite runs on up to four cores.
 
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/lib/common.sh"
 knover_need_python requirements.txt requirements-dev.txt
 cd "$knover_root" || exit
+
+markers="not slow"
+if [[ ${1-} == --all ]]; then
+    markers=""
+    shift
+fi
 (($#)) || set -- -n auto --maxprocesses 4
-exec "$KNOVER_PYTHON" -m pytest "$@"
+exec "$KNOVER_PYTHON" -m pytest -m "$markers" "$@"
