@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from knover.common.errors import USER_ERROR_STATUS, Findings, UserError, did_you_mean
+from knover.common.lock import FolderLock
 from knover.common.paths import BUNDLED
 from knover.config.decoding_options import DecodingOptions
 from knover.config.options import LIST_SEPARATORS, SPECS
@@ -21,9 +22,8 @@ from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.live import dialogue_of_messages, live_example, persona_items
 from knover.decoding.ranking import Candidate
 from knover.decoding.reply_text import stop_texts
-from knover.jobs.lock import FolderLock
-from knover.jobs.plan import make_plan
-from knover.jobs.plugins import import_plugins
+from knover.planning.plan import make_plan
+from knover.planning.plugins import import_plugins
 from knover.runtime import device
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
     for message in (*findings.warnings, *findings.notes):
         logger.warning(message)
     device.start()
-    from knover.jobs.building import build_task  # it loads Paddle
+    from knover.commands.building import build_task  # it loads Paddle
 
     return Chatbot(build_task(plan))
 
@@ -152,7 +152,7 @@ class Chatbot:
         with self._lock:
             try:
                 example, cuts = live_example(
-                    make_builder(task.tokenizer, task.options.records), task.model.shape, dialogue
+                    make_builder(task.tokenizer, task.options.records), task.model.config, dialogue
                 )
             except RowError as error:
                 raise UserError(f"The model cannot take this input: {error}") from None

@@ -16,11 +16,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from knover.common.errors import Findings
+from knover.common.lock import FolderLock
 from knover.config.schema import as_text
 from knover.config.sources import read_sources
-from knover.jobs.launch import main
-from knover.jobs.lock import FolderLock
-from knover.jobs.plan import make_plan
+from knover.launch.main import main
+from knover.planning.plan import make_plan
 
 ROOT = Path(__file__).resolve().parents[1]
 JOB_SH = ROOT / "scripts" / "local" / "job.sh"

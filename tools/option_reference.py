@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from knover.config.architecture import KEYS
 from knover.config.describe import default_text, explanation
+from knover.config.model_config import KEYS
 from knover.config.options import GROUPS, INACTIVE_NAMES, SPECS
 from knover.config.schema import Spec, as_text
 

@@ -8,7 +8,7 @@ import onnxruntime
 
 from knover.backends.base import Cache, Cells, Pass
 from knover.checkpoint.exported import ONNX_GRAPH
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.runtime.device import threads
 from knover.runtime.tensors import Floats
 
@@ -21,7 +21,7 @@ _FATAL_ONLY = 4
 class OnnxBackend:
     rows_at_once = 512
 
-    def __init__(self, folder: Path, shape: Architecture) -> None:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads()
         options.enable_mem_pattern = False  # it plans memory for each shape, and ours change at every step
@@ -30,16 +30,16 @@ class OnnxBackend:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(folder / ONNX_GRAPH, options, providers=["CPUExecutionProvider"])
         self._inputs = {item.name for item in self._session.get_inputs()}
-        self._shape = shape
+        self._config = config
 
     def cache(self, num_lines: int, columns: int, growth: int) -> Cache:
         spare = max(_SPARE_STEPS * growth, columns) if growth else 0
-        return _Cache(self._session, self._shape, num_lines, columns + spare, self._shape.num_hidden_layers)
+        return _Cache(self._session, self._config, num_lines, columns + spare, self._config.num_hidden_layers)
 
     def logits(self, work: Pass, cache: Cache | None = None) -> Floats:
         tokens, layout = work.tokens, work.layout
         if not isinstance(cache, _Cache):  # nothing is kept, so every layer can use the same memory
-            cache = _Cache(self._session, self._shape, layout.num_lines, layout.width, distinct_layers=1)
+            cache = _Cache(self._session, self._config, layout.num_lines, layout.width, distinct_layers=1)
         binding = cache.bind(layout.width)
         visible = np.zeros((len(layout.lines), cache.columns_bound), np.bool_)
         visible[:, : layout.width] = layout.visible
@@ -66,14 +66,14 @@ class OnnxBackend:
 class _Cache:
     """Columns come first, so those in use are one block of memory, and the spare ones are never touched."""
 
-    def __init__(self, session: Any, shape: Architecture, num_lines: int, capacity: int, distinct_layers: int) -> None:
+    def __init__(self, session: Any, config: ModelConfig, num_lines: int, capacity: int, distinct_layers: int) -> None:
         self.num_lines, self.capacity = num_lines, capacity
         self.columns_bound = 0
         self._binding = session.io_binding()
         self._stores: dict[str, Floats] = {}
-        for kind, size in (("keys", shape.key_size), ("values", shape.value_size)):
-            memory = np.zeros((distinct_layers, capacity, num_lines, shape.num_key_value_heads, size), np.float32)
-            for depth in range(shape.num_hidden_layers):
+        for kind, size in (("keys", config.key_size), ("values", config.value_size)):
+            memory = np.zeros((distinct_layers, capacity, num_lines, config.num_key_value_heads, size), np.float32)
+            for depth in range(config.num_hidden_layers):
                 self._stores[f"{kind}.{depth}"] = memory[depth % distinct_layers]
 
     def bind(self, width: int) -> Any:

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from knover.backends.base import Cache, Cells, Pass
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.models.attention import MaskedAttention
 from knover.models.base import DialogueModel
 from knover.models.layout import Layout
@@ -26,28 +26,28 @@ class PaddleBackend:
 
     def cache(self, num_lines: int, columns: int, growth: int) -> Cache:
         capacity = columns + (max(_SPARE_STEPS * growth, columns // 4) if growth else 0)
-        return _Cache(self._model.transformer.own_shape, num_lines, capacity, self._precision.dtype)
+        return _Cache(self._model.transformer.own_config, num_lines, capacity, self._precision.dtype)
 
     def logits(self, work: Pass, cache: Cache | None = None) -> Floats:
         model = self._model
         with paddle.no_grad(), self._precision.autocast():
             attention = (
-                _CachedAttention(work.layout, model.transformer.own_shape, cache)
+                _CachedAttention(work.layout, model.transformer.own_config, cache)
                 if isinstance(cache, _Cache)
-                else MaskedAttention(work.layout, model.transformer.own_shape)
+                else MaskedAttention(work.layout, model.transformer.own_config)
             )
             embedded = model.embed(work.tokens, work.latent_ids)
             return to_floats(model.logits(model.transformer(embedded, work.tokens.pos_ids, attention, work.wanted)))
 
 
 class _Cache:
-    def __init__(self, shape: Architecture, num_lines: int, capacity: int, dtype: str) -> None:
+    def __init__(self, config: ModelConfig, num_lines: int, capacity: int, dtype: str) -> None:
         self.num_lines, self.capacity = num_lines, capacity
-        self._groups = shape.num_key_value_heads
+        self._groups = config.num_key_value_heads
         self.stores = [
             paddle.zeros([num_lines * self._groups * capacity, size], dtype)  # type: ignore[arg-type]
-            for _ in range(shape.num_hidden_layers)
-            for size in (shape.key_size, shape.value_size)
+            for _ in range(config.num_hidden_layers)
+            for size in (config.key_size, config.value_size)
         ]
 
     def index(self, cells: Cells) -> Tensor:
@@ -63,10 +63,10 @@ class _Cache:
 
 
 class _CachedAttention(MaskedAttention):
-    def __init__(self, layout: Layout, shape: Architecture, cache: _Cache) -> None:
+    def __init__(self, layout: Layout, config: ModelConfig, cache: _Cache) -> None:
         self._cache = cache
         visible = np.pad(layout.visible, ((0, 0), (0, cache.capacity - layout.width)))
-        super().__init__(dataclasses.replace(layout, visible=visible), shape)
+        super().__init__(dataclasses.replace(layout, visible=visible), config)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._attend(query, self._stored(2 * layer, key), self._stored(2 * layer + 1, value))

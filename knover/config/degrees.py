@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from knover.common.errors import UserError
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.config.options import Options
 from knover.config.schema import CHATS, SCORED_JOBS
 
@@ -51,7 +51,7 @@ def resolve_degrees(options: Options, ranks: int) -> Degrees:
     return degrees
 
 
-def why_unsplittable(shape: Architecture, mp_degree: int) -> str | None:
+def why_unsplittable(config: ModelConfig, mp_degree: int) -> str | None:
     for name in (
         "num_attention_heads",
         "num_key_value_heads",
@@ -59,6 +59,6 @@ def why_unsplittable(shape: Architecture, mp_degree: int) -> str | None:
         "expert_hidden_size",
         "shared_expert_hidden_size",
     ):
-        if getattr(shape, name) % mp_degree:
-            return f"mp_degree={mp_degree} does not divide the model's {name}, {getattr(shape, name)}."
+        if getattr(config, name) % mp_degree:
+            return f"mp_degree={mp_degree} does not divide the model's {name}, {getattr(config, name)}."
     return None

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from knover.common.seeds import derive_seed
-from knover.config.architecture import Architecture
 from knover.config.data_options import RecordOptions
+from knover.config.model_config import ModelConfig
 from knover.data.batching import sample
 from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue, RowError, Turn
@@ -48,7 +48,7 @@ class DataSet:
     reading: Reading
     tokenizer: Tokenizer
     options: RecordOptions
-    architecture: Architecture | None = None
+    architecture: ModelConfig | None = None
     needs_replies: bool = False
     most_rows: int = 0
     """Above 0, the set is a sample of its files."""
@@ -128,13 +128,13 @@ def dialogue_of(record: Record, tokenizer: Tokenizer) -> Dialogue:
     return Dialogue(turns(CONTEXT_TYPE), reply, turns(KNOWLEDGE_TYPE) or None)
 
 
-def check_ids(record: Record, shape: Architecture, tokenizer: Tokenizer) -> None:
+def check_ids(record: Record, config: ModelConfig, tokenizer: Tokenizer) -> None:
     """Raise RowError for an id that the model has no embedding for."""
     for what, ids, size, source in (
         ("token id", record.token_ids, tokenizer.size, "the tokenizer's size"),
-        ("type id", record.type_ids if shape.type_vocab_size else None, shape.type_vocab_size, "type_vocab_size"),
-        ("position", record.pos_ids, shape.max_position_embeddings, "max_position_embeddings"),
-        ("role", record.role_ids, shape.role_type_size, "role_type_size"),
+        ("type id", record.type_ids if config.type_vocab_size else None, config.type_vocab_size, "type_vocab_size"),
+        ("position", record.pos_ids, config.max_position_embeddings, "max_position_embeddings"),
+        ("role", record.role_ids, config.role_type_size, "role_type_size"),
     ):
         if ids and max(ids) >= size:
             raise RowError(f"expected each {what} to be below {size} ({source}), found {max(ids)}.")

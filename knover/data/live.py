@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from knover.common.errors import excerpt
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import Example, check_ids
 from knover.data.dialogue import TURN_SEPARATOR, Dialogue, RowError, Turn, split_turns
@@ -70,7 +70,7 @@ def _as_plain_text(dialogue: Dialogue, tokenizer: Tokenizer) -> Dialogue:
 
 
 def live_example(
-    builder: RecordBuilder, shape: Architecture, dialogue: Dialogue, data_id: int = 0
+    builder: RecordBuilder, config: ModelConfig, dialogue: Dialogue, data_id: int = 0
 ) -> tuple[Example, list[str]]:
     """Also what it lost to the budgets. Without knowledge of its own, it gets the persona. Raises RowError."""
     knowledge = dialogue.knowledge or persona_items(builder.options.persona)
@@ -80,6 +80,6 @@ def live_example(
         record = builder.build(dialogue)
     finally:
         builder.forget()
-    check_ids(record, shape, builder.tokenizer)
+    check_ids(record, config, builder.tokenizer)
     builder.count(record)
     return Example(data_id, record, dialogue), list(builder.tally - cuts_before)

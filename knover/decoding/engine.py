@@ -61,7 +61,7 @@ class ReplyEngine:
         self._is_cn = ranking.is_cn
         self._reranker = reranker
         self._judge = Judge(self._tokenizer, ranking, reranker)
-        self._barred = cache(partial(barred_ids, self._tokenizer, model.shape.vocab_size))
+        self._barred = cache(partial(barred_ids, self._tokenizer, model.config.vocab_size))
 
     def winners(self, examples: Sequence[Example]) -> list[Candidate]:
         return [best_first(found)[0] for found in self._ranked(examples, only_contenders=True)]
@@ -72,7 +72,7 @@ class ReplyEngine:
 
     def example(self, dialogue: Dialogue, data_id: int = 0) -> tuple[Example, list[str]]:
         """Of a live dialogue; also what it lost to the budgets. Raises RowError."""
-        return live_example(self.builder, self._model.shape, dialogue, data_id)
+        return live_example(self.builder, self._model.config, dialogue, data_id)
 
     def decoder(self) -> Decoder:
         return Decoder(self._backend)
@@ -132,7 +132,7 @@ class ReplyEngine:
 
     def _start(self, prompts: Sequence[_Prompt], options: DecodingOptions, text: ReplyText, decoder: Decoder) -> Search:
         records = [prompt.record for prompt in prompts]
-        positions = self._model.shape.max_position_embeddings
+        positions = self._model.config.max_position_embeddings
         limits = [min(options.max_dec_len, positions - record.pos_ids[-1]) for record in records]
         if options.max_total_len:
             limits = [

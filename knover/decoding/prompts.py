@@ -29,7 +29,7 @@ class PromptEncoder:
         self._model = model
         self._backend = backend
         # Where a context attends both ways, a new turn changes the keys and values of all the others.
-        self._remembers = is_chat and model.shape.context_attention == "causal" and not model.has_slot
+        self._remembers = is_chat and model.config.context_attention == "causal" and not model.has_slot
         self._previous: Encoded | None = None
 
     def encode(self, records: Sequence[Record], latent_ids: Sequence[int]) -> Iterator[Encoded]:

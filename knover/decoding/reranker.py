@@ -38,7 +38,7 @@ class Reranker:
             records = [self._record(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]
             for record in records:
                 self.builder.count(record)
-                check_ids(record, self._model.shape, self.builder.tokenizer)
+                check_ids(record, self._model.config, self.builder.tokenizer)
         except RowError as error:
             raise UserError(f"nsp_init_params: the reranker {error} Use one that was trained on such data.") from None
         by_reply = dict(zip(distinct, pair_scores(self._model, self._backend, records), strict=True))

@@ -8,7 +8,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models.layout import Bools, Layout, places_in_line
 from knover.runtime import kernels
@@ -58,11 +58,11 @@ class HeadGrid:
 
 class MaskedAttention:
     def __init__(
-        self, layout: Layout, shape: Architecture, dropout: float = 0.0, part: tuple[int, int] = (0, 1)
+        self, layout: Layout, config: ModelConfig, dropout: float = 0.0, part: tuple[int, int] = (0, 1)
     ) -> None:
         self._part = part
         self._layout = layout
-        self._heads, self._groups = shape.num_attention_heads, shape.num_key_value_heads
+        self._heads, self._groups = config.num_attention_heads, config.num_key_value_heads
         self._dropout = dropout
         self._aim(layout)
         self._place_keys()

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
-from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.transformer import Transformer
 
@@ -24,12 +24,17 @@ class Term(NamedTuple):
 class DialogueModel(nn.Layer):
     """A transformer and heads. Calling it with a Batch gives a Term for each metric."""
 
-    def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
+    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
         super().__init__()
-        self.shape = shape
+        self.config = config
         self.heads = heads
         self.mask_id = mask_id
-        self.transformer = Transformer(shape)
+        self.transformer = Transformer(config)
+
+    @property
+    def config(self) -> ModelConfig:
+        """The earlier name of `config`, which plugins may still use."""
+        return self.config
 
     def embed(self, sequences: Sequences, latent_ids: Ints) -> Tensor:
         """The transformer's input: a row for each token, then one for each latent value, if the model has any."""

@@ -7,7 +7,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor, nn
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models.layers import FeedForward, Module, zeros
 from knover.models.routing import choose_experts, within_capacity
@@ -24,52 +24,52 @@ class Routed(NamedTuple):
 
 
 class Experts(Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self._shape = shape
-        self.router = self.create_parameter([shape.hidden_size, shape.num_experts], zeros())
+        self._config = config
+        self.router = self.create_parameter([config.hidden_size, config.num_experts], zeros())
         # No gradient reaches it: see training/balancing.py.
-        self.router_bias = self.create_parameter([shape.num_experts], is_bias=True) if shape.expert_bias else None
-        self.experts = nn.LayerList([FeedForward(shape, shape.expert_hidden_size) for _ in range(shape.num_experts)])
-        shared_width = shape.num_shared_experts * shape.shared_expert_hidden_size
-        self.shared = FeedForward(shape, shared_width) if shared_width else None
-        has_gate = shared_width and shape.shared_expert_gate
-        self.shared_gate = self.create_parameter([shape.hidden_size, 1], zeros()) if has_gate else None
+        self.router_bias = self.create_parameter([config.num_experts], is_bias=True) if config.expert_bias else None
+        self.experts = nn.LayerList([FeedForward(config, config.expert_hidden_size) for _ in range(config.num_experts)])
+        shared_width = config.num_shared_experts * config.shared_expert_hidden_size
+        self.shared = FeedForward(config, shared_width) if shared_width else None
+        has_gate = shared_width and config.shared_expert_gate
+        self.shared_gate = self.create_parameter([config.hidden_size, 1], zeros()) if has_gate else None
         self.calls: list[Routed] | None = None
         """Where calls are noted, while someone listens."""
 
     def forward(self, hidden: Tensor) -> Tensor:
-        shape = self._shape
+        config = self._config
         with paddle.amp.auto_cast(enable=False):  # half precision would tie the experts
             logits = hidden.astype("float32") @ self.router
-        scores = F.softmax(logits) if shape.router_activation == "softmax" else F.sigmoid(logits)
+        scores = F.softmax(logits) if config.router_activation == "softmax" else F.sigmoid(logits)
         bias = 0 if self.router_bias is None else to_floats(self.router_bias)
-        chosen = choose_experts(to_floats(scores) + bias, shape)
+        chosen = choose_experts(to_floats(scores) + bias, config)
         weights = self._weights(scores, chosen)
         choices = np.arange(chosen.size)
-        if self.training and shape.expert_capacity_factor:
-            choices = choices[within_capacity(chosen, to_floats(weights), shape)]
+        if self.training and config.expert_capacity_factor:
+            choices = choices[within_capacity(chosen, to_floats(weights), config)]
         outputs = self._run_experts(hidden, chosen, choices)
         mixed: Tensor = (outputs * weights.unsqueeze(-1).astype(outputs.dtype)).sum(axis=1)
         if self.shared is not None:
             shared = self.shared(hidden)
             mixed = mixed + (shared if self.shared_gate is None else shared * F.sigmoid(hidden @ self.shared_gate))
         if self.training:  # also when nobody listens: a recomputation must repeat every operation
-            load = np.bincount(chosen.ravel(), minlength=shape.num_experts)
+            load = np.bincount(chosen.ravel(), minlength=config.num_experts)
             routed = Routed(load, chosen.size - len(choices), _balance_loss(scores, load))
             if self.calls is not None:
                 self.calls.append(routed)
         return mixed
 
     def _weights(self, scores: Tensor, chosen: Ints) -> Tensor:
-        shape = self._shape
-        places = np.arange(len(chosen))[:, None] * shape.num_experts + chosen
+        config = self._config
+        places = np.arange(len(chosen))[:, None] * config.num_experts + chosen
         weights = take(scores.flatten(), places.ravel()).reshape(chosen.shape)
         # A softmax over the chosen alone is their share of the softmax over all.
-        is_after_choice = shape.router_activation == "softmax" and not shape.router_pre_softmax
-        if is_after_choice or (shape.normalize_expert_weights and shape.num_experts_per_token > 1):
+        is_after_choice = config.router_activation == "softmax" and not config.router_pre_softmax
+        if is_after_choice or (config.normalize_expert_weights and config.num_experts_per_token > 1):
             weights = _shares(weights)
-        return weights * shape.expert_weight_scale
+        return weights * config.expert_weight_scale
 
     def _run_experts(self, hidden: Tensor, chosen: Ints, choices: Ints) -> Tensor:
         """Each expert once, on its own tokens: [tokens, experts for each token, width]. A dropped choice gives 0."""

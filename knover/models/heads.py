@@ -4,7 +4,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models.layers import Linear, Module, Steps, activation, zeros
 from knover.runtime import kernels
@@ -14,16 +14,16 @@ HEAD_EPSILON = 1e-5
 
 
 class VocabularyHead(Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self._activation = activation(shape)
-        self.dense = Linear(shape.hidden_size, shape.emb_size) if shape.head_transform else None
-        if shape.head_transform:
-            self.steps = Steps(shape.post_cls_cmd, shape.emb_size, HEAD_EPSILON, 0.0, shape.norm_type)
+        self._activation = activation(config)
+        self.dense = Linear(config.hidden_size, config.emb_size) if config.head_transform else None
+        if config.head_transform:
+            self.steps = Steps(config.post_cls_cmd, config.emb_size, HEAD_EPSILON, 0.0, config.norm_type)
         self.weight = (
-            None if shape.weight_sharing else self.create_parameter([shape.emb_size, shape.vocab_size], zeros())
+            None if config.weight_sharing else self.create_parameter([config.emb_size, config.vocab_size], zeros())
         )
-        self.bias = self.create_parameter([shape.vocab_size], is_bias=True) if shape.cls_bias else None
+        self.bias = self.create_parameter([config.vocab_size], is_bias=True) if config.cls_bias else None
 
     def forward(self, hidden: Tensor, token_embeddings: Tensor) -> Tensor:
         features = hidden if self.dense is None else self.steps(self._activation(self.dense(hidden)))
@@ -38,10 +38,10 @@ class VocabularyHead(Module):
 class PairHead(Module):
     """Two logits: the reply does not fit its context (0), or does (1)."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.pooler = Linear(shape.hidden_size, shape.hidden_size)
-        self.classifier = Linear(shape.hidden_size, 2)
+        self.pooler = Linear(config.hidden_size, config.hidden_size)
+        self.classifier = Linear(config.hidden_size, 2)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.classifier(F.tanh(self.pooler(hidden)))

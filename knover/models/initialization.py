@@ -23,4 +23,4 @@ def initialize(model: DialogueModel, names: Collection[str], seed: int) -> None:
         if name.endswith(".lora_a"):
             parameter.set_value(rng.uniform(-1, 1, parameter.shape).astype(np.float32) * parameter.shape[0] ** -0.5)
         else:
-            parameter.set_value(truncated_normal(rng, parameter.shape, model.shape.initializer_range))
+            parameter.set_value(truncated_normal(rng, parameter.shape, model.config.initializer_range))

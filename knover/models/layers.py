@@ -8,7 +8,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor, nn
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models.attention import Attention
 from knover.runtime import kernels
@@ -38,10 +38,10 @@ class Linear(Module):
         return kernels.linear(hidden, self.weight, self.bias)
 
 
-def activation(shape: Architecture) -> Callable[[Tensor], Tensor]:
-    if shape.hidden_act == "gelu_new":
+def activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
+    if config.hidden_act == "gelu_new":
         return partial(F.gelu, approximate=True)
-    function: Callable[[Tensor], Tensor] = getattr(F, shape.hidden_act)
+    function: Callable[[Tensor], Tensor] = getattr(F, config.hidden_act)
     return function
 
 
@@ -69,9 +69,9 @@ class Steps(Module):
             self.norm = Norm(width, epsilon, norm_type)
 
     @classmethod
-    def of(cls, command: str, shape: Architecture, dropout: float | None = None) -> "Steps":
-        dropout = shape.hidden_dropout_prob if dropout is None else dropout
-        return cls(command, shape.hidden_size, shape.epsilon, dropout, shape.norm_type)
+    def of(cls, command: str, config: ModelConfig, dropout: float | None = None) -> "Steps":
+        dropout = config.hidden_dropout_prob if dropout is None else dropout
+        return cls(command, config.hidden_size, config.epsilon, dropout, config.norm_type)
 
     def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
         for step in self._command:
@@ -85,14 +85,14 @@ class Steps(Module):
 
 
 class SelfAttention(Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        heads, groups = shape.num_attention_heads, shape.num_key_value_heads
-        self._scale = shape.key_size**-0.5
-        self.query = Linear(shape.hidden_size, heads * shape.key_size, shape.qkv_bias)
-        self.key = Linear(shape.hidden_size, groups * shape.key_size, shape.qkv_bias)
-        self.value = Linear(shape.hidden_size, groups * shape.value_size, shape.qkv_bias)
-        self.output = Linear(heads * shape.value_size, shape.hidden_size, shape.attention_output_bias)
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        self._scale = config.key_size**-0.5
+        self.query = Linear(config.hidden_size, heads * config.key_size, config.qkv_bias)
+        self.key = Linear(config.hidden_size, groups * config.key_size, config.qkv_bias)
+        self.value = Linear(config.hidden_size, groups * config.value_size, config.qkv_bias)
+        self.output = Linear(heads * config.value_size, config.hidden_size, config.attention_output_bias)
 
     def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None) -> Tensor:
         query = self.query(hidden if wanted is None else take(hidden, wanted)) * self._scale
@@ -100,12 +100,12 @@ class SelfAttention(Module):
 
 
 class FeedForward(Module):
-    def __init__(self, shape: Architecture, width: int) -> None:
+    def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        self._activation = activation(shape)
-        self.gate = Linear(shape.hidden_size, width, shape.mlp_bias) if shape.gated_mlp else None
-        self.up = Linear(shape.hidden_size, width, shape.mlp_bias)
-        self.down = Linear(width, shape.hidden_size, shape.mlp_bias)
+        self._activation = activation(config)
+        self.gate = Linear(config.hidden_size, width, config.mlp_bias) if config.gated_mlp else None
+        self.up = Linear(config.hidden_size, width, config.mlp_bias)
+        self.down = Linear(width, config.hidden_size, config.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.gate is None:
@@ -114,14 +114,14 @@ class FeedForward(Module):
 
 
 class TransformerLayer(Module):
-    def __init__(self, shape: Architecture, mlp: Module) -> None:
+    def __init__(self, config: ModelConfig, mlp: Module) -> None:
         super().__init__()
-        self.before_attention = Steps.of(shape.preprocess_cmd, shape)
-        self.attention = SelfAttention(shape)
-        self.after_attention = Steps.of(shape.postprocess_cmd, shape)
-        self.before_mlp = Steps.of(shape.preprocess_cmd, shape)
+        self.before_attention = Steps.of(config.preprocess_cmd, config)
+        self.attention = SelfAttention(config)
+        self.after_attention = Steps.of(config.postprocess_cmd, config)
+        self.before_mlp = Steps.of(config.preprocess_cmd, config)
         self.mlp = mlp
-        self.after_mlp = Steps.of(shape.postprocess_cmd, shape)
+        self.after_mlp = Steps.of(config.postprocess_cmd, config)
 
     def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None = None) -> Tensor:
         """With `wanted`, the other rows supply keys and values, and go no further."""

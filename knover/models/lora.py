@@ -29,7 +29,7 @@ class LoraLinear(Module):
 
 def add_adapters(model: DialogueModel, options: LoraOptions) -> None:
     for layer in model.transformer.layers:
-        for path in lora_targets(options.lora_target_modules, model.shape):
+        for path in lora_targets(options.lora_target_modules, model.config):
             block, name = path.split(".")
             for owner in getattr(layer, block).sublayers(include_self=True):  # such as each expert
                 if isinstance(linear := getattr(owner, name, None), Linear):

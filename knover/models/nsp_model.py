@@ -4,8 +4,8 @@ import numpy as np
 from paddle import Tensor
 
 from knover.common.registry import MODELS
-from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences
 from knover.models.base import DialogueModel, Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
@@ -21,11 +21,11 @@ from knover.models.layout import Layout
     metrics={"nsp_loss": "", "nsp_acc": "", "mlm_loss": "use_mlm"},
 )
 class NSPModel(DialogueModel):
-    def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
-        super().__init__(shape, heads, mask_id)
-        self.nsp_head = PairHead(shape)
+    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+        super().__init__(config, heads, mask_id)
+        self.nsp_head = PairHead(config)
         if heads.use_mlm:
-            self.lm_head = VocabularyHead(shape)
+            self.lm_head = VocabularyHead(config)
 
     def forward(self, batch: Batch) -> dict[str, Term]:
         assert batch.classes is not None

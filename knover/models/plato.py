@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from knover.common.registry import MODELS
 from knover.common.seeds import random_stream
-from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences
 from knover.models.base import Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
@@ -25,11 +25,11 @@ _GUMBEL_TEMPERATURE = 0.67
 class Latent(Module):
     """One table both recognises a latent value and embeds it."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.pooler = Linear(shape.hidden_size, shape.emb_size)
-        self.embedding = self.create_parameter([shape.emb_size, shape.latent_type_size], zeros())
-        self.bias = self.create_parameter([shape.latent_type_size], is_bias=True)
+        self.pooler = Linear(config.hidden_size, config.emb_size)
+        self.embedding = self.create_parameter([config.emb_size, config.latent_type_size], zeros())
+        self.bias = self.create_parameter([config.latent_type_size], is_bias=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (F.tanh(self.pooler(hidden)) @ self.embedding + self.bias).astype("float32")
@@ -57,13 +57,13 @@ class Latent(Module):
     },
 )
 class Plato(UnifiedTransformer):
-    def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
-        super().__init__(shape, heads, mask_id)
-        self.latent = Latent(shape)
+    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+        super().__init__(config, heads, mask_id)
+        self.latent = Latent(config)
         if heads.use_bow:
-            self.bow_head = VocabularyHead(shape)
+            self.bow_head = VocabularyHead(config)
         if heads.use_nsp:
-            self.nsp_head = PairHead(shape)
+            self.nsp_head = PairHead(config)
 
     @property
     def has_slot(self) -> bool:
@@ -71,7 +71,7 @@ class Plato(UnifiedTransformer):
 
     @property
     def num_latents(self) -> int:
-        return self.shape.latent_type_size
+        return self.config.latent_type_size
 
     @property
     def needs_wrong_pairs(self) -> bool:
@@ -133,7 +133,7 @@ class Plato(UnifiedTransformer):
         """One softmax for each example serves all the tokens of its reply."""
         logits = self.bow_head(slots, self.token_embeddings).astype("float32")
         owners = batch.sequences.owners[batch.label_places[batch.label_is_reply]]
-        chosen = take(logits.flatten(), owners * self.shape.vocab_size + batch.label_ids[batch.label_is_reply])
+        chosen = take(logits.flatten(), owners * self.config.vocab_size + batch.label_ids[batch.label_is_reply])
         return Term((take(paddle.logsumexp(logits, axis=-1), owners) - chosen).sum(), "reply_labels", weight=1.0)
 
     def _selection_terms(self, right: Tensor, wrong: Tensor) -> dict[str, Term]:

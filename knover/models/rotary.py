@@ -7,18 +7,18 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models.attention import Attention
 from knover.runtime.tensors import Floats, tensor
 
 
-def frequencies(shape: Architecture) -> Floats:
+def frequencies(config: ModelConfig) -> Floats:
     """Radians for each position. Llama 3 slows the low ones, and blends those between low and high."""
-    plain = shape.rope_theta ** -(np.arange(0, shape.key_size, 2) / shape.key_size)
-    turns = shape.rope_original_positions * plain / (2 * math.pi)
-    kept = np.interp(turns, [shape.rope_low_freq_factor, shape.rope_high_freq_factor], [0, 1])
-    scaled: Floats = (plain * (kept + (1 - kept) / shape.rope_factor)).astype(np.float32)
+    plain = config.rope_theta ** -(np.arange(0, config.key_size, 2) / config.key_size)
+    turns = config.rope_original_positions * plain / (2 * math.pi)
+    kept = np.interp(turns, [config.rope_low_freq_factor, config.rope_high_freq_factor], [0, 1])
+    scaled: Floats = (plain * (kept + (1 - kept) / config.rope_factor)).astype(np.float32)
     return scaled
 
 
@@ -38,12 +38,12 @@ class _Rotation:
 
 
 class RotaryAttention:
-    def __init__(self, attention: Attention, positions: Ints, shape: Architecture) -> None:
-        self._angles = positions.astype(np.float32)[:, None] * frequencies(shape)
+    def __init__(self, attention: Attention, positions: Ints, config: ModelConfig) -> None:
+        self._angles = positions.astype(np.float32)[:, None] * frequencies(config)
         self._attention = attention
-        self._heads = shape.num_attention_heads
+        self._heads = config.num_attention_heads
         self._rotate_queries = _Rotation(self._angles, self._heads)
-        self._rotate_keys = _Rotation(self._angles, shape.num_key_value_heads)
+        self._rotate_keys = _Rotation(self._angles, config.num_key_value_heads)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._attention(layer, self._rotate_queries(query), self._rotate_keys(key), value)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from paddle import Tensor, nn
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.attention import Attention, MaskedAttention
 from knover.models.experts import Experts
@@ -24,22 +24,22 @@ def run_in_order(layers: LayerCalls, hidden: Tensor) -> Tensor:
     return hidden
 
 
-def _mlp(shape: Architecture, depth: int) -> Module:
-    is_sparse = shape.num_experts and depth >= shape.num_dense_layers
-    return Experts(shape) if is_sparse else FeedForward(shape, shape.inner_hidden_size)
+def _mlp(config: ModelConfig, depth: int) -> Module:
+    is_sparse = config.num_experts and depth >= config.num_dense_layers
+    return Experts(config) if is_sparse else FeedForward(config, config.inner_hidden_size)
 
 
 class Embeddings(Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
 
         def table(rows: int) -> nn.Embedding | None:
-            return nn.Embedding(rows, shape.emb_size, weight_attr=zeros()) if rows else None
+            return nn.Embedding(rows, config.emb_size, weight_attr=zeros()) if rows else None
 
-        self.token = nn.Embedding(shape.vocab_size, shape.emb_size, weight_attr=zeros())
-        self.token_type = table(shape.type_vocab_size)
-        self.position = table(shape.max_position_embeddings if shape.position_type == "learned" else 0)
-        self.role = table(shape.role_type_size if shape.use_role else 0)
+        self.token = nn.Embedding(config.vocab_size, config.emb_size, weight_attr=zeros())
+        self.token_type = table(config.type_vocab_size)
+        self.position = table(config.max_position_embeddings if config.position_type == "learned" else 0)
+        self.role = table(config.role_type_size if config.use_role else 0)
 
     def forward(self, sequences: Sequences) -> Tensor:
         total: Tensor = self.token(tensor(sequences.token_ids))
@@ -56,35 +56,35 @@ class Embeddings(Module):
 class Transformer(Module):
     """From embeddings, [tokens, emb_size], to the hidden states of the rows that are wanted."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self._shape = shape
-        self.embeddings = Embeddings(shape)
-        self.mapping = Linear(shape.emb_size, shape.hidden_size) if shape.emb_mapping_in else None
-        self.before_layers = Steps.of(shape.pre_encoder_cmd, shape, shape.embedding_dropout_prob)
-        depths = range(0, shape.num_hidden_layers, shape.n_layer_per_block)
-        self.layers = nn.LayerList([TransformerLayer(shape, _mlp(shape, depth)) for depth in depths])
-        self.after_layers = Steps.of(shape.preprocess_cmd, shape)
+        self._config = config
+        self.embeddings = Embeddings(config)
+        self.mapping = Linear(config.emb_size, config.hidden_size) if config.emb_mapping_in else None
+        self.before_layers = Steps.of(config.pre_encoder_cmd, config, config.embedding_dropout_prob)
+        depths = range(0, config.num_hidden_layers, config.n_layer_per_block)
+        self.layers = nn.LayerList([TransformerLayer(config, _mlp(config, depth)) for depth in depths])
+        self.after_layers = Steps.of(config.preprocess_cmd, config)
         self.run_layers: Callable[[LayerCalls, Tensor], Tensor] = run_in_order
         """Replaced from outside to recompute activations."""
-        self.own_shape, self.own_part = shape, (0, 1)
+        self.own_config, self.own_part = config, (0, 1)
         """Replaced from outside when ranks divide the heads: with this rank's heads, and which part of how many."""
 
     def forward(self, embedded: Tensor, positions: Ints, attention: Attention, wanted: Ints) -> Tensor:
         """Rows beyond `positions`, such as Plato's slots, have none."""
-        if self._shape.position_type == "rotary":
+        if self._config.position_type == "rotary":
             attention = RotaryAttention(
-                attention, np.pad(positions, (0, len(embedded) - len(positions))), self.own_shape
+                attention, np.pad(positions, (0, len(embedded) - len(positions))), self.own_config
             )
         hidden = self.before_layers(embedded if self.mapping is None else self.mapping(embedded))
         calls = [
-            partial(self.layers[depth // self._shape.n_layer_per_block], attention=attention, depth=depth)
-            for depth in range(self._shape.num_hidden_layers)
+            partial(self.layers[depth // self._config.n_layer_per_block], attention=attention, depth=depth)
+            for depth in range(self._config.num_hidden_layers)
         ]
         if not np.array_equal(wanted, np.arange(len(embedded))):
             calls[-1] = partial(calls[-1], attention=attention.only(wanted), wanted=wanted)
         return self.after_layers(self.run_layers(calls, hidden))
 
     def encode(self, embedded: Tensor, positions: Ints, layout: Layout, wanted: Ints) -> Tensor:
-        dropout = self._shape.attention_probs_dropout_prob if self.training else 0.0
-        return self(embedded, positions, MaskedAttention(layout, self.own_shape, dropout, self.own_part), wanted)
+        dropout = self._config.attention_probs_dropout_prob if self.training else 0.0
+        return self(embedded, positions, MaskedAttention(layout, self.own_config, dropout, self.own_part), wanted)

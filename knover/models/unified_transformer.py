@@ -4,8 +4,8 @@ import numpy as np
 from paddle import Tensor
 
 from knover.common.registry import MODELS
-from knover.config.architecture import Architecture
 from knover.config.job_options import HeadOptions
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Sequences
 from knover.models.base import DialogueModel, Term
 from knover.models.heads import VocabularyHead, count_correct, cross_entropies
@@ -20,9 +20,9 @@ from knover.models.layout import Layout
     metrics={"lm_loss": "", "ppl": "", "acc": ""},
 )
 class UnifiedTransformer(DialogueModel):
-    def __init__(self, shape: Architecture, heads: HeadOptions, mask_id: int | None) -> None:
-        super().__init__(shape, heads, mask_id)
-        self.lm_head = VocabularyHead(shape)
+    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+        super().__init__(config, heads, mask_id)
+        self.lm_head = VocabularyHead(config)
 
     @property
     def has_slot(self) -> bool:
@@ -51,7 +51,7 @@ class UnifiedTransformer(DialogueModel):
         return self.transformer.encode(embedded, sequences.pos_ids, self.layout(sequences), batch.label_places)
 
     def layout(self, sequences: Sequences) -> Layout:
-        is_causal = self.shape.context_attention == "causal"
+        is_causal = self.config.context_attention == "causal"
         open_lengths = np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths
         return Layout.of(sequences, open_lengths, self.has_slot)
 

@@ -20,7 +20,7 @@ class GradientSum:
         self._weights = model.trainable()
         is_whole = degrees.mp == 1 and not degrees.shards_weights
         # Each of a step's batches uses other experts, and DataParallel looks only at the last.
-        self._is_wrapped = degrees.data > 1 and is_whole and not model.shape.num_experts
+        self._is_wrapped = degrees.data > 1 and is_whole and not model.config.num_experts
         # A batch may have no use for a head.
         self.model: Any = paddle.DataParallel(model, find_unused_parameters=True) if self._is_wrapped else model
         self.loss_factor = degrees.data if self._is_wrapped else 1

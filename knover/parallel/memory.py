@@ -35,21 +35,21 @@ def weight_memory(model: DialogueModel, degrees: Degrees, uses_muon: bool = Fals
 
 def activation_memory(model: DialogueModel, degrees: Degrees, tokens: int, length: int, recomputes: bool) -> float:
     """What the backward pass keeps of a batch of `tokens`, in sequences of `length`, with labels on a quarter."""
-    shape = model.shape
-    shared = 6 * shape.hidden_size
-    inner = shape.inner_hidden_size
-    if shape.num_experts:
-        inner = shape.num_experts_per_token * shape.expert_hidden_size
-        inner += shape.num_shared_experts * shape.shared_expert_hidden_size
-        shared += 3 * shape.num_experts_per_token * shape.hidden_size
-    divided = 4 * shape.hidden_size + (2 + 2 * shape.gated_mlp) * inner
-    layer = shared + (divided + 2 * shape.num_attention_heads * length) / degrees.mp
-    layers = layer + shape.num_hidden_layers * shape.hidden_size if recomputes else layer * shape.num_hidden_layers
-    return _BYTES * tokens * (layers + 3 * shape.vocab_size / 4)
+    config = model.config
+    shared = 6 * config.hidden_size
+    inner = config.inner_hidden_size
+    if config.num_experts:
+        inner = config.num_experts_per_token * config.expert_hidden_size
+        inner += config.num_shared_experts * config.shared_expert_hidden_size
+        shared += 3 * config.num_experts_per_token * config.hidden_size
+    divided = 4 * config.hidden_size + (2 + 2 * config.gated_mlp) * inner
+    layer = shared + (divided + 2 * config.num_attention_heads * length) / degrees.mp
+    layers = layer + config.num_hidden_layers * config.hidden_size if recomputes else layer * config.num_hidden_layers
+    return _BYTES * tokens * (layers + 3 * config.vocab_size / 4)
 
 
 def cache_memory(model: DialogueModel, degrees: Degrees, tokens: int) -> float:
     """Without a backward pass: the keys and values of `tokens`, and one layer's work."""
-    shape = model.shape
-    cached = shape.num_hidden_layers * shape.num_key_value_heads * (shape.key_size + shape.value_size)
-    return _BYTES * tokens * ((cached + 2 * shape.inner_hidden_size) / degrees.mp + 4 * shape.hidden_size)
+    config = model.config
+    cached = config.num_hidden_layers * config.num_key_value_heads * (config.key_size + config.value_size)
+    return _BYTES * tokens * ((cached + 2 * config.inner_hidden_size) / degrees.mp + 4 * config.hidden_size)

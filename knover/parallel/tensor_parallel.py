@@ -27,11 +27,11 @@ def split_layers(model: DialogueModel, ranks: Ranks) -> None:
     for layer in model.transformer.layers:
         for block in (layer.attention, layer.mlp):
             _split_block(block, mesh)
-    shape = model.shape
-    model.transformer.own_shape = dataclasses.replace(
-        shape,
-        num_attention_heads=shape.num_attention_heads // parts,
-        num_key_value_heads=shape.num_key_value_heads // parts,
+    config = model.config
+    model.transformer.own_config = dataclasses.replace(
+        config,
+        num_attention_heads=config.num_attention_heads // parts,
+        num_key_value_heads=config.num_key_value_heads // parts,
     )
     model.transformer.own_part = ranks.mp_index, parts
 

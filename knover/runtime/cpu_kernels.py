@@ -50,12 +50,12 @@ class Linear(_Kernel):
         return result
 
     @staticmethod
-    def backward(ctx: Any, change: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> Any:
         hidden, weight = ctx.saved_tensor()
         return (
-            paddle.matmul(change, weight, transpose_y=True) if ctx.needs[0] else None,
-            paddle.matmul(hidden, change, transpose_x=True) if ctx.needs[1] else None,
-            _column_sums(change) if ctx.needs[2] else None,
+            paddle.matmul(grad, weight, transpose_y=True) if ctx.needs[0] else None,
+            paddle.matmul(hidden, grad, transpose_x=True) if ctx.needs[1] else None,
+            _column_sums(grad) if ctx.needs[2] else None,
         )
 
 
@@ -68,8 +68,8 @@ class AddBias(_Kernel):
         return result
 
     @staticmethod
-    def backward(ctx: Any, change: Tensor) -> Any:
-        return change if ctx.needs[0] else None, _column_sums(change) if ctx.needs[1] else None
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad if ctx.needs[0] else None, _column_sums(grad) if ctx.needs[1] else None
 
 
 class Norm(_Kernel):
@@ -92,21 +92,21 @@ class Norm(_Kernel):
         return result
 
     @staticmethod
-    def backward(ctx: Any, change: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> Any:
         unit, weight = map(_array, ctx.saved_tensor())
         has_bias = len(ctx.needs) == 3
         result, values = _empty(*unit.shape)
-        np.multiply(_array(change), weight, out=values)
+        np.multiply(_array(grad), weight, out=values)
         along_unit = unit * _row_means(values, unit)
         if has_bias:
             values -= values.mean(axis=1, keepdims=True)
         values -= along_unit
         values *= ctx.scale
-        changes = [
+        grads = [
             result if ctx.needs[0] else None,
-            paddle.to_tensor(np.einsum("ij,ij->j", _array(change), unit)) if ctx.needs[1] else None,
+            paddle.to_tensor(np.einsum("ij,ij->j", _array(grad), unit)) if ctx.needs[1] else None,
         ]
-        return (*changes, _column_sums(change) if ctx.needs[2] else None) if has_bias else tuple(changes)
+        return (*grads, _column_sums(grad) if ctx.needs[2] else None) if has_bias else tuple(grads)
 
 
 def _row_means(first: Floats, second: Floats) -> Floats:
@@ -124,9 +124,9 @@ class Dropout(_Kernel):
         return Dropout.backward(ctx, hidden)
 
     @staticmethod
-    def backward(ctx: Any, change: Tensor) -> Tensor:
-        result, values = _empty(*change.shape)
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        result, values = _empty(*grad.shape)
         draws: NDArray[np.uint16] = np.random.SFC64(ctx.seed).random_raw(values.size // 4 + 1).view(np.uint16)
-        np.multiply(_array(change), np.float32(_DRAWS / (_DRAWS - ctx.dropped)), out=values)
+        np.multiply(_array(grad), np.float32(_DRAWS / (_DRAWS - ctx.dropped)), out=values)
         values *= draws[: values.size].reshape(values.shape) >= ctx.dropped
         return result

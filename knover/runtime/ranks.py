@@ -27,10 +27,10 @@ class Ranks:
         self.degrees = degrees
         self.index = environment.rank() if degrees.ranks > 1 else 0
         self.data_index, self.mp_index = divmod(self.index, degrees.mp)
-        self._meetings = 0
+        self._barriers_passed = 0
         if degrees.ranks > 1:
             _connect()
-            self.meet()
+            self.barrier()
             _adjust_store_sockets()
 
     @property
@@ -50,7 +50,7 @@ class Ranks:
         """Every rank's value. All ranks must call this, and the others here, in the same order."""
         if self.degrees.ranks == 1:
             return [value]
-        self.meet()
+        self.barrier()
         values: list[T] = []
         dist.all_gather_object(values, value)
         return values
@@ -59,11 +59,11 @@ class Ranks:
         """One value for each batch: the parts of a model all have the same."""
         return self.gather(value)[:: self.degrees.mp]
 
-    def decide(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """The first rank's value."""
         return self.gather(value if self.is_first else None)[0]  # type: ignore[return-value]
 
-    def deal(self, items: Sequence[T]) -> tuple[list[T], int]:
+    def scatter(self, items: Sequence[T]) -> tuple[list[T], int]:
         """This rank's items, and how many at their end are spares.
 
         A rank that is one short gets a spare, whose result must not count, so that all make the same collective calls.
@@ -72,7 +72,7 @@ class Ranks:
         spares = -(-len(items) // self.degrees.data) - len(own)
         return [*own, *items[:spares]], spares
 
-    def share(self, items: Sequence[T], work: Callable[[T], Result]) -> list[Result]:
+    def map(self, items: Sequence[T], work: Callable[[T], Result]) -> list[Result]:
         """Every item's result, on every rank. Ranks that need each other's weights all do all the work."""
         if self.degrees.shards_weights:
             return list(map(work, items))
@@ -80,14 +80,14 @@ class Ranks:
         parts = self.gather_data(list(map(work, items[self.data_index :: ways])))
         return [parts[index % ways][index // ways] for index in range(len(items))]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for all, however long one of them loads, saves or waits for a person. gloo gives up after 30 seconds."""
         if self.degrees.ranks == 1:
             return
         store = paddle.base.core.create_or_get_global_tcp_store()
-        self._meetings += 1
+        self._barriers_passed += 1
         arrivals, pause = store.add("knover/arrivals", 1), _FIRST_PAUSE
-        while arrivals < self._meetings * self.degrees.ranks:
+        while arrivals < self._barriers_passed * self.degrees.ranks:
             time.sleep(pause)
             arrivals, pause = store.add("knover/arrivals", 0), min(1.2 * pause, _LONGEST_PAUSE)
 

@@ -54,7 +54,7 @@ class Scheduler:
         while True:
             order = self._next_order() if self._ranks.is_first else None
             gone = [other.is_cancelled for other in self._active]
-            ends, work, gone = self._ranks.decide((is_over(), order and order.work, gone))
+            ends, work, gone = self._ranks.broadcast((is_over(), order and order.work, gone))
             for other in [other for other, has_left in zip(self._active, gone, strict=True) if has_left]:
                 self._drop(other)
             if ends:

@@ -68,7 +68,7 @@ class Task(ABC, Generic[Model]):
     def with_wrong_reply(self, example: Example) -> Record:
         """Cut to the position table: in numerical data, no budget promises that it fits after another context."""
         record = example.record
-        room = self.model.shape.max_position_embeddings - record.pos_ids[record.reply_start] - 1
+        room = self.model.config.max_position_embeddings - record.pos_ids[record.reply_start] - 1
         return record.with_reply((example.wrong_reply_ids or [])[:room])
 
     def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
@@ -92,7 +92,7 @@ class Task(ABC, Generic[Model]):
         self.model.eval()
         with paddle.no_grad(), self.precision.autocast():
             for at_once in chunks(groups, self.ranks.degrees.data):
-                examples = self.ranks.deal(at_once)[0][0]
+                examples = self.ranks.scatter(at_once)[0][0]
                 batch = self.batch(examples, for_training=False)
                 own, terms = Totals(), self.terms(batch)
                 own.add(terms, batch.counts)

@@ -70,7 +70,7 @@ class DialogGeneration(Task[UnifiedTransformer]):
         )
 
     def terms(self, batch: Batch) -> dict[str, Term]:
-        is_plain = type(self.model) is UnifiedTransformer and not self.model.shape.type_vocab_size
+        is_plain = type(self.model) is UnifiedTransformer and not self.model.config.type_vocab_size
         if is_plain and self.tokenizer.record_style == "chat":  # the rows of a dialogue begin alike
             batch = batch.without_repeated_starts()
         if isinstance(self.backend, PaddleBackend):

@@ -123,6 +123,6 @@ class Probes:
                 bar.update(len(group))
                 return work([examples[index] for index in group])
 
-            results = self._task.ranks.share(groups, do)
+            results = self._task.ranks.map(groups, do)
         found = {index: item for pair in zip(groups, results, strict=True) for index, item in zip(*pair, strict=True)}
         return [found[index] for index in range(len(examples))]

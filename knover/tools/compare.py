@@ -6,6 +6,6 @@ from pathlib import Path
 if __name__ == "__main__":
     if not __package__:  # started by its path
         sys.path[0] = str(Path(__file__).resolve().parents[2])
-    from knover.jobs.launch import main
+    from knover.launch.main import main
 
     sys.exit(main("compare", __doc__))

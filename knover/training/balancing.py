@@ -16,7 +16,7 @@ class Balancer:
     """For a model without experts, it does nothing."""
 
     def __init__(self, model: DialogueModel) -> None:
-        self._shape = model.shape
+        self._config = model.config
         layers = enumerate(model.transformer.layers)
         self._mixtures = {index: layer.mlp for index, layer in layers if isinstance(layer.mlp, Experts)}
         self._calls: dict[int, list[Routed]] = {}
@@ -41,8 +41,8 @@ class Balancer:
             return {}, {}
         examples = len(batch.sequences)
         balance_loss = paddle.add_n([call.balance_loss for call in calls]) / len(calls)
-        terms = {"aux_loss": Term(balance_loss * examples, "examples", self._shape.expert_aux_loss_coef)}
-        if self._shape.expert_capacity_factor:
+        terms = {"aux_loss": Term(balance_loss * examples, "examples", self._config.expert_aux_loss_coef)}
+        if self._config.expert_capacity_factor:
             share = sum(call.dropped for call in calls) / sum(int(call.load.sum()) for call in calls)
             terms["dropped_share"] = Term(paddle.to_tensor(share * examples), "examples")
         return terms, {index: np.sum([call.load for call in own], axis=0) for index, own in by_layer.items()}
@@ -52,7 +52,7 @@ class Balancer:
         for index, load in loads.items():
             bias = self._mixtures[index].router_bias
             if bias is not None and not bias.stop_gradient:
-                change = self._shape.expert_bias_update_rate * np.sign(load.mean() - load)
+                change = self._config.expert_bias_update_rate * np.sign(load.mean() - load)
                 bias.set_value(bias.detach() + tensor(change.astype(np.float32)))
 
 

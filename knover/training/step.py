@@ -99,7 +99,7 @@ class Stepper:
                     term.total * (factor * term.weight / sizes[term.per]) for term in terms.values() if term.weight
                 ]
                 if number == len(batches) - 1:
-                    self._ranks.meet()  # the sums start in this pass
+                    self._ranks.barrier()  # the sums start in this pass
                 paddle.add_n(parts).backward()
             if number < counted:
                 totals.add(terms, batch.counts)

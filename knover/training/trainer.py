@@ -132,6 +132,6 @@ class Trainer:
         upcoming = next(groups, None)
         while upcoming:
             current, upcoming = upcoming, next(groups, None)
-            own, spares = ranks.deal(current)
+            own, spares = ranks.scatter(current)
             batches = [self.task.batch(placed.examples, for_training=True) for placed in own]
             yield _Step(batches, spares, current[-1], ends_epoch=upcoming is None)

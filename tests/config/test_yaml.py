@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from knover.common.errors import Findings, UserError
-from knover.config.architecture import KEYS
+from knover.config.model_config import KEYS
 from knover.config.options import SPECS_BY_ANY_NAME
 from knover.config.sources import read_sources
 from knover.config.yaml_dialects import axolotl_keys, mindformers_keys

@@ -114,7 +114,7 @@ def test_blocked_ngrams_do_not_occur(infer):
     assert repeats(ngram_blocking=2) == 0
 
 
-def test_a_reranker_has_its_own_shape_and_tokenizer(training, infer, tmp_path):
+def test_a_reranker_has_its_own_config_and_tokenizer(training, infer, tmp_path):
     pieces = [line.split("\t")[0] for line in TOKENIZER["vocab_path"].read_text().splitlines()[:1001]]
     own = {
         "model": "NSPModel",

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from knover.commands.building import build_task
 from knover.config.decoding_options import DecodingOptions
 from knover.data.live import chat_dialogue
 from knover.decoding.draft import Request
 from knover.decoding.prompts import PromptEncoder
 from knover.decoding.session import Session
-from knover.jobs.building import build_task
 from tests.support import output_rows, plan, run, write_rows
 
 CHATS = [["Hi!"], ["Is it raining?", "Not yet, but it will be."], ["Tea?", "No.", "Coffee?"]]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from knover.commands.corpus import turns_of
 from knover.data.batching import sample
 from knover.data.formats.base import Reading
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps, overlap_counts
 from knover.evaluation.rows import Row, number_dialogues, read_rows
-from knover.jobs.corpus import turns_of
 from tests.support import (
     CORPORA,
     EXAMPLE,

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import knover
+from knover.commands.building import build_task
 from knover.data.live import chat_dialogue
 from knover.evaluation.episodes import episode_figures
-from knover.jobs.building import build_task
 from tests.support import environment, job_command, job_sh, output_rows, plan, run, shell, write, write_conf
 
 

@@ -22,7 +22,7 @@ def test_every_problem_is_named_at_once_and_paddle_is_never_imported(training, t
     )
     outcome.refused("gone.tsv", "--warmup_steps?", "latent_type_size", "max_position_embeddings", "weight_decay")
     outcome.refused("would be ignored", "no type embedding")
-    assert "knover.jobs.plan" in outcome.err
+    assert "knover.planning.plan" in outcome.err
     assert "paddle" not in outcome.err
     assert not training["save_path"].exists()
     assert not (tmp_path / "log").exists()

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from knover.config.architecture import Architecture
+from knover.config.model_config import ModelConfig
 from knover.models.experts import Experts
 from tests.support import EXPERTS, MODELS, TINY, metrics, run, same_bits, weights, write_architecture
 
@@ -23,7 +23,7 @@ ROUTINGS = [
 
 
 def mixture(**keys):
-    shape = Architecture(**TINY | {"num_experts": 12, "expert_hidden_size": 5} | keys)
+    shape = ModelConfig(**TINY | {"num_experts": 12, "expert_hidden_size": 5} | keys)
     block, rng = Experts(shape), np.random.default_rng(0)
     for weight in block.parameters():
         weight.set_value(rng.normal(0, 0.4, weight.shape).astype("float32"))

@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 
 from knover.backends.base import Pass
+from knover.commands.building import build_task
 from knover.data.batch import Sequences
-from knover.jobs.building import build_task
 from tests.support import EXAMPLE, output_rows, plan, run, write
 
 torch = pytest.importorskip("torch")

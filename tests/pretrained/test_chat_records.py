@@ -9,6 +9,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from knover.commands.building import build_task
 from knover.config.data_options import RecordOptions, TokenizerOptions
 from knover.data.builders.choice import make_builder
 from knover.data.chat_template import ChatTemplate, Message, TemplateRefusal
@@ -17,7 +18,6 @@ from knover.data.dialogue import Dialogue, Turn
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from knover.decoding.reply_text import ReplyText
 from knover.evaluation.rows import read_rows
-from knover.jobs.building import build_task
 from tests.pretrained.oracle import CHATML, as_messages, save_tiny, transformers
 from tests.support import EXAMPLE, MODELS, NO_DROPOUT, metrics, output_rows, plan, run, write, write_architecture
 

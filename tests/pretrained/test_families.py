@@ -8,8 +8,8 @@ import paddle
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from knover.commands.building import build_task
 from knover.data.batch import Sequences
-from knover.jobs.building import build_task
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     DECODERS,

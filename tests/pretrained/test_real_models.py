@@ -9,9 +9,9 @@ import paddle
 import pytest
 
 from knover.checkpoint.opening import open_checkpoint
+from knover.commands.building import build_task
 from knover.common.errors import UserError
 from knover.data.batch import Sequences
-from knover.jobs.building import build_task
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     as_messages,

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from knover.jobs.building import build_task
+from knover.commands.building import build_task
 from knover.tasks.totals import Totals
 from knover.training.schedule import learning_rate
 from tests.support import REFERENCE, evaluation, metrics, needs_reference, output_rows, plan, run, write

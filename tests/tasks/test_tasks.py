@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from knover.jobs.building import build_task
+from knover.commands.building import build_task
 from tests.support import (
     EXAMPLE,
     MODELS,

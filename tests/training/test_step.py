@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from knover.jobs.building import build_task
+from knover.commands.building import build_task
 from knover.models.layers import SelfAttention
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.precision import Precision
@@ -190,7 +190,7 @@ def test_a_run_that_really_diverges_stops_with_finite_checkpoints(training):
 def test_the_loss_scale_adapts_resumes_and_does_not_change_the_update(spoil, training, monkeypatch):
     """A CPU has no float16, so the products stay float32 and overflows are injected."""
     run("train", **training | {"save_path": "unscaled", "max_steps": 2}).ok()
-    monkeypatch.setattr("knover.jobs.building.start_precision", lambda options: Precision("float16"))
+    monkeypatch.setattr("knover.commands.building.start_precision", lambda options: Precision("float16"))
     monkeypatch.setattr(Precision, "autocast", lambda self: nullcontext())
     spoil({3: math.inf, 4: math.inf}, gradient=True)
     options = training | {"amp_loss_scaling": 64, "incr_every_n_steps": 2, "max_nonfinite_steps": 1}

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from knover.common.reading import read_entries
-from knover.jobs.launch import main as run_job
+from knover.launch.main import main as run_job
 from tools.benchmark.workloads import CHAT_MODEL
 
 MOST_INCREASE = 0.02

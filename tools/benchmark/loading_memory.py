@@ -7,9 +7,9 @@ import math
 import sys
 
 from knover.common.errors import Findings
+from knover.common.lock import FolderLock
 from knover.config.sources import read_sources
-from knover.jobs.lock import FolderLock
-from knover.jobs.plan import make_plan
+from knover.planning.plan import make_plan
 from knover.runtime import device
 
 MOST_RATIO = 1.5
@@ -24,7 +24,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         findings,
     )
     device.start()
-    from knover.jobs.building import build_task
+    from knover.commands.building import build_task
 
     before = device.peak_memory_mb()
     model = build_task(plan).model

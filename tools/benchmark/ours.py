@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from knover.common.errors import Findings
+from knover.common.lock import FolderLock
 from knover.config.schema import as_text
 from knover.config.sources import read_sources
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.record import Record
-from knover.jobs.launch import main
-from knover.jobs.lock import FolderLock
-from knover.jobs.plan import Plan, make_plan
+from knover.launch.main import main
+from knover.planning.plan import Plan, make_plan
 from knover.runtime import device
 from tools.benchmark import workloads as w
 
@@ -51,7 +51,7 @@ def start(work: str, variant: str, files: w.Files) -> w.Round:
     device.start()
     if work in w.TRAININGS:
         return _trainer(work, files)
-    from knover.jobs.building import build_task
+    from knover.commands.building import build_task
 
     options: dict[str, Any] = {"quantization": "int8"} if variant == "int8" else {"backend": variant}
     if work == "rerank":
@@ -92,7 +92,7 @@ def _reranking(task: Any) -> w.Round:
 
 
 def _trainer(work: str, files: w.Files) -> w.Round:
-    from knover.jobs.train import build_trainer
+    from knover.commands.train import build_trainer
 
     assert files.dailydialog
     (files.folder / "small.json").write_text(json.dumps(w.SMALL))

@@ -8,7 +8,7 @@ import numpy as np
 
 from knover.checkpoint.base import Array
 from knover.checkpoint.hugging_face.family import Config, Family, Source, module, transposed
-from knover.config.architecture import CAUSAL_DECODER
+from knover.config.model_config import CAUSAL_DECODER
 
 LLAMA_3_KEYS = {
     "rope_factor": "factor",

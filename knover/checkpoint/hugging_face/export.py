@@ -13,11 +13,11 @@ from knover.checkpoint.hugging_face.decoders import GPT2_KEYS, LLAMA_3_KEYS, SAM
 from knover.checkpoint.manifest import ARCHITECTURE, write_json
 from knover.checkpoint.native import WEIGHTS, write_tensors
 from knover.common.errors import Findings, UserError, some_of
-from knover.config.architecture import Architecture, parse_architecture
+from knover.config.model_config import ModelConfig, parse_architecture
 from knover.data.tokenizers.base import Tokenizer
 
 
-def export(checkpoint: Checkpoint, shape: Architecture, tokenizer: Tokenizer, folder: Path) -> None:
+def export(checkpoint: Checkpoint, shape: ModelConfig, tokenizer: Tokenizer, folder: Path) -> None:
     if tokenizer.record_style != "chat":
         raise UserError(f"{checkpoint} cannot be exported: only a model that began as Llama, Qwen2 or GPT-2 can.")
     config = _llama_config(shape) if shape.position_type == "rotary" else _gpt2_config(shape)
@@ -41,7 +41,7 @@ def export(checkpoint: Checkpoint, shape: Architecture, tokenizer: Tokenizer, fo
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 
-def _llama_config(shape: Architecture) -> dict[str, Any]:
+def _llama_config(shape: ModelConfig) -> dict[str, Any]:
     config = {
         **{key: getattr(shape, key) for key in (*SAME_IN_LLAMA, "num_key_value_heads", "hidden_act", "rope_theta")},
         "intermediate_size": shape.inner_hidden_size,
@@ -60,7 +60,7 @@ def _llama_config(shape: Architecture) -> dict[str, Any]:
     return {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **config, **biases}
 
 
-def _gpt2_config(shape: Architecture) -> dict[str, Any]:
+def _gpt2_config(shape: ModelConfig) -> dict[str, Any]:
     return {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
@@ -76,7 +76,7 @@ def _gpt2_config(shape: Architecture) -> dict[str, Any]:
     }
 
 
-def _check_round_trip(shape: Architecture, keys: dict[str, Any], checkpoint: Checkpoint) -> None:
+def _check_round_trip(shape: ModelConfig, keys: dict[str, Any], checkpoint: Checkpoint) -> None:
     """Whatever the config cannot say would be lost, and the logits would change."""
     read_back, switches = parse_architecture(keys, str(checkpoint), Findings())
     lost = shape.differences(dataclasses.replace(read_back, **switches)) if read_back else ["its sizes"]

@@ -2,7 +2,7 @@
 
 import re
 
-from knover.config.architecture import CAUSAL_DECODER
+from knover.config.model_config import CAUSAL_DECODER
 from knover.config.yaml_dialects.fates import one_of
 from knover.config.yaml_dialects.mindformers_model_keys import FAMILIES, GENERATING, MODEL
 from knover.config.yaml_dialects.translation import Translation

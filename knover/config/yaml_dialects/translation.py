@@ -9,7 +9,7 @@ from typing import Any
 
 from knover.common.errors import Findings, excerpt, nearest
 from knover.common.paths import locate
-from knover.config.architecture import KEYS
+from knover.config.model_config import KEYS
 from knover.config.options import INACTIVE_NAMES, LIST_SEPARATORS, SPECS_BY_ANY_NAME
 from knover.config.schema import Spec, as_text
 from knover.config.settings import InlineArchitecture, Setting

@@ -47,7 +47,7 @@ class Saving(Callback):
 
     def after_validation(self) -> None:
         # `best` goes first: the other checkpoints of this step record that it exists.
-        if self.state.best_step == self.state.step and not self._ranks.decide(self._is_beaten_on_disk()):
+        if self.state.best_step == self.state.step and not self._ranks.broadcast(self._is_beaten_on_disk()):
             if self._ranks.is_first and not self._owns_best:
                 self._store.set_aside_best(self.state.step)
             self._owns_best = True
@@ -72,7 +72,7 @@ class Saving(Callback):
                 result.gradient_norms.get(_EMBEDDINGS, result.global_norm) <= options.embedding_local_norm_threshold
             )
         if options.save_checkpoint_seconds:
-            is_due = self._ranks.decide(time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds)
+            is_due = self._ranks.broadcast(time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds)
         else:
             is_due = options.save_steps > 0 and self.state.step % options.save_steps == 0
         if is_due:
@@ -100,7 +100,7 @@ class Saving(Callback):
             return
         if LATEST in names:
             self._latest_holds = self.state.step, self.state.validated_step
-        self._ranks.meet()
+        self._ranks.barrier()
         snapshot = self._snapshot()
         if self._ranks.is_first and self.options.saving.async_save:
             self._writing = self._writer.submit(self._write, snapshot, names)
@@ -128,7 +128,7 @@ class Saving(Callback):
             tensors |= self._copied(optimizer.parameters.items(), "weight/")
         return Snapshot(
             self.options.recorded(),
-            task.model.shape.to_json(),
+            task.model.config.to_json(),
             task.tokenizer.files,
             weights,
             step=self.state.step,

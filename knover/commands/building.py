@@ -1,0 +1,130 @@
+"""From a plan to a task with its model loaded. Importing this loads Paddle."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+
+from knover.backends.base import Backend
+from knover.backends.paddle_backend import PaddleBackend
+from knover.checkpoint.adapter import AdapterCheckpoint
+from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.loading import load_weights
+from knover.common.errors import UserError
+from knover.common.registry import MODELS, TASKS
+from knover.config.degrees import why_unsplittable
+from knover.config.options import Options
+from knover.data.builders.base import RecordBuilder
+from knover.data.builders.choice import make_builder
+from knover.decoding.reranker import Reranker
+from knover.models.base import DialogueModel
+from knover.models.initialization import initialize
+from knover.models.lora import add_adapters
+from knover.parallel.tensor_parallel import split_layers
+from knover.parallel.weight_sharding import shard_layers
+from knover.planning.backend_plan import choose_backend
+from knover.planning.model_plan import ModelPlan
+from knover.planning.plan import Plan
+from knover.runtime.device import keep_freed_memory
+from knover.runtime.precision import Precision, start_precision
+from knover.runtime.ranks import Ranks
+from knover.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+
+def build_task(plan: Plan, beside: Task[Any] | None = None) -> Task[Any]:
+    """`beside`: a task that this job already has."""
+    options = plan.options
+    precision = beside.precision if beside else start_precision(options.precision)
+    ranks = beside.ranks if beside else Ranks(plan.degrees)
+    if ranks.degrees.ranks > 1:
+        degrees = ranks.degrees
+        logger.info(
+            f"Rank {ranks.index} of {degrees.ranks}: dp_degree={degrees.dp}, sharding_degree={degrees.sharding}, "
+            f"mp_degree={degrees.mp}."
+        )
+    is_new_stage = options.job == "train" and not plan.start.resumes
+    model, backend = _build(options, plan.model, precision, ranks, is_new_stage)
+    if isinstance(backend, PaddleBackend):
+        keep_freed_memory()
+    reranker = None
+    if plan.reranker:
+        builder = make_builder(plan.reranker.tokenizer, plan.reranker.options.records)
+        reranker = Reranker(
+            *_build(options, plan.reranker, precision, ranks), builder, plan.tokenizer, options.ranking.is_cn
+        )
+    ranks.barrier()
+    task: Task[Any] = TASKS.load(options.model.task)(
+        model, backend, plan.tokenizer, options, precision, ranks, reranker
+    )
+    return task
+
+
+def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
+    """A model whose weights take no memory until they are filled, and the checkpoint to fill them from."""
+    options, checkpoint = plan.options, plan.checkpoint
+    with paddle.LazyGuard():
+        model = MODELS.load(options.model.model)(plan.architecture, options.heads, plan.tokenizer.mask_id)
+        logger.info(f"Model: {options.model.model}, {_count(model.parameters()):,} parameters.")
+        if _trains_adapters(options):
+            add_adapters(model, options.lora)
+        elif isinstance(checkpoint, AdapterCheckpoint):
+            checkpoint = checkpoint.merged()
+    model.eval()
+    return model, checkpoint
+
+
+def _build(
+    job: Options, plan: ModelPlan, precision: Precision, ranks: Ranks, is_new_stage: bool = False
+) -> tuple[Any, Backend]:
+    model, checkpoint = declare_model(plan)
+    choice = choose_backend(job, plan, ranks.degrees)
+    if checkpoint and (choice.needs_onnx or (choice.prefers_onnx and paddle.get_device() == "cpu")):
+        from knover.backends.onnx_loading import load_onnx  # a job on Paddle need not pay for the import
+
+        try:
+            return model, load_onnx(model, checkpoint, choice.quantization)
+        except OSError as error:
+            problem = (
+                f"The model cannot be converted for ONNX Runtime: {error}. Set KNOVER_CACHE to a folder with room."
+            )
+            if choice.needs_onnx:
+                raise UserError(problem) from None
+            logger.warning(problem)
+    if ranks.degrees.mp > 1 and not why_unsplittable(plan.architecture, ranks.degrees.mp):  # a reranker may stay whole
+        split_layers(model, ranks)
+    if ranks.degrees.shards_weights:
+        shard_layers(model, ranks)
+    fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(model.trainable())
+    initialize(model, set(fresh), job.run.random_seed)
+    if _trains_adapters(job) and checkpoint:
+        _freeze(model, checkpoint.base if isinstance(checkpoint, AdapterCheckpoint) else checkpoint)
+    if job.job != "train":
+        logger.info("Back end: Paddle.")
+    return model, PaddleBackend(model, precision)
+
+
+def _trains_adapters(options: Options) -> bool:
+    return options.job == "train" and options.lora.lora_rank > 0
+
+
+def _freeze(model: DialogueModel, base: Checkpoint) -> None:
+    """What the base lacks is trained beside the adapters, and so is a reranker's head."""
+    for name, parameter in model.named_parameters():
+        parameter.stop_gradient = name in base.shapes and not name.startswith("nsp_head.")
+    logger.info(f"LoRA: {_count(model.trainable().values()):,} parameters are trained.")
+
+
+def _count(parameters: Iterable[paddle.Tensor]) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters)
+
+
+def report_cuts(task: Task[Any], own_builder: RecordBuilder | None = None) -> None:
+    """For the records that were made outside a data set, which reports its own."""
+    if own_builder:
+        own_builder.report("The generator", "contexts")
+    if task.reranker:
+        task.reranker.builder.report("The reranker", "pairs")

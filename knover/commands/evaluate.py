@@ -1,0 +1,103 @@
+"""The evaluation job."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from knover.commands.building import build_task, report_cuts
+from knover.commands.corpus import turns_of
+from knover.commands.resolved_conf import write_resolved_conf
+from knover.common.errors import UserError
+from knover.common.progress import progress_bar
+from knover.data.batching import chunks, sample
+from knover.data.dataset import DataSet, Example, Reader, dialogue_of
+from knover.data.rows import RowReader
+from knover.evaluation.leakage import mark_overlaps
+from knover.evaluation.rows import Row, number_dialogues
+from knover.evaluation.summary import SUMMARY_FILE, Summary
+from knover.evaluation.tables import describe
+from knover.planning.plan import Plan
+from knover.tasks.base import Task
+from knover.tasks.dialog_generation import DialogGeneration
+from knover.tasks.probes import Probes, note_likelihood
+from knover.tasks.totals import Totals, format_metrics
+
+logger = logging.getLogger(__name__)
+
+
+def run(plan: Plan) -> None:
+    task = build_task(plan)
+    all_rows, examples = _read(plan.data)
+    rows = list(sample(all_rows, plan.data.most_rows))
+    training = RowReader(plan.overlap_paths, plan.data.reading)
+    if plan.overlap_paths:
+        _check_training_data(plan)
+    totals = _losses(plan, task)
+    if isinstance(task, DialogGeneration) and totals.row_losses:
+        for row in rows:
+            note_likelihood(task, row, examples[row.data_id], totals.row_losses[row.data_id])
+    _probe(task, rows, examples)
+    report_cuts(task)
+    if not task.ranks.is_first:
+        return
+    if plan.overlap_paths:
+        mark_overlaps(all_rows, turns_of(training, plan.tokenizer))
+    summary, folder = Summary(rows), Path(plan.options.run.save_path)
+    counts = {"examples_num": totals.counts["examples"], "tokens_num": totals.counts["labels"]}
+    summary.write(folder, totals.metrics() | counts)
+    write_resolved_conf(plan)
+    logger.info(f"{describe(summary)}\nWrote {folder / SUMMARY_FILE}.")
+
+
+def _check_training_data(plan: Plan) -> None:
+    """A bad row should stop the job now, not when the work is done."""
+    try:
+        for _ in RowReader(plan.overlap_paths, plan.data.reading, is_quiet=True).read(lambda *_: None):
+            pass
+    except UserError as error:
+        raise UserError(f"overlap_with, which must be raw, tokenized or numerical as eval_file is: {error}") from None
+
+
+def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
+    """Every row, even where only some are scored: the others tell which belong to one dialogue."""
+    reader = Reader(dataclasses.replace(data, most_rows=0), data.paths, is_quiet=True)
+    rows, examples, sources = [], [], []
+    for example in reader:
+        example.dialogue = example.dialogue or dialogue_of(example.record, data.tokenizer)
+        rows.append(Row.of(example.data_id, example.unplaced or example.dialogue, data.tokenizer.text_of))
+        examples.append(example)
+        sources.append(reader.rows.source)
+    number_dialogues(rows, sources)
+    return rows, examples
+
+
+def _losses(plan: Plan, task: Task[Any]) -> Totals:
+    totals, step = Totals(), 0
+    batches = progress_bar("evaluate", task.stream(plan.data, shuffled=False))
+    for step, at_once in enumerate(chunks(batches, plan.degrees.data), 1):
+        task.evaluate(at_once, totals)
+        if step % plan.options.run.log_steps == 0:
+            logger.info(f"[evaluate] step: {step}, so far {format_metrics(totals.metrics())}")
+    logger.info(f"[Evaluation][{step}] {format_metrics(totals.metrics())}")
+    return totals
+
+
+def _probe(task: Task[Any], rows: list[Row], examples: list[Example]) -> None:
+    options = task.options
+    chosen = sample(rows, options.evaluation.probe_rows)
+    probes = Probes(task, chosen, [examples[row.data_id] for row in chosen])
+    replies = {
+        item.dialogue.reply.text: item.dialogue.reply for item in examples if item.dialogue and item.dialogue.reply
+    }
+    work: dict[str, Callable[[], None]] = {
+        "generation_metrics": probes.generate,
+        "context_ablation": probes.alter_contexts,
+        "marginal_likelihood": probes.marginalise,
+        "ranking_metrics": lambda: probes.rank(list(replies.values())),
+    }
+    for name, probe in work.items():
+        if options[name] and not options.why_unused(name):
+            logger.info(f"{name}: {len(chosen):,} rows.")
+            probe()

@@ -1,0 +1,96 @@
+"""The inference job: one line of output for each row of input."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import paddle
+
+from knover.commands.building import build_task, report_cuts
+from knover.commands.resolved_conf import write_resolved_conf
+from knover.commands.signature import signature_of
+from knover.common.progress import progress_bar
+from knover.common.resumable import ResumableLines
+from knover.config.data_options import BatchOptions
+from knover.data.batching import batches, chunks
+from knover.data.dataset import Example, Reader
+from knover.data.stream import record_length
+from knover.planning.option_checks import output_names
+from knover.planning.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+_BATCHES_SORTED_TOGETHER = 16
+_BREAKS = re.compile("[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]+")
+
+
+def run(plan: Plan) -> None:
+    options = plan.options
+    task = build_task(plan)
+    ranks, names = task.ranks, output_names(options)
+    output = _open_output(plan) if ranks.is_first else None
+    rows = first_row = ranks.broadcast(output.count if output else 0)
+    began, step = time.monotonic(), 0
+    reader = Reader(plan.data, plan.data.paths)
+    windows = (window for window in _windows(map(task.prompt, reader), options.batches) if window.end > first_row)
+    with progress_bar("infer", initial=rows, unit="row") as bar, paddle.no_grad(), task.precision.autocast():
+        for at_once in chunks(windows, plan.degrees.data):
+            lines = {}
+            all_batches = [examples for window in at_once for examples in window.batches]
+            for examples in all_batches[ranks.data_index :: plan.degrees.data]:
+                for example, prediction in zip(examples, task.predict(examples), strict=True):
+                    lines[example.data_id] = _line(names, example.data_id, prediction)
+                bar.update(len(examples) * plan.degrees.data)
+                step += 1
+                if step % options.run.log_steps == 0:
+                    speed = (rows - first_row + len(lines) * plan.degrees.data) / (time.monotonic() - began)
+                    logger.info(f"[infer] step: {step}, rows written: {rows}, speed: {speed:.2f} rows/s")
+            for found in ranks.gather_data(lines):
+                lines |= found
+            if output:
+                output.append([lines.get(row) or _line(names, row, {}) for row in range(rows, at_once[-1].end)])
+            rows = at_once[-1].end
+    reader.report()
+    report_cuts(task)
+    if output:
+        output.append([_line(names, skipped, {}) for skipped in range(rows, reader.cursor.data_id)])
+        output.finish()
+        write_resolved_conf(plan)
+        logger.info(f"Wrote {output.count:,} rows to {output.path} in {time.monotonic() - began:.1f} s.")
+
+
+class _Window(NamedTuple):
+    batches: list[list[Example]]
+    end: int
+    """The row after its last."""
+
+
+def _windows(examples: Iterable[Example], options: BatchOptions) -> Iterator[_Window]:
+    """Batches by length. They depend on neither the ranks nor an interruption, so neither does the output."""
+    for in_file_order in chunks(batches(examples, options, record_length), _BATCHES_SORTED_TOGETHER):
+        by_length = sorted(chain(*in_file_order), key=record_length)
+        yield _Window(list(batches(by_length, options, record_length)), in_file_order[-1][-1].data_id + 1)
+
+
+def _open_output(plan: Plan) -> ResumableLines:
+    path = Path(plan.options.run.save_path) / "inference_output.txt"
+    output = ResumableLines(path, signature_of(plan, plan.data.paths))
+    output.report("row")
+    return output
+
+
+def _line(names: Sequence[str], data_id: int, prediction: Mapping[str, object]) -> str:
+    """A row that was skipped has no prediction, and gets empty cells."""
+    return "\t".join(_cell(data_id if name == "data_id" else prediction.get(name, "")) for name in names) + "\n"
+
+
+def _cell(value: object) -> str:
+    """On one line and without tabs. JSON escapes them; in plain text each run of them becomes a space."""
+    if isinstance(value, list):
+        return _BREAKS.sub(lambda found: json.dumps(found.group())[1:-1], json.dumps(value, ensure_ascii=False))
+    return _BREAKS.sub(" ", str(value))

@@ -1,0 +1,209 @@
+"""The shape of a network: the keys of an architecture JSON."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from knover.common.errors import Findings, did_you_mean
+from knover.config.options import SPECS
+from knover.config.schema import option, required_key, specs_of
+
+ACTIVATIONS = ("gelu", "gelu_new", "relu", "tanh", "sigmoid", "swish", "silu", "elu", "leaky_relu")
+# What GPT-2, Llama and their kin have in common.
+CAUSAL_DECODER = {
+    "type_vocab_size": 0,
+    "pre_encoder_cmd": "d",
+    "preprocess_cmd": "n",
+    "postprocess_cmd": "da",
+    "head_transform": False,
+    "cls_bias": False,
+    "context_attention": "causal",
+}
+
+# Knover lets the JSON set these options, and the JSON wins.
+OPTIONS_IN_JSON = (
+    "weight_sharing",
+    "use_role",
+    "context_attention",
+    "mem_efficient",
+    *(name for name, spec in SPECS.items() if spec.group == "heads"),
+)
+DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout_prob")
+# These matter only to training, or to a part that a new stage may add.
+_FREE_TO_CHANGE = {
+    *OPTIONS_IN_JSON,
+    *DROPOUT_KEYS,
+    *("initializer_range", "latent_type_size", "role_type_size"),
+    *("expert_capacity_factor", "expert_drop_policy", "expert_aux_loss_coef", "expert_bias_update_rate"),
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    hidden_size: int = required_key("Width of the layers.", at_least=1)
+    num_hidden_layers: int = required_key("Number of layers.", at_least=1)
+    num_attention_heads: int = required_key("Heads in each layer.", at_least=1)
+    vocab_size: int = required_key("Rows of the token table; at least the tokenizer's size.", at_least=1)
+    max_position_embeddings: int = required_key("Rows of the position table, or the most rotary positions.", at_least=1)
+    type_vocab_size: int = required_key("Rows of the type table: 2, or 3 with knowledge. 0: none.", at_least=0)
+    hidden_act: str = required_key("The activation. gelu is the erf form, gelu_new the tanh form.", choices=ACTIVATIONS)
+    hidden_dropout_prob: float = required_key("Dropout for d in the commands below.", at_least=0, below=1)
+    attention_probs_dropout_prob: float = required_key("Dropout on attention weights.", at_least=0, below=1)
+    initializer_range: float = required_key("Deviation of new weights, truncated at twice this.", above=0)
+    latent_type_size: int = option(0, "Plato's number of latent values.", at_least=0)
+    role_type_size: int = option(0, "Rows of the role table, for use_role.", at_least=0)
+    inner_hidden_size: int = option(0, "Width of the feed-forward block. 0: 4 x hidden_size.", at_least=0)
+    emb_size: int = option(0, "Width of the embeddings. 0: hidden_size.", at_least=0)
+    key_size: int = option(0, "Width of a head's keys. 0: hidden_size / heads.", at_least=0)
+    value_size: int = option(0, "Width of a head's values. 0: hidden_size / heads.", at_least=0)
+    pre_encoder_cmd: str = option("nd", "Steps before the first layer: n norm, d dropout, a add the residual.")
+    preprocess_cmd: str = option("", "Steps before each sublayer, and once after the last layer.")
+    postprocess_cmd: str = option("dan", "Steps after each sublayer.")
+    post_cls_cmd: str = option("n", "Steps before the output layer.")
+    epsilon: float = option(1e-5, "Of the layer norms, except the output layer's.", above=0, at_most=0.001)
+    cls_bias: bool = option(True, "The output layer has a bias.")
+    n_layer_per_block: int = option(1, "This many consecutive layers share their weights.", at_least=1)
+    emb_mapping_in: bool = option(False, "Map the embeddings linearly even where emb_size is hidden_size.")
+    norm_type: str = option("layer_norm", "What n does.", choices=("layer_norm", "rms_norm"))
+    position_type: str = option("learned", "A table, or rotated queries and keys.", choices=("learned", "rotary"))
+    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0)
+    rope_factor: float = option(1.0, "Llama 3 scaling divides the low frequencies by this. 1: off.", at_least=1)
+    rope_low_freq_factor: float = option(1.0, "Low: fewer turns than this in the original context.", above=0)
+    rope_high_freq_factor: float = option(4.0, "High, and unscaled: more turns than this.", above=0)
+    rope_original_positions: int = option(8192, "The length of that original context.", at_least=1)
+    num_key_value_heads: int = option(
+        0, "Groups of heads that share keys and values. 0: one for each head.", at_least=0
+    )
+    gated_mlp: bool = option(False, "The feed-forward block multiplies an activated gate by a second projection.")
+    qkv_bias: bool = option(True, "Queries, keys and values have biases.")
+    attention_output_bias: bool = option(True, "Attention's output has a bias.")
+    mlp_bias: bool = option(True, "The feed-forward block has biases.")
+    head_transform: bool = option(True, "A dense layer, the activation and post_cls_cmd precede the output layer.")
+    embedding_dropout_prob: float | None = option(
+        None, "Dropout for d in pre_encoder_cmd. Unset: hidden_dropout_prob.", at_least=0, below=1
+    )
+    num_experts: int = option(0, "Routed experts in place of each feed-forward block. 0: none.", at_least=0)
+    num_experts_per_token: int = option(2, "Experts that each token goes to.", at_least=1)
+    expert_hidden_size: int = option(0, "An expert's width. 0: inner_hidden_size.", at_least=0)
+    num_shared_experts: int = option(0, "Experts that every token goes to.", at_least=0)
+    shared_expert_hidden_size: int = option(0, "A shared expert's width. 0: expert_hidden_size.", at_least=0)
+    shared_expert_gate: bool = option(False, "A learnt sigmoid scales the shared experts' output.")
+    num_dense_layers: int = option(0, "The first layers, which keep their plain block.", at_least=0)
+    router_activation: str = option("softmax", "From a router's logits to weights.", choices=("softmax", "sigmoid"))
+    router_pre_softmax: bool = option(True, "The softmax is over all experts, not only the chosen ones.")
+    normalize_expert_weights: bool = option(True, "The chosen experts' weights add up to 1, if there are several.")
+    expert_weight_scale: float = option(1.0, "Then they are multiplied by this.", above=0)
+    num_expert_groups: int = option(1, "Equal groups of experts.", at_least=1)
+    expert_groups_per_token: int = option(0, "A token's experts come from this many groups. 0: any.", at_least=0)
+    expert_capacity_factor: float = option(
+        0.0, "In training, an expert takes at most this times its even share of a batch. 0: no limit.", at_least=0
+    )
+    expert_drop_policy: str = option(
+        "probs", "Which tokens a full expert drops: the least weighted, or the last.", choices=("probs", "position")
+    )
+    expert_aux_loss_coef: float = option(0.0, "Weight of the balance loss.", at_least=0)
+    expert_bias: bool = option(False, "A bias, which training moves towards an even load, joins in the choice.")
+    expert_bias_update_rate: float = option(0.001, "How far it moves at each step.", at_least=0)
+    weight_sharing: bool = option(True, "As the option.")
+    use_role: bool = option(False, "As the option.")
+    context_attention: str = option("bidirectional", "As the option.", choices=("bidirectional", "causal"))
+
+    def __post_init__(self) -> None:
+        head_size = self.hidden_size // self.num_attention_heads
+        derived = {
+            "inner_hidden_size": 4 * self.hidden_size,
+            "emb_size": self.hidden_size,
+            "key_size": head_size,
+            "value_size": head_size,
+            "num_key_value_heads": self.num_attention_heads,
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+        if self.num_experts:
+            object.__setattr__(self, "expert_hidden_size", self.expert_hidden_size or self.inner_hidden_size)
+            object.__setattr__(
+                self, "shared_expert_hidden_size", self.shared_expert_hidden_size or self.expert_hidden_size
+            )
+        object.__setattr__(self, "emb_mapping_in", self.emb_mapping_in or self.emb_size != self.hidden_size)
+
+    def differences(self, other: "ModelConfig") -> list[str]:
+        """The keys in which the same weights would compute something else."""
+        return [name for name in KEYS if name not in _FREE_TO_CHANGE and getattr(self, name) != getattr(other, name)]
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the keys that are options, which would then outrank the user's flags."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in OPTIONS_IN_JSON}
+
+
+KEYS = specs_of(ModelConfig)
+
+
+def parse_architecture(
+    content: Mapping[str, Any], source: str, findings: Findings
+) -> tuple[ModelConfig | None, dict[str, Any]]:
+    """The architecture, or None if the JSON has problems, and the options that the JSON sets."""
+    specs = KEYS | {name: SPECS[name] for name in OPTIONS_IN_JSON}
+    values, problems = {}, []
+    for name, given in content.items():
+        if name not in specs:
+            findings.warnings.append(f"{source}: {name} is not an architecture key.{did_you_mean(name, specs)}")
+        elif given is not None:
+            try:
+                values[name] = specs[name].parse(given)
+            except ValueError as error:
+                problems.append(f"{source}, {name}: {error}")
+    if missing := [name for name, spec in KEYS.items() if spec.required and content.get(name) is None]:
+        problems.append(f"{source} lacks {', '.join(missing)}. Add what is missing.")
+    options = {name: values.pop(name) for name in OPTIONS_IN_JSON if name in values}
+    architecture = None
+    if not problems:
+        architecture = ModelConfig(**values)
+        problems = [f"{source}: {problem}" for problem in _inconsistencies(architecture, values)]
+    findings.problems += problems
+    return (None if problems else architecture), options
+
+
+def _inconsistencies(config: ModelConfig, given: Mapping[str, Any]) -> list[str]:
+    problems = []
+    if config.hidden_size % config.num_attention_heads and not (given.get("key_size") and given.get("value_size")):
+        problems.append(
+            "hidden_size must be a multiple of num_attention_heads, unless key_size and value_size are set."
+        )
+    if config.num_hidden_layers % config.n_layer_per_block:
+        problems.append("num_hidden_layers must be a multiple of n_layer_per_block.")
+    if config.num_attention_heads % config.num_key_value_heads:
+        problems.append("num_attention_heads must be a multiple of num_key_value_heads.")
+    if config.type_vocab_size == 1:
+        problems.append("type_vocab_size must be at least 2, for the context and the reply, or 0.")
+    if config.position_type == "rotary" and config.key_size % 2:
+        problems.append("rotary positions need an even key_size.")
+    if config.rope_high_freq_factor <= config.rope_low_freq_factor:
+        problems.append("rope_high_freq_factor must be above rope_low_freq_factor.")
+    if not config.head_transform and config.emb_size != config.hidden_size:
+        problems.append("an emb_size other than hidden_size needs head_transform.")
+    for name in ("pre_encoder_cmd", "preprocess_cmd", "postprocess_cmd", "post_cls_cmd"):
+        if set(getattr(config, name)) - set("nda"):
+            problems.append(f"{name} may hold only the letters n (norm), d (dropout) and a (add the residual).")
+    return problems + (_expert_inconsistencies(config) if config.num_experts else [])
+
+
+def _expert_inconsistencies(config: ModelConfig) -> list[str]:
+    groups = config.expert_groups_per_token or config.num_expert_groups
+    within_reach = config.num_experts * groups // config.num_expert_groups
+    is_wrong = {
+        "num_experts must be a multiple of num_expert_groups.": config.num_experts % config.num_expert_groups,
+        "expert_groups_per_token must be at most num_expert_groups.": groups > config.num_expert_groups,
+        f"num_experts_per_token must be at most {within_reach}, the experts that a token can reach.": (
+            config.num_experts_per_token > within_reach
+        ),
+        "num_dense_layers leaves no layer for the experts. Lower it.": (
+            config.num_dense_layers > config.num_hidden_layers - config.n_layer_per_block
+        ),
+        "a softmax over one chosen expert is always 1, and the router would not learn. Set router_pre_softmax.": (
+            config.num_experts_per_token == 1
+            and config.router_activation == "softmax"
+            and not config.router_pre_softmax
+        ),
+    }
+    return [problem for problem, holds in is_wrong.items() if holds]

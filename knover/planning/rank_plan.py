@@ -1,0 +1,76 @@
+"""How many ranks a job has, and whether its degrees fit them."""
+
+import re
+import shlex
+
+from knover.common.errors import Findings
+from knover.config.degrees import Degrees, resolve_degrees, why_unsplittable
+from knover.config.model_config import ModelConfig
+from knover.config.options import Options
+from knover.config.schema import CHATS
+from knover.runtime import rank_environment
+
+
+def ranks_per_node(options: Options) -> int:
+    parallel = options.parallel
+    if parallel.nproc_per_node or not parallel.is_distributed:
+        return parallel.nproc_per_node or 1
+    gpus = max(rank_environment.usable_gpus(), 1)
+    if options.job in CHATS and (parallel.mp_degree or not parallel.use_sharding):  # replicas would be idle
+        return min(gpus, max(parallel.mp_degree // parallel.nnodes, 1))
+    return gpus
+
+
+def needs_supervisor(options: Options) -> bool:
+    parallel = options.parallel
+    if rank_environment.is_launched() or options.run.inspect_data or options.run.dry_run:
+        return False
+    return bool(ranks_per_node(options) * parallel.nnodes > 1 or parallel.distributed_args or parallel.max_restarts)
+
+
+def plan_degrees(options: Options, config: ModelConfig | None, findings: Findings) -> Degrees:
+    parallel, degrees = options.parallel, Degrees()
+    for name, kind in (("pp_degree", "pipeline"), ("cp_degree", "context")):
+        if options[name] > 1:
+            findings.problems.append(f"{name}={options[name]}: {kind} parallelism is not supported yet. Use mp_degree.")
+    if not rank_environment.is_launched():
+        _check_launch(options, findings)
+        if parallel.distributed_args or options.run.inspect_data:  # the ranks will know how many they are
+            return degrees
+    ranks = (
+        rank_environment.world_size() if rank_environment.is_launched() else ranks_per_node(options) * parallel.nnodes
+    )
+    with findings.collecting():
+        degrees = resolve_degrees(options, ranks)
+    if config and (problem := why_unsplittable(config, max(degrees.mp, parallel.mp_degree))):
+        findings.problems.append(f"{problem} Choose a degree that does.")
+    if config and config.num_experts and degrees.shards_weights:
+        findings.problems.append(
+            "The ranks would need different experts' shards at once. Unset shard_weights, or use_sharding to evaluate."
+        )
+    if options.job == "train" and options.step.optimizer == "Muon" and degrees.ranks > degrees.dp:
+        findings.problems.append(
+            "optimizer=Muon needs each matrix whole on every rank. Unset use_sharding and mp_degree, or use AdamW."
+        )
+    if ranks == 1 and (parallel.is_distributed or parallel.use_sharding):
+        findings.notes.append("The job runs in one process, which holds the whole model.")
+    return degrees
+
+
+def _check_launch(options: Options, findings: Findings) -> None:
+    parallel, gpus = options.parallel, rank_environment.usable_gpus()
+    if 0 < gpus < parallel.nproc_per_node:
+        findings.problems.append(
+            f"nproc_per_node={parallel.nproc_per_node}, but only {gpus} GPUs are visible. Lower it."
+        )
+    if parallel.node_rank >= parallel.nnodes:
+        findings.problems.append(f"node_rank counts from 0, so it must be below nnodes={parallel.nnodes}.")
+    address = re.fullmatch(r"[\w.-]+:(\d{1,5})", parallel.master)
+    if parallel.nnodes > 1 and not (address and 0 < int(address[1]) < 2**16):
+        findings.problems.append("nnodes needs master=host:port: the address of machine 0, and a free port there.")
+    if parallel.nnodes == 1 and parallel.master:
+        findings.notes.append("master does not apply: not used with nnodes=1.")
+    try:
+        shlex.split(parallel.distributed_args)
+    except ValueError:
+        findings.problems.append("distributed_args has a quote mark that is not closed. Close it.")

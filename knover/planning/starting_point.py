@@ -1,0 +1,91 @@
+"""Which checkpoint a job starts from, and whether it may write where it was told to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.opening import open_checkpoint, with_its_base
+from knover.checkpoint.store import CheckpointStore
+from knover.common.errors import Findings, UserError, some_of
+from knover.common.lock import FolderLock
+from knover.config.options import Options
+from knover.config.schema import EXPORT, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
+from knover.config.settings import COMMAND_LINE
+from knover.runtime import rank_environment
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: Checkpoint | None = None
+    resumes: bool = False
+    """Also the optimiser and the progress, not just the weights."""
+    continues_in_place: bool = False
+    """The checkpoint is in save_path, so what is there belongs to this run."""
+
+
+def is_owner(options: Options) -> bool:
+    """Of all the job's processes, this is the one that may change save_path."""
+    rank = rank_environment.rank() if rank_environment.is_launched() else options.parallel.node_rank
+    return rank == 0 and not options.run.dry_run
+
+
+def find_starting_point(options: Options, lock: FolderLock, findings: Findings) -> StartingPoint:
+    if options.run.inspect_data:  # nothing is written, so save_path may be busy or full
+        is_named = options.model.init_params or options.model.init_checkpoint
+        return StartingPoint(_named_checkpoint(options, findings) if is_named else None)
+    store = CheckpointStore(Path(options.run.save_path))
+    if options.job in FILE_JOBS and store.root.exists():
+        if not store.root.is_dir():
+            raise UserError(f"save_path: {store.root} is a file. Name a folder.")
+        if is_owner(options):
+            lock.acquire(store.root)
+    if options.job != "train":
+        return StartingPoint(_named_checkpoint(options, findings))
+
+    if store.root.exists() and is_owner(options):
+        store.recover()
+    origins = [options.origins.get(name) == COMMAND_LINE for name in ("init_checkpoint", "resume_training")]
+    seeks_newest = options.saving.resume_training and origins != [True, False]
+    if seeks_newest and (newest := store.newest_sound(findings)):
+        if options.model.init_checkpoint:
+            findings.notes.append(f"init_checkpoint does not apply: resume_training found {newest}.")
+        return StartingPoint(with_its_base(newest, options.lora.lora_base), resumes=True, continues_in_place=True)
+    checkpoint = _named_checkpoint(options, findings)
+    resumes = checkpoint is not None and not options.model.init_params
+    if checkpoint and resumes and not checkpoint.can_resume:
+        findings.problems.append(f"init_checkpoint: {checkpoint} holds weights only. Set init_params instead.")
+    is_inside = checkpoint is not None and checkpoint.path.resolve().parent == store.root.resolve()
+    in_place = is_inside and resumes
+    names = some_of(folder.name for folder in store.folders())
+    earlier_run = f"save_path: {store.root} has the checkpoints of an earlier run ({names})."
+    if in_place:
+        findings.notes.append(f"The run in {store.root} goes on from {checkpoint}, and replaces what came after it.")
+    elif is_inside and options.saving.overwrite_save_path:
+        findings.problems.append(
+            f"overwrite_save_path would delete {checkpoint}, which the run starts from. Choose another save_path."
+        )
+    elif names and seeks_newest:
+        findings.problems.append(
+            f"{earlier_run} None can be resumed. Choose another save_path, or one as init_checkpoint."
+        )
+    elif names and not options.saving.overwrite_save_path:
+        findings.problems.append(
+            f"{earlier_run} Set resume_training=true to continue it. "
+            "To start a new run, choose another save_path, or set overwrite_save_path=true to delete them."
+        )
+    elif seeks_newest and not resumes:
+        findings.notes.append(f"resume_training: {store.root} has nothing to resume, so this is a new run.")
+    return StartingPoint(checkpoint, resumes, in_place)
+
+
+def _named_checkpoint(options: Options, findings: Findings) -> Checkpoint | None:
+    named = [name for name in ("init_params", "init_checkpoint") if options[name]]
+    if len(named) == 2:
+        findings.warnings.append("init_checkpoint is not used, because init_params wins. To resume, unset init_params.")
+    if named:
+        return open_checkpoint(named[0], options[named[0]], options.lora.lora_base)
+    if options.job in REPLY_JOBS | WEIGHT_TOOLS | EXPORT:
+        findings.problems.append(f"init_params is required: {options.job} needs trained weights.")
+    elif options.job == "evaluate":
+        findings.warnings.append("init_params is not set, so the model that is evaluated has random weights.")
+    return None
