@@ -35,5 +35,5 @@ setup(
     entry_points={"console_scripts": ["knover = knover.command:main"]},
     python_requires=">=3.10,<3.14",
     install_requires=read("requirements.txt").split(),
-    extras_require={name: read(f"requirements-{name}.txt").split() for name in ("dev", "oracle")},
+    extras_require={name: read(f"requirements-{name}.txt").split() for name in ("data", "gguf", "dev", "oracle")},
 )

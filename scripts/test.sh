@@ -4,7 +4,7 @@
 
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/lib/common.sh"
-knover_need_python requirements.txt requirements-dev.txt
+knover_need_python requirements.txt requirements-{data,gguf,dev}.txt
 cd "$knover_root" || exit
 
 markers="not slow"
