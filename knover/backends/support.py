@@ -58,6 +58,7 @@ ONNX_KEYS = frozenset(
 
 TRAINING_KEYS = frozenset(
     {
+        "hub_family",
         "initializer_range",
         "hidden_dropout_prob",
         "attention_probs_dropout_prob",

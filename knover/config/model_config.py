@@ -1,6 +1,8 @@
-"""The shape of a network: the keys of an architecture JSON."""
+"""The model's config: the keys of an architecture JSON."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +36,7 @@ DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "embeddin
 _FREE_TO_CHANGE = {
     *OPTIONS_IN_JSON,
     *DROPOUT_KEYS,
-    *("initializer_range", "latent_type_size", "role_type_size"),
+    *("initializer_range", "latent_type_size", "role_type_size", "hub_family"),
     *("expert_capacity_factor", "expert_drop_policy", "expert_aux_loss_coef", "expert_bias_update_rate"),
 }
 
@@ -68,10 +70,12 @@ class ModelConfig:
     norm_type: str = option("layer_norm", "What n does.", choices=("layer_norm", "rms_norm"))
     position_type: str = option("learned", "A table, or rotated queries and keys.", choices=("learned", "rotary"))
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0)
-    rope_factor: float = option(1.0, "Llama 3 scaling divides the low frequencies by this. 1: off.", at_least=1)
-    rope_low_freq_factor: float = option(1.0, "Low: fewer turns than this in the original context.", above=0)
-    rope_high_freq_factor: float = option(4.0, "High, and unscaled: more turns than this.", above=0)
-    rope_original_positions: int = option(8192, "The length of that original context.", at_least=1)
+    rope_factor: float = option(1.0, "Scaling divides the low frequencies by this. 1: off.", at_least=1)
+    rope_low_freq_factor: float = option(
+        1.0, "llama3: a frequency with fewer turns in the original context is low.", above=0
+    )
+    rope_high_freq_factor: float = option(4.0, "llama3: one with more turns is left as it is.", above=0)
+    rope_original_positions: int = option(8192, "The context's length before scaling extended it.", at_least=1)
     num_key_value_heads: int = option(
         0, "Groups of heads that share keys and values. 0: one for each head.", at_least=0
     )
@@ -109,6 +113,38 @@ class ModelConfig:
     use_role: bool = option(False, "As the option.")
     context_attention: str = option("bidirectional", "As the option.", choices=("bidirectional", "causal"))
 
+    # Format 1 of our checkpoints has the keys above. Those below are saved only where they differ from their
+    # defaults, so a model that uses none of them opens in every release. Add new keys at the end.
+    hub_family: str = option("", "The model_type that export_hf writes, where several would fit.")
+    scale_embeddings: bool = option(False, "Token embeddings are multiplied by the square root of their width.")
+    qk_norm: bool = option(False, "Each head's queries and keys are normalised, before they are rotated.")
+    query_pre_attn_scalar: float = option(
+        0.0, "Attention scores are divided by the square root of this. 0: key_size.", at_least=0
+    )
+    attention_softcap: float = option(0.0, "tanh limits attention scores to this size. 0: off.", at_least=0)
+    final_logit_softcap: float = option(0.0, "tanh limits the output logits to this size. 0: off.", at_least=0)
+    sliding_window: int = option(0, "A token sees this many tokens back, itself included. 0: all.", at_least=0)
+    window_pattern: str = option("S", "A letter for each layer, repeated: S has the sliding window, F sees all.")
+    rope_pattern: str = option("R", "A letter for each layer, repeated: R has rotary positions, N has none.")
+    rope_local_theta: float = option(
+        0.0, "Layers with a sliding window use this base, with no scaling. 0: as the other layers.", at_least=0
+    )
+    partial_rotary_factor: float = option(1.0, "The share of each head that is rotated.", above=0, at_most=1)
+    rope_interleaved: bool = option(False, "Rotation pairs neighbouring coordinates, not the two halves of a head.")
+    rope_type: str = option(
+        "llama3",
+        "How rotary frequencies are scaled, as in transformers.",
+        choices=("llama3", "linear", "dynamic", "yarn", "longrope"),
+    )
+    rope_attention_factor: float = option(1.0, "Rotated queries and keys are multiplied by this.", above=0)
+    rope_beta_fast: float = option(
+        32.0, "yarn: a frequency with more turns in the original context is left as it is.", above=0
+    )
+    rope_beta_slow: float = option(1.0, "yarn: one with fewer turns is divided by rope_factor.", above=0)
+    rope_truncate: bool = option(True, "yarn: those two limits are rounded to whole coordinates.")
+    rope_short_factors: str = option("", "longrope: a divisor for each frequency, separated by commas.")
+    rope_long_factors: str = option("", "longrope: the same, for sequences beyond rope_original_positions.")
+
     def __post_init__(self) -> None:
         head_size = self.hidden_size // self.num_attention_heads
         derived = {
@@ -127,16 +163,59 @@ class ModelConfig:
             )
         object.__setattr__(self, "emb_mapping_in", self.emb_mapping_in or self.emb_size != self.hidden_size)
 
+    @property
+    def attention_scale(self) -> float:
+        """What the product of a query and a key is multiplied by."""
+        return 1 / math.sqrt(self.query_pre_attn_scalar or self.key_size)
+
+    @property
+    def rotary_size(self) -> int:
+        """How many coordinates of each head are rotated."""
+        return int(self.key_size * self.partial_rotary_factor)
+
+    def window(self, depth: int) -> int:
+        """The sliding window of a layer, or 0 if it sees everything."""
+        is_sliding = self.window_pattern[depth % len(self.window_pattern)] == "S"
+        return self.sliding_window if is_sliding else 0
+
+    def is_rotary(self, depth: int) -> bool:
+        """Whether a layer rotates its queries and keys."""
+        return self.position_type == "rotary" and self.rope_pattern[depth % len(self.rope_pattern)] == "R"
+
+    def has_experts(self, depth: int) -> bool:
+        return self.num_experts > 0 and depth >= self.num_dense_layers
+
     def differences(self, other: "ModelConfig") -> list[str]:
         """The keys in which the same weights would compute something else."""
         return [name for name in KEYS if name not in _FREE_TO_CHANGE and getattr(self, name) != getattr(other, name)]
 
     def to_json(self) -> dict[str, Any]:
         """Without the keys that are options, which would then outrank the user's flags."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in OPTIONS_IN_JSON}
+        content = {}
+        for name, value in dataclasses.asdict(self).items():
+            is_unused_new_key = name in _KEYS_AFTER_FORMAT_1 and value == KEYS[name].default
+            if name not in OPTIONS_IN_JSON and not is_unused_new_key:
+                content[name] = value
+        return content
 
 
 KEYS = specs_of(ModelConfig)
+_KEYS_AFTER_FORMAT_1 = frozenset(list(KEYS)[list(KEYS).index("hub_family") :])
+
+
+def unknown_keys(content: Mapping[str, Any]) -> list[str]:
+    """The keys of a saved config that this release does not have. Ignoring one would misread the model."""
+    return [name for name in content if name not in KEYS and name not in OPTIONS_IN_JSON]
+
+
+def uses_keys_after_format_1(content: Mapping[str, Any]) -> bool:
+    """Whether a release that reads only format 1 would compute something else from this saved config."""
+    return any(name in _KEYS_AFTER_FORMAT_1 and name not in _FREE_TO_CHANGE for name in content)
+
+
+def parse_factors(text: str) -> list[float]:
+    """The value of rope_short_factors or rope_long_factors, with or without the brackets of a JSON list."""
+    return [float(number) for number in text.strip("[] ").split(",")]
 
 
 def parse_architecture(
@@ -176,34 +255,53 @@ def _inconsistencies(config: ModelConfig, given: Mapping[str, Any]) -> list[str]
         problems.append("num_attention_heads must be a multiple of num_key_value_heads.")
     if config.type_vocab_size == 1:
         problems.append("type_vocab_size must be at least 2, for the context and the reply, or 0.")
-    if config.position_type == "rotary" and config.key_size % 2:
-        problems.append("rotary positions need an even key_size.")
-    if config.rope_high_freq_factor <= config.rope_low_freq_factor:
-        problems.append("rope_high_freq_factor must be above rope_low_freq_factor.")
     if not config.head_transform and config.emb_size != config.hidden_size:
         problems.append("an emb_size other than hidden_size needs head_transform.")
     for name in ("pre_encoder_cmd", "preprocess_cmd", "postprocess_cmd", "post_cls_cmd"):
         if set(getattr(config, name)) - set("nda"):
             problems.append(f"{name} may hold only the letters n (norm), d (dropout) and a (add the residual).")
-    return problems + (_expert_inconsistencies(config) if config.num_experts else [])
+    if not re.fullmatch("[SF]+", config.window_pattern):
+        problems.append("window_pattern must be made of the letters S (sliding window) and F (full attention).")
+    problems += _rotary_inconsistencies(config)
+    if config.num_experts:
+        problems += _expert_inconsistencies(config)
+    return problems
+
+
+def _rotary_inconsistencies(config: ModelConfig) -> list[str]:
+    problems = []
+    if config.position_type == "rotary" and (config.rotary_size % 2 or not config.rotary_size):
+        problems.append("rotary positions need an even key_size, also after partial_rotary_factor.")
+    if config.rope_high_freq_factor <= config.rope_low_freq_factor:
+        problems.append("rope_high_freq_factor must be above rope_low_freq_factor.")
+    if not re.fullmatch("[RN]+", config.rope_pattern):
+        problems.append("rope_pattern must be made of the letters R (rotary positions) and N (none).")
+    if config.rope_type == "longrope":
+        count = config.rotary_size // 2
+        for name in ("rope_short_factors", "rope_long_factors"):
+            try:
+                factors = parse_factors(getattr(config, name))
+            except ValueError:
+                factors = []
+            if len(factors) != count or not all(factor > 0 for factor in factors):
+                problems.append(f"{name} must be {count} positive numbers, one for each rotary frequency.")
+    return problems
 
 
 def _expert_inconsistencies(config: ModelConfig) -> list[str]:
+    problems = []
     groups = config.expert_groups_per_token or config.num_expert_groups
     within_reach = config.num_experts * groups // config.num_expert_groups
-    is_wrong = {
-        "num_experts must be a multiple of num_expert_groups.": config.num_experts % config.num_expert_groups,
-        "expert_groups_per_token must be at most num_expert_groups.": groups > config.num_expert_groups,
-        f"num_experts_per_token must be at most {within_reach}, the experts that a token can reach.": (
-            config.num_experts_per_token > within_reach
-        ),
-        "num_dense_layers leaves no layer for the experts. Lower it.": (
-            config.num_dense_layers > config.num_hidden_layers - config.n_layer_per_block
-        ),
-        "a softmax over one chosen expert is always 1, and the router would not learn. Set router_pre_softmax.": (
-            config.num_experts_per_token == 1
-            and config.router_activation == "softmax"
-            and not config.router_pre_softmax
-        ),
-    }
-    return [problem for problem, holds in is_wrong.items() if holds]
+    if config.num_experts % config.num_expert_groups:
+        problems.append("num_experts must be a multiple of num_expert_groups.")
+    if groups > config.num_expert_groups:
+        problems.append("expert_groups_per_token must be at most num_expert_groups.")
+    if config.num_experts_per_token > within_reach:
+        problems.append(f"num_experts_per_token must be at most {within_reach}, the experts that a token can reach.")
+    if config.num_dense_layers > config.num_hidden_layers - config.n_layer_per_block:
+        problems.append("num_dense_layers leaves no layer for the experts. Lower it.")
+    if config.num_experts_per_token == 1 and config.router_activation == "softmax" and not config.router_pre_softmax:
+        problems.append(
+            "a softmax over one chosen expert is always 1, and the router would not learn. Set router_pre_softmax."
+        )
+    return problems
