@@ -32,7 +32,7 @@ class DialogueModel(nn.Layer):
         self.transformer = Transformer(config)
 
     @property
-    def config(self) -> ModelConfig:
+    def shape(self) -> ModelConfig:
         """The earlier name of `config`, which plugins may still use."""
         return self.config
 
