@@ -5,8 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from knover.checkpoint.base import Array, Checkpoint, Reference
-from knover.checkpoint.native import NativeCheckpoint
 from knover.common.errors import UserError
+from knover.config.job_options import LoraOptions
+from knover.config.lora_targets import weights_to_save
+from knover.config.model_config import ModelConfig
+from knover.runtime.quantization import is_quantizable, rounded
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -19,28 +22,48 @@ class AdapterCheckpoint(Checkpoint):
     With `merges`, each adapter is added into its matrix, and a plain model can load the result.
     """
 
-    def __init__(self, trained: NativeCheckpoint, base: Checkpoint, merges: bool = False) -> None:
+    def __init__(
+        self, trained: Checkpoint, base: Checkpoint, merges: bool = False, quantization: str | None = None
+    ) -> None:
         self.trained = trained
         self.base = base
         self.path = trained.path
         self.options = trained.options
         self.can_resume = trained.can_resume
+        self.step = trained.step
+        self.base_quantization = trained.base_quantization
         self._merges = merges
+        self._quantization = quantization
 
-    def merged(self) -> "AdapterCheckpoint":
-        return AdapterCheckpoint(self.trained, self.base, merges=True)
+    def merged(self, quantization: str | None = None) -> "AdapterCheckpoint":
+        """With `quantization`, the adapters are added to the matrices as a base in that format rounds them."""
+        return AdapterCheckpoint(self.trained, self.base, merges=True, quantization=quantization)
+
+    @property
+    def lora_options(self) -> LoraOptions:
+        """What the adapters were trained with."""
+        names = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
+        return LoraOptions(**{name: self.options[name] for name in names})
 
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:  # type: ignore[override]
         shapes = {**self.base.shapes, **self.trained.shapes}
-        return {name: shape for name, shape in shapes.items() if not (self._merges and is_adapter_weight(name))}
+        if self._merges:
+            return {name: shape for name, shape in shapes.items() if not is_adapter_weight(name)}
+        return shapes
 
     def weight(self, name: str) -> Array:
-        weight = (self.trained if name in self.trained.shapes else self.base).weight(name)
+        if name in self.trained.shapes:
+            return self.trained.weight(name)
+        weight = self.base.weight(name)
+        if self._quantization and is_quantizable(name, weight.shape):
+            weight = rounded(weight, self._quantization)
         module, _, kind = name.rpartition(".")
         if self._merges and kind == "weight" and f"{module}.lora_a" in self.trained.shapes:
             scale: float = self.options["lora_alpha"] / self.options["lora_rank"]
-            return weight + (self.trained.weight(f"{module}.lora_a") * scale) @ self.trained.weight(f"{module}.lora_b")
+            lora_a = self.trained.weight(f"{module}.lora_a")  # [inputs, rank]
+            lora_b = self.trained.weight(f"{module}.lora_b")  # [rank, outputs]
+            return weight + (lora_a * scale) @ lora_b
         return weight
 
     def reference(self) -> Reference:
@@ -48,7 +71,10 @@ class AdapterCheckpoint(Checkpoint):
         return self._base_reference
 
     def fingerprint(self) -> list[str]:
-        return [self._base_reference.revision, *self.trained.fingerprint(), str(self.options["lora_alpha"])]
+        parts = [self._base_reference.revision, *self.trained.fingerprint(), str(self.options["lora_alpha"])]
+        if self._quantization:
+            parts.append(self._quantization)
+        return parts
 
     def training_state(self) -> dict[str, Any]:
         return self.trained.training_state()
@@ -59,9 +85,12 @@ class AdapterCheckpoint(Checkpoint):
     def verify(self, for_resuming: bool) -> None:
         self.trained.verify(for_resuming)
         self.base.verify(for_resuming=False)
-        expected, found = self.trained.base, self._base_reference
+        expected = self.trained.base_reference
+        if expected is None:
+            return
+        found = self._base_reference
         # A commit and a checksum cannot be compared: that is a hub model, and a copy that the user named in lora_base.
-        if expected and len(expected.revision) == len(found.revision) and expected.revision != found.revision:
+        if len(expected.revision) == len(found.revision) and expected.revision != found.revision:
             raise UserError(
                 f"{self} was trained on other weights than {self.base} has now. "
                 f"Set lora_base to the ones that were {expected.name}, at revision {expected.revision}."
@@ -70,3 +99,18 @@ class AdapterCheckpoint(Checkpoint):
     @cached_property
     def _base_reference(self) -> Reference:
         return self.base.reference()
+
+
+def frozen_weights(start: Checkpoint, options: LoraOptions, config: ModelConfig) -> set[str]:
+    """The weights that a LoRA run from `start` leaves as its base has them, and so need not save."""
+    names = set(start.shapes)
+    if isinstance(start, AdapterCheckpoint):
+        names -= set(start.trained.shapes)
+    return names - weights_to_save(options.lora_modules_to_save, config, names)
+
+
+def plain_weights(checkpoint: Checkpoint, quantization: str | None = None) -> Checkpoint:
+    """What an export writes: the checkpoint's weights, with its adapters merged if it has any."""
+    if isinstance(checkpoint, AdapterCheckpoint):
+        return checkpoint.merged(quantization)
+    return checkpoint

@@ -30,6 +30,11 @@ class Checkpoint(ABC):
     options: Mapping[str, Any]
     """What it records, as option values. This includes the paths of its own tokenizer and JSON."""
     can_resume: bool = False
+    step: int = 0
+    base_reference: Reference | None = None
+    """Of LoRA adapters: the frozen weights that they were trained on."""
+    base_quantization: str | None = None
+    """Of LoRA adapters: int8 or nf4, if training held those weights so."""
 
     def __str__(self) -> str:
         return str(self.path)

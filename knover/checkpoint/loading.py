@@ -5,11 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
+import paddle
 
 from knover.checkpoint.adapter import is_adapter_weight
 from knover.checkpoint.base import Array, Checkpoint
 from knover.common.errors import UserError, some_of
 from knover.models.base import DialogueModel
+from knover.models.narrow_weights import fill_weight, named_weights
 
 logger = logging.getLogger(__name__)
 
@@ -20,15 +22,21 @@ _SEPARATE_PARTS = ("transformer.embeddings.role", "nsp_head.classifier")
 def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
     """Return the weights that have to start fresh."""
     fresh = match_weights(model, checkpoint, is_new_stage)
-    parameters: dict[str, Any] = dict(model.named_parameters())
-    # The largest first, so that their temporary copies come and go while the model is still small.
-    for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
-        if name not in fresh:
-            values = finite_weight(checkpoint, name)
-            parameters[name].initialize()
-            parameters[name].set_value(values)
-            del values
+    weights = named_weights(model)
+    # One at a time, and the largest first, so that their float32 copies come and go while the model is still small.
+    for name in sorted(weights.keys() - fresh, key=lambda name: (-math.prod(weights[name].shape), name)):
+        _load_weight(weights[name], checkpoint, name)
     return fresh
+
+
+def _load_weight(weight: Any, checkpoint: Checkpoint, name: str) -> None:
+    values = finite_weight(checkpoint, name)
+    is_float16 = isinstance(weight, paddle.Tensor) and weight.dtype == paddle.float16
+    if is_float16 and max(values.max(), -values.min()) > np.finfo(np.float16).max:
+        raise UserError(
+            f"In {checkpoint}, {checkpoint.stored_name(name)} is too large for float16. Set weight_dtype=bfloat16."
+        )
+    fill_weight(weight, values)
 
 
 def finite_weight(checkpoint: Checkpoint, name: str) -> Array:
@@ -40,7 +48,7 @@ def finite_weight(checkpoint: Checkpoint, name: str) -> Array:
 
 def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
     """Check names, shapes and checksums. Return the weights that it lacks: whole heads, in a new training stage."""
-    parameters: dict[str, Any] = dict(model.named_parameters())
+    parameters = named_weights(model)
     own_parts, stored_parts = set(map(_part, parameters)), set(map(_part, checkpoint.shapes))
     absent = [name for name in parameters if name not in checkpoint.shapes]
     fresh = [name for name in absent if is_new_stage and _part(name) not in stored_parts]

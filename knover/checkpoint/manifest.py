@@ -8,9 +8,10 @@ from typing import Any
 
 from knover import __version__
 from knover.checkpoint.base import Checkpoint, digest_of
-from knover.common.errors import UserError
+from knover.common.errors import UserError, some_of
 from knover.common.reading import read_json_object
 from knover.common.writing import sync_to_disk
+from knover.config.model_config import unknown_keys
 from knover.config.options import SPECS
 from knover.data.tokenizers.base import TokenizerFile
 
@@ -55,6 +56,10 @@ class SealedFolder(Checkpoint):
             option: str(path / name) for option, name in own_files.items() if option in SPECS
         }
         self._verify(own_files.values())
+        if unknown := unknown_keys(read_json_object(path / ARCHITECTURE)):
+            raise NewerFormatError(
+                f"{path / ARCHITECTURE} has {some_of(unknown)}, which this release does not implement. Upgrade knover."
+            )
 
     def _read_manifest(self, name: str, newest_version: int) -> dict[str, Any]:
         try:

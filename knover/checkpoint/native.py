@@ -13,9 +13,10 @@ import safetensors.numpy
 from knover.checkpoint.base import Array, Reference
 from knover.checkpoint.manifest import ARCHITECTURE, SealedFolder, seal, write_json
 from knover.common.reading import read_json_object
+from knover.config.model_config import uses_keys_after_format_1
 from knover.data.tokenizers.base import TokenizerFile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 TRAINING_STATE = "training.json"
@@ -35,6 +36,7 @@ class Snapshot:
     is_healthy: bool = True
     base: Reference | None = None
     """For LoRA: the frozen weights, which `weights` leaves out."""
+    base_quantization: str | None = None
     training_state: Mapping[str, Any] | None = None
     training_tensors: dict[str, Array] = field(default_factory=dict)
 
@@ -55,17 +57,22 @@ def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
     }
     if snapshot.base:
         entries["base"] = snapshot.base._asdict()
-    seal(folder / MANIFEST, FORMAT_VERSION, snapshot.tokenizer_files, entries)
+    if snapshot.base_quantization:
+        entries["base_quantization"] = snapshot.base_quantization
+    # A release that reads only format 1 would ignore the newer keys and compute something else. The version stops it.
+    version = FORMAT_VERSION if uses_keys_after_format_1(snapshot.architecture) else 1
+    seal(folder / MANIFEST, version, snapshot.tokenizer_files, entries)
 
 
 class NativeCheckpoint(SealedFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path, MANIFEST, FORMAT_VERSION)
         manifest = self._manifest
-        self.step: int = manifest["step"]
+        self.step = manifest["step"]
         self.saved_at: float = manifest["saved_at"]
         self.is_healthy: bool = manifest["healthy"]
-        self.base = Reference(**manifest["base"]) if "base" in manifest else None
+        self.base_reference = Reference(**manifest["base"]) if "base" in manifest else None
+        self.base_quantization = manifest.get("base_quantization")
         self.can_resume = TRAINING_STATE in self._files
         self._check_size(WEIGHTS)
         with self._open(WEIGHTS) as weights:

@@ -20,9 +20,9 @@ def open_checkpoint(option: str, value: str, lora_base: str = "") -> Checkpoint:
 
 
 def with_its_base(checkpoint: Checkpoint, lora_base: str) -> Checkpoint:
-    if not (isinstance(checkpoint, NativeCheckpoint) and checkpoint.base):
+    if checkpoint.base_reference is None:
         return checkpoint
-    name, revision = checkpoint.base
+    name, revision = checkpoint.base_reference
     if lora_base:
         return AdapterCheckpoint(checkpoint, _open("lora_base", lora_base))
     if not os.path.isabs(name):

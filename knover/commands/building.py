@@ -9,7 +9,7 @@ import paddle
 
 from knover.backends.base import Backend
 from knover.backends.paddle_backend import PaddleBackend
-from knover.checkpoint.adapter import AdapterCheckpoint
+from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.loading import load_weights
 from knover.common.errors import UserError
@@ -22,6 +22,7 @@ from knover.decoding.reranker import Reranker
 from knover.models.base import DialogueModel
 from knover.models.initialization import initialize
 from knover.models.lora import add_adapters
+from knover.models.narrow_weights import named_weights, narrow_weights
 from knover.parallel.tensor_parallel import split_layers
 from knover.parallel.weight_sharding import shard_layers
 from knover.planning.backend_plan import choose_backend
@@ -71,6 +72,8 @@ def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
         logger.info(f"Model: {options.model.model}, {_count(model.parameters()):,} parameters.")
         if _trains_adapters(options):
             add_adapters(model, options.lora)
+        elif isinstance(checkpoint, AdapterCheckpoint) and options.weights.quantization:
+            add_adapters(model, checkpoint.lora_options)  # rounding a merged matrix would lose most of its adapter
         elif isinstance(checkpoint, AdapterCheckpoint):
             checkpoint = checkpoint.merged()
     model.eval()
@@ -94,14 +97,14 @@ def _build(
             if choice.needs_onnx:
                 raise UserError(problem) from None
             logger.warning(problem)
+    _freeze(model, plan.options, checkpoint)
+    narrow_weights(model, plan.options.weights.weight_format(precision.dtype))
     if ranks.degrees.mp > 1 and not why_unsplittable(plan.architecture, ranks.degrees.mp):  # a reranker may stay whole
         split_layers(model, ranks)
     if ranks.degrees.shards_weights:
         shard_layers(model, ranks)
-    fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(model.trainable())
+    fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(named_weights(model))
     initialize(model, set(fresh), job.run.random_seed)
-    if _trains_adapters(job) and checkpoint:
-        _freeze(model, checkpoint.base if isinstance(checkpoint, AdapterCheckpoint) else checkpoint)
     if job.job != "train":
         logger.info("Back end: Paddle.")
     return model, PaddleBackend(model, precision)
@@ -111,11 +114,16 @@ def _trains_adapters(options: Options) -> bool:
     return options.job == "train" and options.lora.lora_rank > 0
 
 
-def _freeze(model: DialogueModel, base: Checkpoint) -> None:
-    """What the base lacks is trained beside the adapters, and so is a reranker's head."""
-    for name, parameter in model.named_parameters():
-        parameter.stop_gradient = name in base.shapes and not name.startswith("nsp_head.")
-    logger.info(f"LoRA: {_count(model.trainable().values()):,} parameters are trained.")
+def _freeze(model: DialogueModel, options: Options, checkpoint: Checkpoint | None) -> None:
+    """Under LoRA, what the base lacks is trained beside the adapters, and so is a reranker's head."""
+    if options.job != "train":
+        for parameter in model.parameters():
+            parameter.stop_gradient = True
+    elif _trains_adapters(options) and checkpoint:
+        frozen = frozen_weights(checkpoint, options.lora, model.config)
+        for name, parameter in model.named_parameters():
+            parameter.stop_gradient = name in frozen and not name.startswith("nsp_head.")
+        logger.info(f"LoRA: {_count(model.trainable().values()):,} parameters are trained.")
 
 
 def _count(parameters: Iterable[paddle.Tensor]) -> int:

@@ -17,7 +17,7 @@ def run(plan: Plan) -> None:
     checkpoint = plan.start.checkpoint
     if not isinstance(checkpoint, AdapterCheckpoint):
         raise UserError(f"init_params: {checkpoint} has no LoRA adapters, so there is nothing to merge.")
-    merged = checkpoint.merged()
+    merged = checkpoint.merged(plan.options.weights.quantization)
     merged.verify(for_resuming=False)
     snapshot = Snapshot(
         plan.options.replace(lora_rank=0).recorded(),

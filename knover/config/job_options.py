@@ -161,6 +161,12 @@ class LoraOptions:
         when=_WITH_LORA,
         is_recorded=True,
     )
+    lora_modules_to_save: str = option(
+        "",
+        "Parts of the base to train whole beside the adapters: a comma-separated choice of embed_tokens, lm_head and "
+        "norm (all the norms).",
+        when=_WITH_LORA,
+    )
     lora_base: str = option(
         "",
         "Where the base of a LoRA checkpoint is now, if it has moved.",

@@ -1,34 +1,85 @@
-"""The value of lora_target_modules."""
+"""The values of lora_target_modules and lora_modules_to_save."""
 
 import re
+from collections.abc import Iterable
 
 from knover.common.errors import UserError, did_you_mean
 from knover.config.model_config import ModelConfig
 
-_ATTENTION = {name: (f"attention.{name}",) for name in ("query", "key", "value", "output")}
-_MLP = {name: (f"mlp.{name}",) for name in ("gate", "up", "down")}
-_EVERYTHING = tuple(path for paths in (_ATTENTION | _MLP).values() for path in paths)
 _PATHS = {
-    **_ATTENTION,
-    **_MLP,
-    **{f"{name[0]}_proj": paths for name, paths in _ATTENTION.items()},
-    **{f"{name}_proj": paths for name, paths in _MLP.items()},
-    "c_attn": _EVERYTHING[:3],
-    "c_fc": ("mlp.up",),
-    "c_proj": ("attention.output", "mlp.down"),
-    "all": _EVERYTHING,
-    "all-linear": _EVERYTHING,
+    "query": "attention.query",
+    "key": "attention.key",
+    "value": "attention.value",
+    "output": "attention.output",
+    "gate": "mlp.gate",
+    "up": "mlp.up",
+    "down": "mlp.down",
 }
+"""Where each matrix lies within a layer."""
+_OTHER_NAMES = {
+    "q_proj": ("query",),
+    "k_proj": ("key",),
+    "v_proj": ("value",),
+    "o_proj": ("output",),
+    "gate_proj": ("gate",),
+    "up_proj": ("up",),
+    "down_proj": ("down",),
+    "qkv_proj": ("query", "key", "value"),
+    "gate_up_proj": ("gate", "up"),
+    "c_attn": ("query", "key", "value"),
+    "c_fc": ("up",),
+    "c_proj": ("output", "down"),
+    "all": tuple(_PATHS),
+    "all-linear": tuple(_PATHS),
+}
+
+_TOKEN_TABLE = r"transformer\.embeddings\.token\."
+_SAVED_MODULES = {
+    "embed_tokens": _TOKEN_TABLE,
+    "wte": _TOKEN_TABLE,
+    "word_embeddings": _TOKEN_TABLE,
+    "lm_head": r"lm_head\.",
+    "norm": r"transformer\..*norm\.",
+}
+"""For each module that can be trained whole, a pattern for the start of its weights' names."""
 
 
 def lora_targets(value: str, config: ModelConfig) -> list[str]:
-    """The matrices' paths within a layer."""
+    """The paths, within a layer, of the matrices that lora_target_modules names."""
     chosen: set[str] = set()
-    for name in re.findall(r"[^\s,'\"\[\]]+", value) or [value]:
-        if name not in _PATHS:
-            hint = did_you_mean(name, _PATHS) or f" Choose from {', '.join(_ATTENTION | _MLP)}."
+    for name in _split(value) or [value]:
+        if name not in _PATHS and name not in _OTHER_NAMES:
+            if name in _SAVED_MODULES:
+                raise UserError(f"lora_target_modules: {name} takes no adapter. Move it to lora_modules_to_save.")
+            hint = did_you_mean(name, [*_PATHS, *_OTHER_NAMES]) or f" Choose from {', '.join(_PATHS)}."
             raise UserError(f"lora_target_modules: there is no module {name!r}.{hint}")
-        if _PATHS[name] == _MLP["gate"] and not config.gated_mlp:
+        matrices = _OTHER_NAMES.get(name, (name,))
+        if matrices == ("gate",) and not config.gated_mlp:
             raise UserError(f"lora_target_modules: this model has no {name}. Leave it out.")
-        chosen.update(_PATHS[name])
-    return [path for path in _EVERYTHING if path in chosen and (path != "mlp.gate" or config.gated_mlp)]
+        chosen.update(matrices)
+    if not config.gated_mlp:
+        chosen.discard("gate")
+    return [path for name, path in _PATHS.items() if name in chosen]
+
+
+def modules_to_save(value: str) -> list[str]:
+    """The modules that lora_modules_to_save names."""
+    names = _split(value)
+    for name in names:
+        if name not in _SAVED_MODULES:
+            hint = did_you_mean(name, _SAVED_MODULES) or " Choose from embed_tokens, lm_head and norm."
+            raise UserError(f"lora_modules_to_save: there is no module {name!r}.{hint}")
+    return names
+
+
+def weights_to_save(value: str, config: ModelConfig, weight_names: Iterable[str]) -> set[str]:
+    """Those of a model's weights that belong to the modules in lora_modules_to_save."""
+    modules = modules_to_save(value)
+    if "lm_head" in modules and config.weight_sharing:  # the output layer is the token table
+        modules.append("embed_tokens")
+    return {name for name in weight_names if any(re.match(_SAVED_MODULES[module], name) for module in modules)}
+
+
+def _split(value: str) -> list[str]:
+    """Names may be separated by commas or spaces, or written as a Python or JSON list."""
+    return re.findall(r"[^\s,'\"\[\]]+", value)

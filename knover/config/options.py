@@ -25,6 +25,7 @@ from knover.config.server_options import ServerOptions
 from knover.config.settings import InlineArchitecture
 from knover.config.tool_options import ToolOptions
 from knover.config.training_options import LoopOptions, MonitorOptions, SavingOptions, ScheduleOptions, StepOptions
+from knover.config.weight_options import WeightOptions
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Options:
     self_chat: SelfChatOptions = field(default_factory=SelfChatOptions)
     server: ServerOptions = field(default_factory=ServerOptions)
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
+    weights: WeightOptions = field(default_factory=WeightOptions)
     backend: BackendOptions = field(default_factory=BackendOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
     tools: ToolOptions = field(default_factory=ToolOptions)
@@ -111,6 +113,7 @@ SPECS_BY_ANY_NAME: dict[str, Spec] = {name: spec for spec in SPECS.values() for 
 
 # What joins the items of an option that YAML or Python gives as a list.
 LIST_SEPARATORS = {"valid_file": ",", "output_name": ",", "lora_target_modules": ",", "runs": ",", "persona": " [SEP] "}
+LIST_SEPARATORS["lora_modules_to_save"] = ","
 LIST_SEPARATORS |= dict.fromkeys(("train_file", "eval_file", "infer_file", "input_file", "overlap_with"), "\n")
 
 # Names from Knover that nothing here acts on. They are accepted, and reported with the reason.

@@ -1,11 +1,11 @@
 """From hidden states to logits."""
 
-import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
+from knover.models import narrow_products
 from knover.models.layers import Linear, Module, Steps, activation, zeros
 from knover.runtime import kernels
 from knover.runtime.tensors import tensor
@@ -14,9 +14,12 @@ HEAD_EPSILON = 1e-5
 
 
 class VocabularyHead(Module):
+    """The output layer. With weight_sharing it has no matrix of its own, and uses the token table."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self._activation = activation(config)
+        self._softcap = config.final_logit_softcap
         self.dense = Linear(config.hidden_size, config.emb_size) if config.head_transform else None
         if config.head_transform:
             self.steps = Steps(config.post_cls_cmd, config.emb_size, HEAD_EPSILON, 0.0, config.norm_type)
@@ -26,13 +29,18 @@ class VocabularyHead(Module):
         self.bias = self.create_parameter([config.vocab_size], is_bias=True) if config.cls_bias else None
 
     def forward(self, hidden: Tensor, token_embeddings: Tensor) -> Tensor:
-        features = hidden if self.dense is None else self.steps(self._activation(self.dense(hidden)))
-        logits: Tensor = (
-            paddle.matmul(features, token_embeddings, transpose_y=True)
-            if self.weight is None
-            else features @ self.weight
-        )
-        return logits if self.bias is None else kernels.add_bias(logits, self.bias)
+        """[tokens, hidden_size] -> [tokens, vocab_size]"""
+        if self.dense is not None:
+            hidden = self.steps(self._activation(self.dense(hidden)))  # [tokens, emb_size]
+        if self.weight is None:
+            logits = narrow_products.project_onto_table(hidden, token_embeddings)
+        else:
+            logits = narrow_products.linear(hidden, self.weight, None)
+        if self.bias is not None:
+            logits = kernels.add_bias(logits, self.bias)
+        if self._softcap:
+            logits = F.tanh(logits.astype("float32") / self._softcap) * self._softcap
+        return logits
 
 
 class PairHead(Module):
@@ -48,6 +56,7 @@ class PairHead(Module):
 
 
 def cross_entropies(logits: Tensor, labels: Ints) -> Tensor:
+    """Each example's loss, from [examples, classes]. For a whole vocabulary, see cross_entropy.py."""
     return F.cross_entropy(logits.astype("float32"), tensor(labels), reduction="none")
 
 

@@ -4,13 +4,14 @@ from paddle import Tensor
 
 from knover.config.job_options import LoraOptions
 from knover.config.lora_targets import lora_targets
+from knover.models import narrow_products
 from knover.models.base import DialogueModel
 from knover.models.layers import Linear, Module, zeros
 from knover.runtime import kernels
 
 
 class LoraLinear(Module):
-    """The wrapped layer's weights keep their names."""
+    """A frozen linear layer plus a trained product of low rank. The wrapped layer's weights keep their names."""
 
     def __init__(self, wrapped: Linear, options: LoraOptions) -> None:
         super().__init__()
@@ -22,15 +23,19 @@ class LoraLinear(Module):
         self._dropout = options.lora_dropout
 
     def forward(self, hidden: Tensor) -> Tensor:
-        dropped = kernels.dropout(hidden, self._dropout) if self.training else hidden
-        change: Tensor = (dropped @ self.lora_a * self._scale) @ self.lora_b
-        return kernels.linear(hidden, self.weight, self.bias) + change
+        """[tokens, inputs] -> [tokens, outputs]"""
+        adapter_input = kernels.dropout(hidden, self._dropout) if self.training else hidden
+        low_rank = adapter_input @ self.lora_a * self._scale  # [tokens, rank]
+        update: Tensor = low_rank @ self.lora_b
+        return narrow_products.linear(hidden, self.weight, self.bias) + update
 
 
 def add_adapters(model: DialogueModel, options: LoraOptions) -> None:
+    """Wrap the matrices that lora_target_modules names, in every layer."""
     for layer in model.transformer.layers:
         for path in lora_targets(options.lora_target_modules, model.config):
             block, name = path.split(".")
-            for owner in getattr(layer, block).sublayers(include_self=True):  # such as each expert
-                if isinstance(linear := getattr(owner, name, None), Linear):
+            for owner in getattr(layer, block).sublayers(include_self=True):  # a mixture has one for each expert
+                linear = getattr(owner, name, None)
+                if isinstance(linear, Linear):
                     setattr(owner, name, LoraLinear(linear, options))

@@ -49,7 +49,8 @@ def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendC
             "Unset backend and quantization, and use Paddle."
         )
     is_faster = model.architecture.hidden_size < _WIDE if name == "NSPModel" else decodes(job)
-    return BackendChoice(needs_onnx, needs_onnx or (is_able and is_faster and backend == "auto"), quantization)
+    is_free = backend == "auto" and not model.options.weights.asks_for_narrow_weights
+    return BackendChoice(needs_onnx, needs_onnx or (is_able and is_faster and is_free), quantization)
 
 
 def _work(job: Options, is_reranker: bool) -> str:

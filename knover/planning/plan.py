@@ -35,6 +35,7 @@ from knover.planning.option_checks import (
 )
 from knover.planning.rank_plan import plan_degrees
 from knover.planning.starting_point import StartingPoint, find_starting_point
+from knover.planning.weight_checks import check_frozen_weights
 
 _ROWS_TRIED = 20
 
@@ -107,6 +108,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
             reranker = model_plan.plan_reranker(options, findings)
     check_options(options, start, config, findings)
     degrees = plan_degrees(options, config, findings)
+    check_frozen_weights(options, start, degrees, findings)
     if found and config and tokenizer and options.model.model:
         for model in filter(None, (ModelPlan(options, config, tokenizer, start.checkpoint), reranker)):
             with findings.collecting():

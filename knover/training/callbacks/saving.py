@@ -137,6 +137,7 @@ class Saving(Callback):
             and self.state.validation_is_finite
             and not self.state.nonfinite_in_a_row,
             base=self._base,
+            base_quantization=self.options.weights.quantization,
             training_state=self.state.to_json() if resumable else None,
             training_tensors=tensors,
         )

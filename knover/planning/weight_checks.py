@@ -1,0 +1,74 @@
+"""Whether the options for frozen weights fit the job and its checkpoint."""
+
+from knover.checkpoint.adapter import AdapterCheckpoint
+from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.exported import ExportedModel
+from knover.common.errors import Findings
+from knover.config.degrees import Degrees
+from knover.config.lora_targets import modules_to_save
+from knover.config.options import Options
+from knover.config.weight_options import QUANTIZATION_OPTIONS
+from knover.planning.starting_point import StartingPoint
+
+
+def check_frozen_weights(options: Options, start: StartingPoint, degrees: Degrees, findings: Findings) -> None:
+    weights = options.weights
+    if weights.load_in_4bit and weights.load_in_8bit:
+        findings.problems.append("load_in_4bit and load_in_8bit are both set. Unset one of them.")
+        return
+    if not options.why_unused("lora_modules_to_save"):
+        with findings.collecting():
+            modules_to_save(options.lora.lora_modules_to_save)
+    if options.why_unused("load_in_4bit"):
+        return
+    if start.checkpoint:
+        _check_against_training(options, start.checkpoint, start.resumes, findings)
+    if not weights.asks_for_narrow_weights:
+        return
+
+    option = QUANTIZATION_OPTIONS.get(weights.quantization or "", "weight_dtype")
+    is_trained_whole = not options.why_unused("lora_rank") and not options.lora.lora_rank
+    only_writes_weights = options.why_unused("weight_dtype") is not None
+    if is_trained_whole and weights.quantization:
+        findings.problems.append(
+            f"{option} needs LoRA: quantised weights cannot be trained. Set lora_rank, such as 16."
+        )
+    elif is_trained_whole:
+        findings.notes.append("weight_dtype does not apply: weights that are trained are always float32.")
+    elif only_writes_weights and weights.quantization and not isinstance(start.checkpoint, AdapterCheckpoint):
+        findings.problems.append(f"{option} applies to the base of LoRA adapters, and there are none here. Unset it.")
+    if weights.quantization and (degrees.mp > 1 or degrees.shards_weights):
+        findings.problems.append(
+            f"{option}: a quantised model cannot be split over ranks. Give each rank the whole model: "
+            "unset mp_degree and shard_weights, and outside training, use_sharding."
+        )
+    if only_writes_weights:
+        return
+    if isinstance(start.checkpoint, ExportedModel):
+        findings.problems.append(f"{option}: {start.checkpoint} is an ONNX export, whose weights are fixed. Unset it.")
+    elif not options.why_unused("backend") and (options.backend.backend == "onnx" or options["quantization"] != "none"):
+        findings.problems.append(
+            f"{option} needs Paddle, but backend=onnx and quantization=int8 run on ONNX Runtime. Unset one of them."
+        )
+
+
+def _check_against_training(options: Options, checkpoint: Checkpoint, resumes: bool, findings: Findings) -> None:
+    """Adapters run on the base's original weights unless the job asks otherwise, whatever they were trained on."""
+    trained_on, asked_for = checkpoint.base_quantization, options.weights.quantization
+    if trained_on == asked_for:
+        return
+    if resumes and trained_on:
+        findings.problems.append(
+            f"{checkpoint} was trained with {QUANTIZATION_OPTIONS[trained_on]}=true. Set that again to resume it, "
+            "or start a new run from it with init_params."
+        )
+    elif resumes and asked_for:
+        findings.problems.append(
+            f"{checkpoint} was trained without {QUANTIZATION_OPTIONS[asked_for]}. Unset that to resume it, "
+            "or start a new run from it with init_params."
+        )
+    elif trained_on and not asked_for:
+        findings.notes.append(
+            f"{checkpoint} was trained on a quantised base, and gets the original weights here. "
+            f"For exactly the model that training validated, set {QUANTIZATION_OPTIONS[trained_on]}=true."
+        )
