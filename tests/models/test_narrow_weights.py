@@ -94,7 +94,7 @@ def test_every_model_runs_in_half_the_memory(model, dtype, training, trained):
     assert narrow != exact and narrow == pytest.approx(exact, rel=5e-3)
     assert (
         "Back end: Paddle"
-        in run("infer", init_params=trained[model], infer_file="valid.tsv", weight_dtype=dtype).ok().err
+        in run("infer", init_params=trained[model], infer_file="valid.tsv", weight_dtype=dtype).ok().out
     )
 
 
@@ -113,7 +113,7 @@ def test_adapters_on_a_quantised_base_resume_run_and_merge(option, lora):
     run("merge_lora", init_params="out/latest", save_path="as_trained", **{option: True}).ok()
     assert loss_of("as_trained") == pytest.approx(validated, rel=1e-6)
 
-    assert f"set {option}=true" in run("merge_lora", init_params="out/latest", save_path="original").ok().err
+    assert f"set {option}=true" in run("merge_lora", init_params="out/latest", save_path="original").ok().out
     assert loss_of("original") == pytest.approx(loss_of("out/latest"), rel=1e-6)
     assert loss_of("original") != pytest.approx(validated, rel=1e-6)
 
@@ -158,7 +158,7 @@ def test_wrong_confs(lora, trained, monkeypatch):
     run("interact", init_params=base, load_in_8bit=True, quantization="int8").refused("needs Paddle")
     run("interact", init_params=base, weight_dtype="bf16", backend="onnx").refused("weight_dtype needs Paddle")
     run("export_hf", init_params=base, load_in_4bit=True).refused("there are none here")
-    assert "does not apply" in run("train", **lora | {"lora_rank": 0}, weight_dtype="bfloat16").ok().err
+    assert "does not apply" in run("train", **lora | {"lora_rank": 0}, weight_dtype="bfloat16").ok().out
     shutil.rmtree("out")
     run("train", **lora).ok()
     run("train", **lora, resume_training=True, load_in_8bit=True).refused("trained without load_in_8bit")
