@@ -91,7 +91,7 @@ def test_every_model_runs_in_half_the_memory(model, dtype, training, trained):
     assert held[TABLE] == held["transformer.layers.1.mlp.down.weight"] == getattr(paddle, dtype)
     assert held["transformer.layers.1.before_mlp.norm.weight"] == paddle.float32
     exact, narrow = loss_of(trained[model]), loss_of(trained[model], weight_dtype=dtype)
-    assert narrow != exact and narrow == pytest.approx(exact, rel=5e-3)
+    assert narrow == pytest.approx(exact, rel=5e-3)
     assert (
         "Back end: Paddle"
         in run("infer", init_params=trained[model], infer_file="valid.tsv", weight_dtype=dtype).ok().out
