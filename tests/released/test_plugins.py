@@ -54,3 +54,22 @@ def test_a_model_that_registers_with_keywords(training):
     for name in ("lm_loss", "ppl", "acc"):
         assert metrics("out", "valid")[-1][name] == metrics("base", "valid")[-1][name]
     assert len(output_rows("output")) == 8
+
+
+def test_the_other_overrides(training):
+    plugin = {"plugins": HERE / "other_parts.py"}
+    rows = {"infer_file": training["valid_file"]}
+    run_in_one_process(
+        ("train", training | plugin | {"model": "MyPlato", "tokenizer": "Dotted", "save_path": "plato"}),
+        ("train", training | plugin | {"model": "MyReranker", "save_path": "nsp"}),
+        ("infer", plugin | rows | {"init_params": "plato/latest", "min_dec_len": 8, "max_dec_len": 9}),
+        ("infer", plugin | rows | {"init_params": "nsp/latest", "save_path": "plain"}),
+        ("infer", plugin | rows | {"init_params": "nsp/latest", "task": "Percent", "save_path": "percent"}),
+    )
+    plato, reranker = metrics("plato")[0], metrics("nsp")[0]
+    assert plato["constant"] == 8 / training["batch_size"]
+    assert plato["loss"] == pytest.approx(plato["lm_loss"] + plato["bow_loss"] + 0.5 * plato["constant"])
+    assert reranker["loss"] == pytest.approx(reranker["nsp_loss"] + reranker["mlm_loss"] + 0.5 * reranker["constant"])
+    assert all("·" in reply and " " not in reply for (reply,) in output_rows("output"))
+    percentages = [float(score) for (score,) in output_rows("percent")]
+    assert percentages == pytest.approx([100 * float(score) for (score,) in output_rows("plain")])
