@@ -13,38 +13,45 @@ import uvicorn
 
 from knover.commands.building import build_task, report_cuts
 from knover.common.errors import UserError
+from knover.common.signals import SECONDS_OF_ECHO
 from knover.config.options import Options
 from knover.config.server_options import ServerOptions
 from knover.planning.plan import Plan
 from knover.runtime import rank_environment
+from knover.runtime.ranks import Ranks
 from knover.serving.app import make_app
 from knover.serving.scheduler import Scheduler
 from knover.tasks.dialog_generation import DialogGeneration
-from knover.training.callbacks.signals import SECONDS_OF_ECHO
 
 logger = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SECONDS_FOR_LAST_WORDS = 2
+_SECONDS_FOR_LAST_RESPONSES = 2
 
 
 def run(plan: Plan) -> None:
     options = plan.options
     with ExitStack() as resources:
-        # Before the model loads, so that a port in use is found at once.
-        listener = resources.enter_context(_bind(options.server)) if rank_environment.rank() == 0 else None
+        listener = None
+        if rank_environment.rank() == 0:  # before the model loads, so that a port in use is found at once
+            listener = resources.enter_context(_bind(options.server))
         task = build_task(plan)
         assert isinstance(task, DialogGeneration)
         scheduler = Scheduler(task.engine, task.ranks, options.server)
-        for number in _SIGNALS:
-            resources.callback(signal.signal, number, signal.getsignal(number))
         if listener:
-            _serve(listener, scheduler, options)
+            _serve(listener, scheduler, task.ranks, options)
         else:
-            for number in _SIGNALS:  # the first rank says when to stop
-                signal.signal(number, signal.SIG_IGN)
-            scheduler.run(lambda: False)
+            _follow_rank_0(scheduler, task.ranks)
     report_cuts(task, task.engine.builder)
+
+
+def _follow_rank_0(scheduler: Scheduler, ranks: Ranks) -> None:
+    """Decode what rank 0 says, until it says to stop."""
+    # For good: this rank's copy of a signal may arrive after rank 0 has acted on its own.
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    ranks.barrier()
+    scheduler.run(lambda: False)
 
 
 @contextmanager
@@ -72,34 +79,48 @@ def exposure_warning(address: str, has_key: bool) -> str | None:
     return f"Anyone who can reach {address} can use this server. Set api_key, or host=127.0.0.1."
 
 
-def _serve(listener: socket.socket, scheduler: Scheduler, options: Options) -> None:
+def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options: Options) -> None:
     config = uvicorn.Config(make_app(scheduler, options), log_config=None, access_log=False, lifespan="off", ws="none")
-    server, signalled = uvicorn.Server(config), []
+    server = uvicorn.Server(config)
+    http_thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    signal_times: list[float] = []
 
-    def drain(_number: int, _frame: object) -> None:
-        signalled.append(time.monotonic())
-        scheduler.is_draining = server.should_exit = True
+    def start_draining(_number: int, _frame: object) -> None:
+        """Take no new requests, and finish those that were accepted."""
+        signal_times.append(time.monotonic())
+        scheduler.is_draining = True
+        server.should_exit = True
 
-    def is_over() -> bool:
-        is_urged = bool(signalled) and signalled[-1] - signalled[0] > SECONDS_OF_ECHO
-        is_late = bool(signalled) and time.monotonic() - signalled[0] > options.server.drain_seconds
-        return is_urged or is_late or not thread.is_alive()
+    def should_stop() -> bool:
+        if not http_thread.is_alive():
+            return True
+        if not signal_times:
+            return False
+        was_asked_again = signal_times[-1] - signal_times[0] > SECONDS_OF_ECHO
+        return was_asked_again or time.monotonic() - signal_times[0] > options.server.drain_seconds
 
+    ranks.barrier()  # from here on, the other ranks ignore signals
     for number in _SIGNALS:
-        signal.signal(number, drain)
+        signal.signal(number, start_draining)
+        signal.siginterrupt(number, False)  # Paddle takes an interrupted read for a lost rank
     with _explaining_address_errors(options.server):  # a server that was quicker to load may have the port now
         listener.listen(config.backlog)
     address, port = listener.getsockname()[:2]
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
-    thread.start()
-    if warning := exposure_warning(address, bool(options.server.api_key)):
-        logger.warning(warning)
-    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-    logger.info(f"Serving on {url} : a chat page, /v1/chat/completions and /api/{options.server.api_name}.")
-    scheduler.run(is_over)
+    http_thread.start()
+    _announce(address, port, options.server)
+
+    scheduler.run(should_stop)
     if not server.should_exit:
         raise RuntimeError("The HTTP thread has ended.")
-    if unfinished := sum(scheduler.status().values()) * thread.is_alive():
+    unfinished = sum(scheduler.status().values())
+    if unfinished and http_thread.is_alive():
         logger.warning(f"{unfinished} requests were not finished in time, and got 503.")
-    thread.join(_SECONDS_FOR_LAST_WORDS)
+    http_thread.join(_SECONDS_FOR_LAST_RESPONSES)
     logger.info("The server has stopped.")
+
+
+def _announce(address: str, port: int, options: ServerOptions) -> None:
+    if warning := exposure_warning(address, has_key=bool(options.api_key)):
+        logger.warning(warning)
+    host = f"[{address}]" if ":" in address else address
+    logger.info(f"Serving on http://{host}:{port} : a chat page, /v1/chat/completions and /api/{options.api_name}.")

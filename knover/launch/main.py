@@ -13,6 +13,7 @@ from pathlib import Path
 
 from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserError
 from knover.common.lock import FolderLock
+from knover.common.signals import handling_signals
 from knover.config.describe import help_text
 from knover.config.schema import ANALYSES, CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
 from knover.config.sources import Sources, choose_job, read_sources
@@ -29,6 +30,7 @@ _LOST_CONNECTION = re.compile("gloo/transport|TCP (receive|send) error")
 
 
 def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
+    is_whole_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
         print(help_text(job, f"python -m knover.{'scripts' if job in MODEL_JOBS else 'tools'}.{job}", summary))
@@ -38,10 +40,10 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"  # a locale that was never set
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="replace")
     log_to_terminal(keep_stdout_free=job in CHATS | TOOLS | CONVERT)
-    previous_handler = signal.signal(signal.SIGTERM, _interrupt)
     lock = FolderLock()
     try:
-        return _run(job, arguments, lock)
+        with handling_signals(process_exits=is_whole_process):
+            return _run(job, arguments, lock)
     except UserError as error:
         _log_each(logging.ERROR, error.problems)
         return USER_ERROR_STATUS
@@ -60,7 +62,6 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
         return 1
     finally:
         lock.release()
-        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def main_by_run_mode(summary: str) -> int:
@@ -115,7 +116,3 @@ def _log_each(level: int, messages: Iterable[str]) -> None:
         logger.log(level, message)
     if len(distinct) > _MOST_MESSAGES:
         logger.log(level, f"... and {len(distinct) - _MOST_MESSAGES} more.")
-
-
-def _interrupt(number: int, _frame: object) -> None:
-    raise Interrupted(number)

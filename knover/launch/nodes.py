@@ -1,10 +1,11 @@
-"""The supervisors of a job's machines, talking in lockstep through the first."""
+"""Messages between the supervisors of a job's machines (nodes): lines of JSON, relayed by node 0."""
 
+import io
 import json
 import socket
 import time
 from contextlib import ExitStack, suppress
-from typing import IO, Any
+from typing import Any
 
 from knover.common.errors import UserError
 from knover.config.job_options import ParallelOptions
@@ -21,29 +22,41 @@ class NodeLost(Exception):
 
 
 class Nodes:
+    """Connects to the other machines. Every machine must then make the same calls in the same order."""
+
     def __init__(self, options: ParallelOptions, resources: ExitStack) -> None:
         self._options = options
         self._resources = resources
-        self._peers: dict[int, IO[bytes]] = {}
+        self._peers: dict[int, io.BufferedRWPair] = {}
         if options.nnodes > 1:
             host, port = options.master.split(":")
             logger.info(f"Machine {options.node_rank} of {options.nnodes} waits for the others at {options.master}.")
-            (self._join if options.node_rank else self._host)((host, int(port)), time.monotonic() + _SECONDS_TO_MEET)
+            deadline = time.monotonic() + _SECONDS_TO_MEET
+            if options.node_rank == 0:
+                self._accept_the_others((host, int(port)), deadline)
+            else:
+                self._join((host, int(port)), deadline)
         self.last_heard = time.monotonic()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every machine's value, as JSON."""
-        if self._options.node_rank:
-            self._send(0, value)
-            values = list(self._receive(0))
-        else:
-            values = json.loads(json.dumps([value, *map(self._receive, sorted(self._peers))]))
+        """Every machine's value, in the order of node_rank. Values travel as JSON, so a tuple arrives as a list."""
+        values: list[Any]
+        if self._options.node_rank == 0:
+            values = [json.loads(json.dumps(value))]
+            values += [self._receive(node) for node in sorted(self._peers)]
             for node in self._peers:
                 self._send(node, values)
+        else:
+            self._send(0, value)
+            values = self._receive(0)
         self.last_heard = time.monotonic()
         return values
 
-    def _host(self, address: tuple[str, int], deadline: float) -> None:
+    def broadcast(self, value: Any) -> Any:
+        """The value of node 0."""
+        return self.gather(value)[0]
+
+    def _accept_the_others(self, address: tuple[str, int], deadline: float) -> None:
         try:
             server = socket.create_server(address)
         except OSError as error:
@@ -59,15 +72,18 @@ class Nodes:
                     peer = self._stream(server.accept()[0])
                 except TimeoutError:
                     raise UserError(f"node_rank {missing} did not come. Start the same job on each machine.") from None
-                with suppress(OSError, ValueError, TypeError):  # a stranger, such as a port scan
-                    greeting, node, nodes = json.loads(peer.readline(_LONGEST_MESSAGE))
-                    if greeting == _GREETING and (node not in missing or nodes != self._options.nnodes):
-                        raise UserError(
-                            f"A machine came as node_rank={node} of nnodes={nodes}. "
-                            "Give each machine its own node_rank, and all the same nnodes."
-                        )
-                    if greeting == _GREETING:
-                        self._peers[node] = peer
+                try:
+                    greeting, node, nnodes = json.loads(peer.readline(_LONGEST_MESSAGE))
+                except (OSError, ValueError, TypeError):  # a stranger, such as a port scan
+                    continue
+                if greeting != _GREETING:
+                    continue
+                if node not in missing or nnodes != self._options.nnodes:
+                    raise UserError(
+                        f"A machine came as node_rank={node} of nnodes={nnodes}. "
+                        "Give each machine its own node_rank, and all the same nnodes."
+                    )
+                self._peers[node] = peer
         for node in self._peers:
             self._send(node, _GREETING)
 
@@ -85,14 +101,15 @@ class Nodes:
         self._peers[0] = self._stream(connection)
         self._send(0, [_GREETING, self._options.node_rank, self._options.nnodes])
         connection.settimeout(_SECONDS_TO_MEET)
-        self._receive(0)  # all have come
+        self._receive(0)  # node 0 answers when all have come
         connection.settimeout(_SECONDS_TO_ANSWER)
 
-    def _stream(self, connection: socket.socket) -> IO[bytes]:
-        self._resources.enter_context(connection).settimeout(_SECONDS_TO_ANSWER)
-        stream: Any = connection.makefile("rwb")
+    def _stream(self, connection: socket.socket) -> io.BufferedRWPair:
+        self._resources.enter_context(connection)
+        connection.settimeout(_SECONDS_TO_ANSWER)
+        stream = connection.makefile("rwb")
         self._resources.callback(_close, stream)
-        return stream  # type: ignore[no-any-return]
+        return stream
 
     def _send(self, node: int, value: Any) -> None:
         try:
@@ -108,6 +125,6 @@ class Nodes:
             raise NodeLost(node) from None
 
 
-def _close(stream: IO[bytes]) -> None:
+def _close(stream: io.BufferedRWPair) -> None:
     with suppress(OSError):  # it flushes, perhaps to a peer that has gone
         stream.close()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import httpx
 import openai
 
-from tests.support import environment, job_command, until, write_conf
+from tests.support import environment, job_command, restore_sigint, until, write_conf
 
 
 class Server(NamedTuple):
@@ -31,7 +31,9 @@ def serving(folder, scripts="single_gpu", conf=None, **options):
     conf, log = conf or write_conf(folder / "server.conf", "run_server", folder=scripts), folder / "server.log"
     with log.open("w") as file:
         command = job_command(conf, **options, port=0)
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment(), cwd=folder)
+        process = subprocess.Popen(
+            command, stdout=file, stderr=file, env=environment(), cwd=folder, preexec_fn=restore_sigint
+        )
     try:
         until(lambda: "Serving on" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()

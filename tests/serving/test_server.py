@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -270,3 +271,14 @@ def test_a_model_split_over_two_ranks(options, bot, tmp_path):
         waiting_client(server, max_tokens=200).close()
         assert text(ask(server, seed=0)) == found[0]
     assert server.process.returncode == 0
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_at_any_moment_of_the_shutdown_leaves_the_status_at_0(number, ranks, options, tmp_path):
+    with serving(tmp_path, "distributed", **options, nproc_per_node=ranks, mp_degree=ranks) as server:
+        server.process.terminate()
+        while server.process.poll() is None:
+            server.process.send_signal(number)
+            time.sleep(0.002)
+    assert server.process.returncode == 0, server.log.read_text()

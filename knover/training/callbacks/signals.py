@@ -6,10 +6,8 @@ import time
 from contextlib import ExitStack, suppress
 
 from knover.common.errors import Interrupted
+from knover.common.signals import SECONDS_OF_ECHO
 from knover.training.trainer import Callback
-
-# Supervisors often send one signal to the process and to its group. A person pressing again is slower.
-SECONDS_OF_ECHO = 1.0
 
 
 class StopOnSignal(Callback):
