@@ -100,7 +100,13 @@ def _assignment(plan: Plan, name: str) -> str:
     if name in _OUTPUT_FOLDERS:  # these follow save_path, so that a repeat does not write over them
         root = os.path.abspath(options.run.save_path)
         inside = os.path.relpath(value, root) if Path(value).is_relative_to(root) else name.removesuffix("_dir")
-        return f'{name}="$save_path"/{shlex.quote(inside)}'
+        return f'{name}="$save_path"/{_quote(inside)}'
     is_implied = name in _ONLY_IF_GIVEN or SPECS[name].is_input_path  # a path that was not given is the checkpoint's
     is_comment = name in _NEVER_REPEATED + _ALREADY_RESOLVED or (is_implied and not options.is_given(name))
-    return f"{'# ' * is_comment}{name}={shlex.quote(value)}"
+    assignment = f"{name}={_quote(value)}"
+    return f"# {assignment}" if is_comment else assignment
+
+
+def _quote(value: str) -> str:
+    """A value for bash, on one line: a real line break would end a comment, and the rest would run as a command."""
+    return shlex.quote(value).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")

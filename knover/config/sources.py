@@ -76,8 +76,9 @@ def parse_flags(words: Sequence[str], origin: str, findings: Findings) -> list[S
     while remaining:
         word = remaining.pop()
         if not word.startswith("--"):
+            shown = "a word (hidden, as it may be the API key)" if "api_key" in " ".join(words) else excerpt(word)
             findings.problems.append(
-                f"{origin}: {excerpt(word)} follows no flag. Write --name value, and quote a value that has spaces."
+                f"{origin}: {shown} follows no flag. Write --name value, and quote a value that has spaces."
             )
             continue
         name, equals, text = word[2:].partition("=")

@@ -23,7 +23,8 @@ if (($#)); then
     # shellcheck source=scripts/lib/load_conf.sh
     source "$knover_root/scripts/lib/load_conf.sh" "$@"
     set +eu # whatever the conf has switched on
-    while read -r knover_name; do
+    unset IFS
+    for knover_name in $(compgen -v); do
         [[ $knover_name == knover_* || $knover_name == BASH* || $knover_name == PIPESTATUS ]] && continue
         [[ $knover_variables_before == *$'\n'$knover_name$'\n'* ]] && continue
         knover_own_variables+=("$knover_name")
@@ -37,7 +38,7 @@ if (($#)); then
             declare "$knover_name=$knover_text"
         fi
         export "${knover_name?}"
-    done < <(compgen -v)
+    done
 fi
 
 export KNOVER_CONF=$knover_conf

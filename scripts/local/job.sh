@@ -37,14 +37,15 @@ fi
 
 if ((${#knover_overrides[@]})) || [[ ! $knover_is_clean ]]; then
     # A job script sources its one argument. So that it sees what was seen here, it gets a stand-in.
-    knover_stand_in=$(mktemp "${TMPDIR:-/tmp}/knover-conf.XXXXXX") || knover_fail "Cannot write to ${TMPDIR:-/tmp}. Set TMPDIR."
     [[ $knover_conf == /* ]] || knover_conf=$PWD/${knover_conf#./}
-    {
-        printf 'source %q\n' "$knover_root/scripts/lib/common.sh"
-        printf 'source'
-        printf ' %q' "$knover_root/scripts/lib/load_conf.sh" "$knover_conf" ${knover_overrides[@]+"${knover_overrides[@]}"}
-        printf '\n'
-    } >"$knover_stand_in"
+    printf -v knover_stand_in_text 'source %q\nsource' "$knover_root/scripts/lib/common.sh"
+    knover_stand_in_text+=$(printf ' %q' "$knover_root/scripts/lib/load_conf.sh" "$knover_conf" "${knover_overrides[@]}")
+    knover_no_room="Cannot write a temporary file in ${TMPDIR:-/tmp}. Free some space there, or set TMPDIR to another folder."
+    knover_stand_in=$(mktemp "${TMPDIR:-/tmp}/knover-conf.XXXXXX") || knover_fail "$knover_no_room"
+    if ! printf '%s\n' "$knover_stand_in_text" >"$knover_stand_in"; then
+        rm -f -- "$knover_stand_in"
+        knover_fail "$knover_no_room"
+    fi
     # The job inherits this pipe. When the job ends, however it ends, the reader removes the file.
     exec 9> >(trap '' INT TERM HUP; exec >/dev/null 2>&1; cat; rm -f -- "$knover_stand_in")
     knover_conf=$knover_stand_in

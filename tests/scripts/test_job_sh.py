@@ -19,6 +19,7 @@ from tests.support import (
     job_sh,
     losses,
     restore_sigint,
+    run,
     shell,
     until,
     write,
@@ -134,6 +135,8 @@ def test_helper_variables_are_fine_and_misspelt_ones_are_named(resolved):
         ("job_script=./scripts/single_gpu/trian.sh", [], "no file ./scripts/single_gpu/trian.sh"),
         ("job_script=a.conf", [], "not executable"),
         ("job_script=true\nlr = 0.1", [], "cannot read lr = 0.1"),
+        ("job_script=true\nlr: 0.1", [], "cannot read lr: 0.1"),
+        ("job_script=true\nexport lr = 0.1", [], "cannot read export lr = 0.1"),
         ("job_script=true\nsave_path=/my runs", [], "quotes around a value"),
         ('job_script=true\nlr="0.1', [], "not valid shell"),
         ("job_script=true\nsource ./comon.conf", [], "cannot source ./comon.conf"),
@@ -142,6 +145,75 @@ def test_helper_variables_are_fine_and_misspelt_ones_are_named(resolved):
 )
 def test_a_conf_that_cannot_start(text, arguments, message, tmp_path):
     shell(JOB_SH, write(tmp_path / "a.conf", text), *arguments).refused(message)
+
+
+@pytest.mark.parametrize(
+    ("line", "arguments", "message"),
+    [
+        *(
+            (line, [], "the line that sets api_key")
+            for line in (
+                "api_key = sk-swordfish",
+                "api_key =swordfish",
+                "api_key= swordfish",
+                "api_key= 'swordfish'",
+                "api_key= a/swordfish==",
+                "api_key=my swordfish",
+                "api_key: swordfish",
+                "export api_key = sk-swordfish",
+                "export api_key= sk-swordfish",
+            )
+        ),
+        ("HF_TOKEN = swordfish", [], "the line that sets HF_TOKEN"),
+        ('infer_args = "--api_key swordfish"', [], "the line that sets infer_args"),
+        ("api_key=swordfish(1)", [], "not valid shell, at line 2"),
+        ("api_key=(a) swordfish)", [], "not valid shell, at line 2"),
+        ("", ["--api_key=swordfish"], "name=value"),
+        ("", ["api_key=", "swordfish"], "name=value"),
+        ('infer_args="--api_key my swordfish"', [], "follows no flag"),
+        ('infer_args="api_key=swordfish"', [], "follows no flag"),
+    ],
+)
+def test_a_mistake_beside_a_key_does_not_show_the_key(line, arguments, message, tmp_path):
+    conf = write(tmp_path / "a.conf", f"job_script=./scripts/single_gpu/run_server.sh\n{line}\n")
+    outcome = shell(JOB_SH, conf, *arguments).refused(message)
+    assert "swordfish" not in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [("api_key='a b'", "a b"), ("api_key=a port=1", "a"), ("export api_key=$(echo a) # b", "a"), ("api_key= # b", "")],
+)
+def test_ways_to_write_a_key(line, key, resolved):
+    assert resolved(line, job="run_server")["api_key"] == key
+
+
+def test_a_full_temporary_folder(training, tmp_path):
+    # No file can grow in this shell. The conf is longer than a pipe holds, so that a here-string would need a file.
+    full_disk = ["bash", "-c", 'trap "" XFSZ; ulimit -f 0; exec "$@"', "-"]
+    conf = write_conf(tmp_path / "a.conf", "train", **training, dry_run=True)
+    write(conf, conf.read_text() + "# a comment\n" * 10_000)
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    assert "max_steps=6" in shell(*full_disk, JOB_SH, conf, TMPDIR=str(scratch)).ok().out
+    for folder in (scratch, tmp_path / "missing"):
+        outcome = shell(*full_disk, JOB_SH, conf, "lr=1", TMPDIR=str(folder)).refused(folder, "set TMPDIR")
+        assert "required" not in outcome.err
+    assert os.listdir(scratch) == []
+
+
+def test_a_line_break_in_a_value_stays_in_the_resolved_conf(training, resolved, tmp_path):
+    odd = "a\ntouch made\rtouch made #'"
+    yaml = write(tmp_path / f"{odd}.yaml", "lr: 0.5\n")  # its name goes into a comment
+    train_file = shutil.copy(training["train_file"], tmp_path / "it's\r.tsv")
+    run("train", **training | {"max_steps": 1, "save_path": odd, "train_file": train_file}, yaml_config=yaml).ok()
+    options = resolved(lambda _header: Path(odd, "resolved_train.conf").read_bytes())
+    assert (options["save_path"], options["train_file"]) == (str(tmp_path / odd), str(train_file))
+    assert not Path("made").exists()
+
+
+def test_a_conf_that_sets_the_field_separator(resolved):
+    assert "Did you mean max_steps?" in resolved("IFS=,", "lr=1", "max_step=2")["problems"][0]
 
 
 def test_a_missing_conf():
