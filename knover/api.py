@@ -15,15 +15,13 @@ from knover.common.paths import BUNDLED
 from knover.config.decoding_options import DecodingOptions
 from knover.config.options import LIST_SEPARATORS, SPECS
 from knover.config.schema import as_text
-from knover.config.sources import read_sources
 from knover.data.builders.base import OLD_TURNS_LOST, explain_cut
-from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.live import dialogue_of_messages, live_example, persona_items
 from knover.decoding.ranking import Candidate
 from knover.decoding.reply_text import stop_texts
 from knover.planning.plan import make_plan
-from knover.planning.plugins import import_plugins
+from knover.planning.plugins import read_with_plugins
 from knover.runtime import device
 
 if TYPE_CHECKING:
@@ -37,7 +35,7 @@ logger = logging.getLogger("knover")
 Turns = str | Sequence[str] | Sequence[Mapping[str, Any]]
 """One turn; alternating turns, the last of them the user's; or OpenAI's messages."""
 
-_DECODING = [name for name, spec in SPECS.items() if spec.group == "decoding" and name != "mem_efficient"]
+_DECODING = [name for name, spec in SPECS.items() if spec.owner is DecodingOptions and name != "mem_efficient"]
 
 
 def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
@@ -49,8 +47,7 @@ def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
         raise UserError(f"model must be a path or a name on the hub, not {type(model).__name__}.")
     findings = Findings()
     flags = [f"--{_setting(name, value)}" for name, value in {"init_params": os.fspath(model), **options}.items()]
-    sources = read_sources("load", flags, {}, findings, origin="knover.load")
-    import_plugins(sources)
+    sources = read_with_plugins("load", flags, {}, findings, origin="knover.load")
     plan = make_plan("load", sources, FolderLock(), findings)
     for message in (*findings.warnings, *findings.notes):
         logger.warning(message)
@@ -100,7 +97,7 @@ class Chatbot:
     decoding option, such as `topk` or `max_dec_len`, for that call alone.
     """
 
-    def __init__(self, task: "Task[Any]") -> None:
+    def __init__(self, task: "Task[Any, Any]") -> None:
         self._task = task
         self._lock = threading.Lock()
 
@@ -151,15 +148,11 @@ class Chatbot:
         dialogue = dataclasses.replace(_dialogue(turns, persona), reply=Turn(reply))
         with self._lock:
             try:
-                example, cuts = live_example(
-                    make_builder(task.tokenizer, task.options.records), task.model.config, dialogue
-                )
+                example, cuts = live_example(task.new_builder(), task.model.config, dialogue)
             except RowError as error:
                 raise UserError(f"The model cannot take this input: {error}") from None
             _report(cuts)
-            if hasattr(task, "marginal_losses"):
-                return -float(task.marginal_losses([example])[0])
-            return float(task.predict([example])[0]["score"])
+            return task.score(example)
 
     @property
     def _engine(self) -> "ReplyEngine":

@@ -5,16 +5,17 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from knover import __version__
 from knover.bundle import bundled_files
 from knover.common.errors import USER_ERROR_STATUS, UserError, did_you_mean, some_of
 from knover.common.paths import BUNDLED
 from knover.common.writing import explaining_write_errors
+from knover.config.jobs import all_jobs
 
-_CODE = Path(__file__).parent
 _TALKING = {"chat": ("interact", "interact.conf"), "serve": ("run_server", "server.conf")}
-_PORT = "--port=8088"  # as from a conf
+_DEFAULT_FLAGS = {"run_server": ["--port=8088"]}  # the port that a conf would get
 _USAGE = """usage: knover COMMAND ...
 
   job CONF [name=value ...]       run a conf or a YAML file, as job.sh does
@@ -28,11 +29,7 @@ These take --name value or name=value, and --help:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    entries = {path.stem: path for folder in ("scripts", "tools") for path in sorted(_CODE.glob(f"{folder}/[a-z]*.py"))}
     try:
-        if command in ("", "-h", "--help"):
-            print(_USAGE, *(f"  {name:22}{_summary(path)}" for name, path in entries.items()), sep="\n")
-            return 0 if command else USER_ERROR_STATUS
         if command == "--version":
             print(__version__)
         elif command == "init":
@@ -41,11 +38,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _job(rest)
         elif command in _TALKING:
             job, conf = _TALKING[command]
-            _talk(entries[job], BUNDLED / "package" / "chat" / conf, rest)
-        elif entry := entries.get(command.replace("-", "_")):
-            _become(sys.executable, str(entry), *_as_flags(rest))
+            return _talk(job, BUNDLED / "package" / "chat" / conf, rest)
+        elif command in ("", "-h", "--help"):
+            print(_USAGE, *(f"  {name:22}{summary}" for name, summary in _summaries().items()), sep="\n")
+            return 0 if command else USER_ERROR_STATUS
+        elif command.replace("-", "_") in _summaries():
+            return _launch(command.replace("-", "_"), _as_flags(rest))
         else:
-            hint = did_you_mean(command, ["init", "job", *_TALKING, *entries]) or " knover --help lists them."
+            hint = did_you_mean(command, ["init", "job", *_TALKING, *_summaries()]) or " knover --help lists them."
             raise UserError(f"There is no command {command}.{hint}")
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -53,25 +53,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _summary(entry: Path) -> str:
-    return entry.read_text("utf-8").partition("\n")[0].strip('"')
+def _summaries() -> dict[str, str]:
+    summaries = {name: job.summary for name, job in all_jobs().items() if job.run}
+    return summaries | {"run": "Run the job that run_mode names, which is usually set in the file of yaml_config."}
 
 
-def _job(arguments: Sequence[str]) -> None:
+def _launch(name: str, flags: Sequence[str]) -> int:
+    from knover.launch import main as launcher  # `knover job` and `knover init` need not pay for this import
+
+    return launcher.main_by_run_mode(flags) if name == "run" else launcher.main(name, flags)
+
+
+def _job(arguments: Sequence[str]) -> NoReturn:
     os.environ["KNOVER_PYTHON"] = sys.executable
     _become("bash", str(BUNDLED / "scripts" / "local" / "job.sh"), *arguments)
 
 
-def _talk(entry: Path, default_conf: Path, arguments: Sequence[str]) -> None:
+def _talk(job: str, default_conf: Path, arguments: Sequence[str]) -> int:
     first = arguments[0] if arguments else "-"
     if first.endswith((".conf", ".yaml", ".yml")):
         raise UserError(f"{first} is not a model. Name a checkpoint, or run it with knover job.")
     names_a_model = not first.startswith("-") and ("=" not in first or os.path.exists(first))
     flags = [f"--init_params={first}", *_as_flags(arguments[1:])] if names_a_model else _as_flags(arguments)
     if any(flag.startswith(("--init_params", "--init_checkpoint", "--yaml_config", "--help", "-h")) for flag in flags):
-        _become(sys.executable, str(entry), *[_PORT] * (entry.stem == "run_server"), *flags)
-    else:
-        _job([str(default_conf), *(flag.removeprefix("--") for flag in flags)])
+        return _launch(job, [*_DEFAULT_FLAGS.get(job, ()), *flags])
+    _job([str(default_conf), *(flag.removeprefix("--") for flag in flags)])
 
 
 def _as_flags(arguments: Sequence[str]) -> list[str]:
@@ -85,8 +91,8 @@ def _as_flags(arguments: Sequence[str]) -> list[str]:
     return flags
 
 
-def _become(*command: str) -> None:
-    """So that signals and the exit status are the job's own."""
+def _become(*command: str) -> NoReturn:
+    """Replace this process, so that signals and the exit status are the job's own."""
     try:
         os.execvp(command[0], command)
     except OSError as error:

@@ -12,8 +12,8 @@ from knover.models.base import Term
 from knover.models.nsp_model import NSPModel
 from knover.models.plato import Plato
 from knover.models.unified_transformer import UnifiedTransformer
-from knover.tasks.dialog_generation import DialogGeneration
-from knover.tasks.next_sentence_prediction import NextSentencePrediction
+from knover.tasks.generation.task import DialogGeneration
+from knover.tasks.next_sentence.task import NextSentencePrediction
 
 __all__ = [
     "MODELS",

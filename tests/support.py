@@ -107,7 +107,7 @@ def run(job, *words, **options):
     """Through the real entry point, in this process, which saves loading Paddle each time."""
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
-        status = main(job, "", [*words, *flags(**options)])
+        status = main(job, [*words, *flags(**options)])
     return Outcome(status, out.getvalue(), err.getvalue())
 
 

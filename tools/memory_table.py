@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from knover.config.degrees import Degrees
-from knover.config.job_options import HeadOptions
 from knover.config.model_config import ModelConfig
 from knover.runtime import device
 
@@ -30,7 +29,7 @@ def table() -> str:
     keys = {name: json.loads((PACKAGE / f"{name}.json").read_text()) for name in ("24L", "32L")}
     keys["11B"] = keys["24L"] | PLATO_XL
     with paddle.LazyGuard():
-        models = [UnifiedTransformer(ModelConfig(**shape), HeadOptions(), None) for shape in keys.values()]
+        models = [UnifiedTransformer(ModelConfig(**shape), None, None) for shape in keys.values()]
     rows = {
         f"Training: {name}": [sum(weight_memory(model, layout)) for model in models]
         for name, layout in TRAINING.items()

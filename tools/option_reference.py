@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from knover.config.describe import default_text, explanation
+from knover.config.jobs import EVERY_JOB, all_jobs
 from knover.config.model_config import KEYS
 from knover.config.options import GROUPS, INACTIVE_NAMES, SPECS
 from knover.config.schema import Spec, as_text
@@ -16,17 +17,6 @@ LETTERS = {
     "run_server": "W",
     "load": "L",
     "save_inference_model": "O",
-    "pre_tokenize": "K",
-    "pre_numericalize": "N",
-    "merge_lora": "M",
-    "export_hf": "X",
-    "expand_embedding": "G",
-    "build_tokenizer": "B",
-    "split_data": "P",
-    "convert_data": "V",
-    "score_replies": "R",
-    "compare": "D",
-    "report": "H",
 }
 INTRODUCTION = """# Options
 
@@ -36,9 +26,7 @@ Each name is a conf variable (`name=value`) and a flag (`--name value`). Switche
 `false f no n 0 off`. An empty value unsets an option. [usage.md](usage.md#precedence) gives the order of precedence.
 
 Jobs: **T** train, **E** evaluate, **I** infer, **C** chat, **S** self-chat, **W** the server, **L** knover.load,
-**O** save_inference_model, **K** pre_tokenize, **N** pre_numericalize, **M** merge_lora, **X** export_hf,
-**G** expand_embedding, **B** build_tokenizer, **P** split_data, **V** convert_data,
-**R** score_replies, **D** compare, **H** report.
+**O** save_inference_model. Tools are named.
 A checkpoint of ours records the options marked †, and supplies the architecture and the tokenizer's files."""
 
 
@@ -52,13 +40,23 @@ def default_cell(spec: Spec) -> str:
     return f"{cell}; in a conf {in_confs}" if in_confs else cell
 
 
+def jobs_cell(spec: Spec) -> str:
+    """The jobs that many options share are letters, and the tools are named."""
+    names = [name for name, job in all_jobs().items() if spec.applies_to(job)]
+    if spec.jobs == EVERY_JOB:
+        return "all" if len(names) == len(all_jobs()) else "all but L"
+    letters = "".join(LETTERS[name] for name in names if name in LETTERS)
+    return ", ".join(filter(None, [letters, *(name for name in names if name not in LETTERS)]))
+
+
 def page() -> str:
+    all_jobs()
     lines = [INTRODUCTION]
-    for group, kind in GROUPS.items():
-        lines += ["", f"## {kind.__doc__}", "", row("Name", "Default", "Jobs", "Meaning"), row(*["---"] * 4)]
+    for group in GROUPS:
+        lines += ["", f"## {group.__doc__}", "", row("Name", "Default", "Jobs", "Meaning"), row(*["---"] * 4)]
         for spec in SPECS.values():
-            if spec.group == group:
-                jobs = "".join(letter for job, letter in LETTERS.items() if job in spec.jobs)
+            if spec.owner is group:
+                jobs = jobs_cell(spec)
                 lines.append(
                     row(f"`{spec.name}`{' †' * spec.is_recorded}", default_cell(spec), jobs, explanation(spec))
                 )

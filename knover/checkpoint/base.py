@@ -12,6 +12,13 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 
 OPTIMIZER_SLOTS = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
+# The weight of each embedding table, by the architecture key that gives its number of rows.
+TABLES = {
+    "vocab_size": "transformer.embeddings.token.weight",
+    "max_position_embeddings": "transformer.embeddings.position.weight",
+    "type_vocab_size": "transformer.embeddings.token_type.weight",
+    "role_type_size": "transformer.embeddings.role.weight",
+}
 
 
 class Reference(NamedTuple):
@@ -64,6 +71,13 @@ class Checkpoint(ABC):
 
     def verify(self, for_resuming: bool) -> None:  # noqa: B027
         """Where the format has checksums, raise UserError if a file that will be read is damaged."""
+
+    def table_sizes(self) -> dict[str, Any]:
+        """The architecture keys that the embedding tables reveal."""
+        sizes = {key: self.shapes[name][0] for key, name in TABLES.items() if self.shapes.get(name)}
+        if "vocab_size" in sizes:
+            sizes["emb_size"] = self.shapes[TABLES["vocab_size"]][-1]
+        return sizes
 
     def stored_name(self, name: str) -> str:
         """What a user would find this weight under."""

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 import sentencepiece
@@ -12,7 +13,11 @@ from knover.commands.corpus import read_corpus
 from knover.common.errors import UserError
 from knover.common.seeds import derive_seed
 from knover.common.writing import new_folder
+from knover.config.jobs import DATA_JOBS
+from knover.config.schema import option
 from knover.data.tokenizers.sentence_piece import VERBATIM_MARK
+from knover.planning.job_spec import JobSpec
+from knover.planning.option_checks import check_text_data
 from knover.planning.plan import ToolPlan
 
 logger = logging.getLogger(__name__)
@@ -37,9 +42,16 @@ _ARCHITECTURE = {
 }
 
 
+@dataclass(frozen=True)
+class BuildTokenizerOptions:
+    """Building a tokenizer"""
+
+    vocab_size: int = option(8000, "The most tokens. A small corpus gives fewer.", at_least=300)
+
+
 def run(plan: ToolPlan) -> None:
     texts = _sample(plan)
-    model = _train(texts, plan.options.tools.vocab_size)
+    model = _train(texts, plan.options.of(BuildTokenizerOptions).vocab_size)
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     # [MASK] takes the mark's id, so that the model can never write the mark.
     pieces = [
@@ -93,3 +105,17 @@ def _train(texts: list[str], vocab_size: int) -> bytes:
             f"vocab_size={vocab_size} is too small for this text's characters. Set it above {needed}."
         ) from None
     return model.getvalue()
+
+
+SPEC = JobSpec(
+    name="build_tokenizer",
+    summary="Build a tokenizer and a matching model JSON (in save_path) from your own data (input_file).",
+    run=run,
+    kinds=DATA_JOBS,
+    options=(BuildTokenizerOptions,),
+    also_takes=("input_file", "save_path", "random_seed"),
+    check=check_text_data,
+    data_option="input_file",
+    reading={"use_role": True, "allows_open_end": True, "needs_labels": False},
+    writes_new_folder=True,
+)

@@ -15,6 +15,7 @@ from knover.checkpoint.loading import load_weights
 from knover.common.errors import UserError
 from knover.common.registry import MODELS, TASKS
 from knover.config.degrees import why_unsplittable
+from knover.config.jobs import TRAIN
 from knover.config.options import Options
 from knover.data.builders.base import RecordBuilder
 from knover.data.builders.choice import make_builder
@@ -32,12 +33,14 @@ from knover.runtime.device import keep_freed_memory
 from knover.runtime.precision import Precision, start_precision
 from knover.runtime.ranks import Ranks
 from knover.tasks.base import Task
+from knover.tasks.generation.task import DialogGeneration
+from knover.tasks.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 
-def build_task(plan: Plan, beside: Task[Any] | None = None) -> Task[Any]:
-    """`beside`: a task that this job already has."""
+def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, Any]:
+    """`beside` is a task that this job already has. The new one shares its ranks and its precision."""
     options = plan.options
     precision = beside.precision if beside else start_precision(options.precision)
     ranks = beside.ranks if beside else Ranks(plan.degrees)
@@ -47,7 +50,7 @@ def build_task(plan: Plan, beside: Task[Any] | None = None) -> Task[Any]:
             f"Rank {ranks.index} of {degrees.ranks}: dp_degree={degrees.dp}, sharding_degree={degrees.sharding}, "
             f"mp_degree={degrees.mp}."
         )
-    is_new_stage = options.job == "train" and not plan.start.resumes
+    is_new_stage = options.job.does(TRAIN) and not plan.start.resumes
     model, backend = _build(options, plan.model, precision, ranks, is_new_stage)
     if isinstance(backend, PaddleBackend):
         keep_freed_memory()
@@ -58,17 +61,26 @@ def build_task(plan: Plan, beside: Task[Any] | None = None) -> Task[Any]:
             *_build(options, plan.reranker, precision, ranks), builder, plan.tokenizer, options.ranking.is_cn
         )
     ranks.barrier()
-    task: Task[Any] = TASKS.load(options.model.task)(
+    task: Task[Any, Any] = TASKS.load(options.model.task)(
         model, backend, plan.tokenizer, options, precision, ranks, reranker
     )
+    return task
+
+
+def build_generator(plan: Plan, beside: Task[Any, Any] | None = None) -> DialogGeneration:
+    """For the jobs whose check has made sure that the model writes replies."""
+    task = build_task(plan, beside)
+    assert isinstance(task, DialogGeneration)
     return task
 
 
 def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
     """A model whose weights take no memory until they are filled, and the checkpoint to fill them from."""
     options, checkpoint = plan.options, plan.checkpoint
+    spec: ModelSpec = MODELS[options.model.model]
+    heads: Any = options.of(spec.options) if spec.options else None
     with paddle.LazyGuard():
-        model = MODELS.load(options.model.model)(plan.architecture, options.heads, plan.tokenizer.mask_id)
+        model = MODELS.load(spec.name)(plan.architecture, heads, plan.tokenizer.mask_id)
         logger.info(f"Model: {options.model.model}, {_count(model.parameters()):,} parameters.")
         if _trains_adapters(options):
             add_adapters(model, options.lora)
@@ -105,24 +117,25 @@ def _build(
         shard_layers(model, ranks)
     fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(named_weights(model))
     initialize(model, set(fresh), job.run.random_seed)
-    if job.job != "train":
+    if not job.job.does(TRAIN):
         logger.info("Back end: Paddle.")
     return model, PaddleBackend(model, precision)
 
 
 def _trains_adapters(options: Options) -> bool:
-    return options.job == "train" and options.lora.lora_rank > 0
+    return options.job.does(TRAIN) and options.lora.lora_rank > 0
 
 
 def _freeze(model: DialogueModel, options: Options, checkpoint: Checkpoint | None) -> None:
-    """Under LoRA, what the base lacks is trained beside the adapters, and so is a reranker's head."""
-    if options.job != "train":
+    """Under LoRA, the weights that the base lacks are trained beside the adapters, and so is a task's own head."""
+    if not options.job.does(TRAIN):
         for parameter in model.parameters():
             parameter.stop_gradient = True
     elif _trains_adapters(options) and checkpoint:
         frozen = frozen_weights(checkpoint, options.lora, model.config)
+        heads = MODELS[options.model.model].trained_beside_lora
         for name, parameter in model.named_parameters():
-            parameter.stop_gradient = name in frozen and not name.startswith("nsp_head.")
+            parameter.stop_gradient = name in frozen and not name.startswith(heads)
         logger.info(f"LoRA: {_count(model.trainable().values()):,} parameters are trained.")
 
 
@@ -130,7 +143,7 @@ def _count(parameters: Iterable[paddle.Tensor]) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters)
 
 
-def report_cuts(task: Task[Any], own_builder: RecordBuilder | None = None) -> None:
+def report_cuts(task: Task[Any, Any], own_builder: RecordBuilder | None = None) -> None:
     """For the records that were made outside a data set, which reports its own."""
     if own_builder:
         own_builder.report("The generator", "contexts")

@@ -1,13 +1,29 @@
 """Is B better than A?"""
 
+from dataclasses import dataclass
+
 from knover.common.errors import UserError
-from knover.evaluation.runs import open_runs
-from knover.evaluation.tables import comparison_tables
+from knover.config.schema import option
+from knover.planning.job_spec import JobSpec
 from knover.planning.plan import ToolPlan
 
 
+@dataclass(frozen=True)
+class RunsOptions:
+    """Comparing runs"""
+
+    runs: str = option(
+        "",
+        "The save_path of each run, as comma-separated [name:]folder. The others are compared with the first.",
+        required=True,
+    )
+
+
 def run(plan: ToolPlan) -> None:
-    first, *others = runs = open_runs(plan.options.evaluation.runs)
+    from knover.evaluation.runs import open_runs
+    from knover.evaluation.tables import comparison_tables
+
+    first, *others = runs = open_runs(plan.options.of(RunsOptions).runs)
     if not others:
         raise UserError("runs names one run. Name at least two, as in runs=output/a,output/b.")
     for found in runs:
@@ -20,3 +36,11 @@ def run(plan: ToolPlan) -> None:
                 f"runs: {first.name} and {other.name} have no metric of the same rows. Evaluate both on one file."
             )
         print(*tables, sep="\n")
+
+
+SPEC = JobSpec(
+    name="compare",
+    summary="Print each metric's difference between evaluated runs, with its interval.",
+    run=run,
+    options=(RunsOptions,),
+)

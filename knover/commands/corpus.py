@@ -3,11 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from knover.common.errors import UserError
 from knover.common.registry import DATA_FORMATS
 from knover.common.writing import replacing
+from knover.config.schema import option
 from knover.data.dataset import dialogue_of
 from knover.data.dialogue import Dialogue
 from knover.data.formats.base import Reading
@@ -17,6 +19,17 @@ from knover.planning.data_plan import reading_of
 from knover.planning.plan import ToolPlan
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WritingOptions:
+    """Writing data"""
+
+    output_format: str = option(
+        "",
+        "The format to write. Unset: convert_data goes by the output's suffix, and split_data keeps the input's.",
+        choices=("tsv", "csv", "messages", "sharegpt", "alpaca", "parlai", "convai2", "dailydialog"),
+    )
 
 
 def read_corpus(plan: ToolPlan) -> Iterator[tuple[Hashable, Dialogue]]:

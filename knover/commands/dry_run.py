@@ -5,9 +5,10 @@ import shlex
 from collections.abc import Sequence
 
 from knover.checkpoint.adapter import is_adapter_weight
+from knover.config.jobs import MODEL_JOBS, TRAIN
 from knover.config.model_config import KEYS, OPTIONS_IN_JSON
 from knover.config.options import GROUPS, SPECS, Options
-from knover.config.schema import MODEL_JOBS, as_text
+from knover.config.schema import as_text
 from knover.config.sources import Sources
 from knover.planning.model_plan import ModelPlan
 from knover.planning.plan import Plan, ToolPlan
@@ -21,19 +22,19 @@ def run(plan: Plan | ToolPlan, sources: Sources) -> None:
     if sources.yaml:
         _show(f"{sources.yaml.path}, key by key", sources.yaml.outcomes)
     recorded = plan.start.checkpoint.options if isinstance(plan, Plan) and plan.start.checkpoint else {}
-    for group, kind in GROUPS.items():
-        names = [name for name, spec in SPECS.items() if spec.group == group and not options.why_unused(name)]
+    for group in GROUPS:
+        names = [name for name, spec in SPECS.items() if spec.owner is group and not options.why_unused(name)]
         _show(
-            str(kind.__doc__),
+            str(group.__doc__),
             [(_assignment(name, options[name]), _origin(name, options, name in recorded)) for name in names],
         )
-    if isinstance(plan, Plan) and options.job in MODEL_JOBS:
+    if isinstance(plan, Plan) and options.job.does(MODEL_JOBS):
         _show_architecture(plan.model)
         device.start()
         _show_size("The model", plan, plan.model)
         if plan.reranker:
             _show_size("The reranker", plan, plan.reranker)
-    print(f"\nThis was a dry run of {options.job}. Nothing was run or written.")
+    print(f"\nThis was a dry run of {options.job.name}. Nothing was run or written.")
 
 
 def _assignment(name: str, value: object) -> str:
@@ -48,7 +49,7 @@ def _origin(name: str, options: Options, is_recorded: bool) -> str:
         return options.origins[name]
     if is_recorded:
         return "the checkpoint"
-    if options[name] in (spec.default, spec.conf_defaults.get(options.job, spec.default)):
+    if options[name] in (spec.default, spec.conf_defaults.get(options.job.name, spec.default)):
         return "default"
     return "worked out from the other options and the model"
 
@@ -70,7 +71,7 @@ def _show_size(title: str, plan: Plan, model_plan: ModelPlan) -> None:
     from knover.parallel.memory import activation_memory, cache_memory, weight_memory
 
     options, model = plan.options, declare_model(model_plan)[0]
-    is_trained, batches, length = options.job == "train", options.batches, model_plan.options.records.total_budget
+    is_trained, batches, length = options.job.does(TRAIN), options.batches, model_plan.options.records.total_budget
     for name, weight in model.named_parameters():
         weight.stop_gradient = not is_trained or (options.lora.lora_rank > 0 and not is_adapter_weight(name))
     memory = weight_memory(model, plan.degrees, options.step.optimizer == "Muon")._asdict()

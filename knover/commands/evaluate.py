@@ -2,32 +2,34 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from knover.commands.building import build_task, report_cuts
 from knover.commands.corpus import turns_of
 from knover.commands.resolved_conf import write_resolved_conf
 from knover.common.errors import UserError
 from knover.common.progress import progress_bar
+from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, EVALUATE, RANK_JOBS
 from knover.data.batching import chunks, sample
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps
 from knover.evaluation.rows import Row, number_dialogues
-from knover.evaluation.summary import SUMMARY_FILE, Summary
-from knover.evaluation.tables import describe
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
-from knover.tasks.base import Task
-from knover.tasks.dialog_generation import DialogGeneration
-from knover.tasks.probes import Probes, note_likelihood
 from knover.tasks.totals import Totals, format_metrics
+
+if TYPE_CHECKING:
+    from knover.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
 
 def run(plan: Plan) -> None:
+    from knover.commands.building import build_task, report_cuts
+    from knover.evaluation.summary import SUMMARY_FILE, Summary
+    from knover.evaluation.tables import describe
+
     task = build_task(plan)
     all_rows, examples = _read(plan.data)
     rows = list(sample(all_rows, plan.data.most_rows))
@@ -35,18 +37,17 @@ def run(plan: Plan) -> None:
     if plan.overlap_paths:
         _check_training_data(plan)
     totals = _losses(plan, task)
-    if isinstance(task, DialogGeneration) and totals.row_losses:
-        for row in rows:
-            note_likelihood(task, row, examples[row.data_id], totals.row_losses[row.data_id])
-    _probe(task, rows, examples)
+    task.measure_rows(rows, examples, totals)
     report_cuts(task)
     if not task.ranks.is_first:
         return
     if plan.overlap_paths:
         mark_overlaps(all_rows, turns_of(training, plan.tokenizer))
     summary, folder = Summary(rows), Path(plan.options.run.save_path)
-    counts = {"examples_num": totals.counts["examples"], "tokens_num": totals.counts["labels"]}
-    summary.write(folder, totals.metrics() | counts)
+    counts = {"examples_num": totals.counts["examples"]}
+    if "labels" in totals.counts:
+        counts["tokens_num"] = totals.counts["labels"]
+    summary.write(folder, task.metrics(totals) | counts)
     write_resolved_conf(plan)
     logger.info(f"{describe(summary)}\nWrote {folder / SUMMARY_FILE}.")
 
@@ -73,31 +74,23 @@ def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
     return rows, examples
 
 
-def _losses(plan: Plan, task: Task[Any]) -> Totals:
+def _losses(plan: Plan, task: "Task[Any, Any]") -> Totals:
     totals, step = Totals(), 0
     batches = progress_bar("evaluate", task.stream(plan.data, shuffled=False))
     for step, at_once in enumerate(chunks(batches, plan.degrees.data), 1):
         task.evaluate(at_once, totals)
         if step % plan.options.run.log_steps == 0:
-            logger.info(f"[evaluate] step: {step}, so far {format_metrics(totals.metrics())}")
-    logger.info(f"[Evaluation][{step}] {format_metrics(totals.metrics())}")
+            logger.info(f"[evaluate] step: {step}, so far {format_metrics(task.metrics(totals))}")
+    logger.info(f"[Evaluation][{step}] {format_metrics(task.metrics(totals))}")
     return totals
 
 
-def _probe(task: Task[Any], rows: list[Row], examples: list[Example]) -> None:
-    options = task.options
-    chosen = sample(rows, options.evaluation.probe_rows)
-    probes = Probes(task, chosen, [examples[row.data_id] for row in chosen])
-    replies = {
-        item.dialogue.reply.text: item.dialogue.reply for item in examples if item.dialogue and item.dialogue.reply
-    }
-    work: dict[str, Callable[[], None]] = {
-        "generation_metrics": probes.generate,
-        "context_ablation": probes.alter_contexts,
-        "marginal_likelihood": probes.marginalise,
-        "ranking_metrics": lambda: probes.rank(list(replies.values())),
-    }
-    for name, probe in work.items():
-        if options[name] and not options.why_unused(name):
-            logger.info(f"{name}: {len(chosen):,} rows.")
-            probe()
+SPEC = JobSpec(
+    name="evaluate",
+    summary="Measure a model's losses on a data set, into save_path/evaluation.json.",
+    run=run,
+    needs=Needs.MODEL,
+    kinds=BUILDS_A_MODEL | RANK_JOBS | DATA_JOBS | EVALUATE,
+    args_variable="eval_args",
+    data_option="eval_file",
+)

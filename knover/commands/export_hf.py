@@ -6,6 +6,8 @@ from pathlib import Path
 from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.hugging_face.export import export
 from knover.common.writing import new_folder
+from knover.config.jobs import CHECKPOINT_JOBS
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -23,3 +25,14 @@ def run(plan: Plan) -> None:
         logger.warning(
             f"The folder does not hold the system prompt that it was trained with. Send it yourself: {prompt!r}"
         )
+
+
+SPEC = JobSpec(
+    name="export_hf",
+    summary="Write a Llama-family or GPT-2 checkpoint (init_params) as a Hugging Face folder (save_path).",
+    run=run,
+    needs=Needs.TRAINED_MODEL,
+    kinds=CHECKPOINT_JOBS,
+    also_takes=("save_path", "load_in_8bit", "load_in_4bit"),
+    writes_new_folder=True,
+)

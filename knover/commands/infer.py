@@ -9,18 +9,16 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-import paddle
-
-from knover.commands.building import build_task, report_cuts
 from knover.commands.resolved_conf import write_resolved_conf
 from knover.commands.signature import signature_of
 from knover.common.progress import progress_bar
 from knover.common.resumable import ResumableLines
 from knover.config.data_options import BatchOptions
+from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, INFER, RANK_JOBS
 from knover.data.batching import batches, chunks
 from knover.data.dataset import Example, Reader
 from knover.data.stream import record_length
-from knover.planning.option_checks import output_names
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -30,9 +28,13 @@ _BREAKS = re.compile("[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]+")
 
 
 def run(plan: Plan) -> None:
+    import paddle
+
+    from knover.commands.building import build_task, report_cuts
+
     options = plan.options
     task = build_task(plan)
-    ranks, names = task.ranks, output_names(options)
+    ranks, names = task.ranks, options.files.output_names
     output = _open_output(plan) if ranks.is_first else None
     rows = first_row = ranks.broadcast(output.count if output else 0)
     began, step = time.monotonic(), 0
@@ -91,6 +93,17 @@ def _line(names: Sequence[str], data_id: int, prediction: Mapping[str, object]) 
 
 def _cell(value: object) -> str:
     """On one line and without tabs. JSON escapes them; in plain text each run of them becomes a space."""
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         return _BREAKS.sub(lambda found: json.dumps(found.group())[1:-1], json.dumps(value, ensure_ascii=False))
     return _BREAKS.sub(" ", str(value))
+
+
+SPEC = JobSpec(
+    name="infer",
+    summary="Write a reply or a score for each row, into save_path/inference_output.txt.",
+    run=run,
+    needs=Needs.TRAINED_MODEL,
+    kinds=BUILDS_A_MODEL | RANK_JOBS | DATA_JOBS | INFER,
+    data_option="infer_file",
+    reading={"numbers_bad_rows": True, "needs_labels": False},
+)

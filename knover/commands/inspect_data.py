@@ -3,13 +3,15 @@
 from collections import Counter
 from itertools import groupby
 
+from knover.config.jobs import TRAIN
 from knover.config.options import Options
 from knover.data.dataset import DataSet, Example, Reader
 from knover.data.formats.detection import format_name
 from knover.data.tokenizers.base import Tokenizer
-from knover.planning.data_plan import MAIN, MAIN_OPTIONS
-from knover.planning.option_checks import generates
+from knover.planning.data_plan import MAIN
+from knover.planning.job_spec import job_spec
 from knover.planning.plan import Plan
+from knover.tasks.table import task_spec
 
 _EXAMPLES, _BINS, _BAR_WIDTH = 3, 10, 40
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
@@ -18,10 +20,9 @@ _OPEN, _CLOSE = "\u27e6", "\u27e7"
 def run(plan: Plan) -> None:
     for tag, data in plan.data_sets.items():
         formats = sorted({format_name(path, data.reading) for path in data.paths})
-        print(
-            f"\n== {MAIN_OPTIONS[plan.options.job] if tag == MAIN else f'valid_file, tag {tag}'} ({', '.join(formats)})"
-        )
-        _describe(data, plan.options, is_training=tag == MAIN and plan.options.job == "train")
+        title = job_spec(plan.options).data_option if tag == MAIN else f"valid_file, tag {tag}"
+        print(f"\n== {title} ({', '.join(formats)})")
+        _describe(data, plan.options, is_training=tag == MAIN and plan.options.job.does(TRAIN))
 
 
 def _describe(data: DataSet, options: Options, is_training: bool) -> None:
@@ -51,9 +52,9 @@ def _describe(data: DataSet, options: Options, is_training: bool) -> None:
 def _as_fed(example: Example, options: Options, tokenizer: Tokenizer, is_training: bool) -> tuple[list[int], set[int]]:
     """The tokens, and the places of those that are predicted."""
     record = example.record
-    if generates(options):
-        return record.as_prompt(options.inference.tgt_as_prefix, tokenizer.eos_id).token_ids, set()
-    if not options.is_a("task", "DialogGeneration"):
+    if task_spec(options).generates(options):
+        return record.as_prompt(options["tgt_as_prefix"], tokenizer.eos_id).token_ids, set()
+    if not task_spec(options).generated_fields:
         return record.token_ids, set()
     marked = set(range(record.reply_start + 1, len(record)))
     if is_training:

@@ -8,6 +8,8 @@ from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.native import Snapshot, write_snapshot
 from knover.common.errors import UserError
 from knover.common.writing import new_folder
+from knover.config.jobs import CHECKPOINT_JOBS
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -30,3 +32,14 @@ def run(plan: Plan) -> None:
     with new_folder(Path(plan.options.run.save_path)) as folder:
         write_snapshot(snapshot, folder)
     logger.info(f"Wrote {plan.options.run.save_path}, which no longer needs {checkpoint.base}.")
+
+
+SPEC = JobSpec(
+    name="merge_lora",
+    summary="Merge a LoRA checkpoint (init_params) and its base into an ordinary checkpoint (save_path).",
+    run=run,
+    needs=Needs.TRAINED_MODEL,
+    kinds=CHECKPOINT_JOBS,
+    also_takes=("save_path", "load_in_8bit", "load_in_4bit"),
+    writes_new_folder=True,
+)

@@ -8,12 +8,14 @@ from knover.common.errors import UserError
 from knover.common.reading import MAX_LINE_LENGTH
 from knover.common.writing import replacing
 from knover.config.data_options import RecordOptions
+from knover.config.jobs import CHECKPOINT_JOBS, TOKENIZER_JOBS
 from knover.data.builders.choice import make_builder
 from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR
 from knover.data.formats.detection import open_format
 from knover.data.formats.tsv import TableFormat
 from knover.data.rows import RowReader
 from knover.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -51,3 +53,16 @@ def run(plan: Plan) -> None:
     counter.report(reader.name, "rows")
     reader.report()
     logger.info(f"Wrote {plan.options.files.output_file}.")
+
+
+SPEC = JobSpec(
+    name="pre_tokenize",
+    summary="Convert raw data to tokenized data.",
+    run=run,
+    needs=Needs.TOKENIZER,
+    kinds=CHECKPOINT_JOBS | TOKENIZER_JOBS,
+    also_takes=("input_file", "output_file", "encoding", "skip_bad_rows"),
+    data_option="input_file",
+    reading={"use_role": True},
+    prints_result=True,
+)

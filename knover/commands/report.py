@@ -1,19 +1,39 @@
 """Writing the HTML report."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
+from knover.commands.compare import RunsOptions
 from knover.common.writing import replacing
-from knover.evaluation.report import render
-from knover.evaluation.runs import open_runs
+from knover.config.schema import option
+from knover.planning.job_spec import JobSpec
 from knover.planning.plan import ToolPlan
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class ReportOptions:
+    """The report"""
+
+    report_file: str = option("report.html", "The page to write.", is_output_path=True)
+
+
 def run(plan: ToolPlan) -> None:
-    options = plan.options.evaluation
-    page = render(open_runs(options.runs))
+    from knover.evaluation.report import render
+    from knover.evaluation.runs import open_runs
+
+    options = plan.options.of(ReportOptions)
+    page = render(open_runs(plan.options.of(RunsOptions).runs))
     with replacing(Path(options.report_file)) as file:
         file.write(page)
     logger.info(f"Wrote {options.report_file}.")
+
+
+SPEC = JobSpec(
+    name="report",
+    summary="Write one HTML page about some runs: curves, metrics, comparisons and replies.",
+    run=run,
+    options=(RunsOptions, ReportOptions),
+)

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from knover import __version__
 from knover.common.writing import replacing
+from knover.config.jobs import TRAIN
 from knover.config.options import GROUPS, SPECS
 from knover.config.schema import as_text
 from knover.data.files import absolute, split_tagged
-from knover.planning.data_plan import MAIN_OPTIONS
+from knover.planning.job_spec import job_spec
 from knover.planning.plan import Plan
 from knover.runtime import rank_environment
 
@@ -29,14 +30,14 @@ _ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style", "global
 
 def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
     """A run that continues keeps its first file, and adds another if its options have changed."""
-    path = Path(plan.options.run.save_path) / f"resolved_{plan.options.job}.conf"
+    path = Path(plan.options.run.save_path) / f"resolved_{plan.options.job.name}.conf"
     if plan.options.inline_architecture and plan.architecture:  # the conf must not depend on the YAML file
         config_path = path.with_suffix(".json")
         with replacing(config_path) as file:
             file.write(json.dumps(plan.architecture.to_json(), indent=2) + "\n")
         options = dataclasses.replace(plan.options, origins={**plan.options.origins, "config_path": ""})
         plan = dataclasses.replace(plan, options=options.replace(config_path=str(config_path)))
-    if plan.options.job == "train" and plan.degrees.ranks > 1:
+    if plan.options.job.does(TRAIN) and plan.degrees.ranks > 1:
         plan = dataclasses.replace(plan, options=plan.options.replace(**_layout(plan)))
     text = "\n".join(_lines(plan)) + "\n"
     if from_step is not None and path.exists():
@@ -69,12 +70,12 @@ def _lines(plan: Plan) -> list[str]:
         "# The resolved options of a job. To repeat it: ./scripts/local/job.sh THIS_FILE save_path=NEW_FOLDER",
         f"# Working directory: {os.getcwd()!r}",
         f"# Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}",
-        f"job_script=./scripts/single_gpu/{options.job}.sh",
+        f"job_script=./scripts/single_gpu/{options.job.name}.sh",
     ]
-    for group, kind in GROUPS.items():
-        names = [name for name, spec in SPECS.items() if spec.group == group and not options.why_unused(name)]
+    for group in GROUPS:
+        names = [name for name, spec in SPECS.items() if spec.owner is group and not options.why_unused(name)]
         if assignments := [_assignment(plan, name) for name in names if as_text(options[name])]:
-            lines += ["", f"# {kind.__doc__}", *assignments]
+            lines += ["", f"# {group.__doc__}", *assignments]
     return lines
 
 
@@ -89,7 +90,7 @@ def _assignment(plan: Plan, name: str) -> str:
             if tagged == [("valid", value)]
             else ",".join(f"{tag}:{path}" for (tag, _), path in zip(tagged, paths, strict=True))
         )
-    elif name in (*MAIN_OPTIONS.values(), "overlap_with"):
+    elif name in (job_spec(options).data_option, "overlap_with"):
         value = absolute(value, options.batches.file_format, plan.input_folders)
     elif name == "init_params" and checkpoint and not plan.start.resumes:
         value = checkpoint.address

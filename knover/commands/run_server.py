@@ -1,126 +1,37 @@
-"""The server job. HTTP has a thread of its own, and the main one decodes."""
+"""The server job."""
 
-import ipaddress
-import logging
-import signal
-import socket
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-import uvicorn
-
-from knover.commands.building import build_task, report_cuts
-from knover.common.errors import UserError
-from knover.common.signals import SECONDS_OF_ECHO
-from knover.config.options import Options
-from knover.config.server_options import ServerOptions
+from knover.config.jobs import BUILDS_A_MODEL, LIVE_JOBS, RANK_JOBS
+from knover.planning.job_spec import JobSpec, Needs
+from knover.planning.option_checks import check_writes_replies
 from knover.planning.plan import Plan
 from knover.runtime import rank_environment
-from knover.runtime.ranks import Ranks
-from knover.serving.app import make_app
-from knover.serving.scheduler import Scheduler
-from knover.tasks.dialog_generation import DialogGeneration
-
-logger = logging.getLogger(__name__)
-
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SECONDS_FOR_LAST_RESPONSES = 2
+from knover.serving.options import ServerOptions
 
 
 def run(plan: Plan) -> None:
-    options = plan.options
+    from knover.commands.building import build_generator, report_cuts
+    from knover.serving.server import bind, serve
+
     with ExitStack() as resources:
         listener = None
         if rank_environment.rank() == 0:  # before the model loads, so that a port in use is found at once
-            listener = resources.enter_context(_bind(options.server))
-        task = build_task(plan)
-        assert isinstance(task, DialogGeneration)
-        scheduler = Scheduler(task.engine, task.ranks, options.server)
-        if listener:
-            _serve(listener, scheduler, task.ranks, options)
-        else:
-            _follow_rank_0(scheduler, task.ranks)
+            listener = resources.enter_context(bind(plan.options.of(ServerOptions)))
+        task = build_generator(plan)
+        serve(listener, task.engine, task.ranks, plan.options)
     report_cuts(task, task.engine.builder)
 
 
-def _follow_rank_0(scheduler: Scheduler, ranks: Ranks) -> None:
-    """Decode what rank 0 says, until it says to stop."""
-    # For good: this rank's copy of a signal may arrive after rank 0 has acted on its own.
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    ranks.barrier()
-    scheduler.run(lambda: False)
-
-
-@contextmanager
-def _explaining_address_errors(options: ServerOptions) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"Cannot listen on {options.host}, port {options.port}: {error}. Change host or port."
-        ) from None
-
-
-def _bind(options: ServerOptions) -> socket.socket:
-    with _explaining_address_errors(options):
-        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    return listener
-
-
-def exposure_warning(address: str, has_key: bool) -> str | None:
-    if has_key or ipaddress.ip_address(address).is_loopback:
-        return None
-    return f"Anyone who can reach {address} can use this server. Set api_key, or host=127.0.0.1."
-
-
-def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options: Options) -> None:
-    config = uvicorn.Config(make_app(scheduler, options), log_config=None, access_log=False, lifespan="off", ws="none")
-    server = uvicorn.Server(config)
-    http_thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
-    signal_times: list[float] = []
-
-    def start_draining(_number: int, _frame: object) -> None:
-        """Take no new requests, and finish those that were accepted."""
-        signal_times.append(time.monotonic())
-        scheduler.is_draining = True
-        server.should_exit = True
-
-    def should_stop() -> bool:
-        if not http_thread.is_alive():
-            return True
-        if not signal_times:
-            return False
-        was_asked_again = signal_times[-1] - signal_times[0] > SECONDS_OF_ECHO
-        return was_asked_again or time.monotonic() - signal_times[0] > options.server.drain_seconds
-
-    ranks.barrier()  # from here on, the other ranks ignore signals
-    for number in _SIGNALS:
-        signal.signal(number, start_draining)
-        signal.siginterrupt(number, False)  # Paddle takes an interrupted read for a lost rank
-    with _explaining_address_errors(options.server):  # a server that was quicker to load may have the port now
-        listener.listen(config.backlog)
-    address, port = listener.getsockname()[:2]
-    http_thread.start()
-    _announce(address, port, options.server)
-
-    scheduler.run(should_stop)
-    if not server.should_exit:
-        raise RuntimeError("The HTTP thread has ended.")
-    unfinished = sum(scheduler.status().values())
-    if unfinished and http_thread.is_alive():
-        logger.warning(f"{unfinished} requests were not finished in time, and got 503.")
-    http_thread.join(_SECONDS_FOR_LAST_RESPONSES)
-    logger.info("The server has stopped.")
-
-
-def _announce(address: str, port: int, options: ServerOptions) -> None:
-    if warning := exposure_warning(address, has_key=bool(options.api_key)):
-        logger.warning(warning)
-    host = f"[{address}]" if ":" in address else address
-    logger.info(f"Serving on http://{host}:{port} : a chat page, /v1/chat/completions and /api/{options.api_name}.")
+SPEC = JobSpec(
+    name="run_server",
+    summary="Serve replies over HTTP: OpenAI's API, Knover's, and a chat page.",
+    run=run,
+    needs=Needs.TRAINED_MODEL,
+    kinds=BUILDS_A_MODEL | RANK_JOBS | LIVE_JOBS,
+    options=(ServerOptions,),
+    secret_variable="api_key",
+    prints_result=True,
+    check=check_writes_replies,
+    continues_conversations=True,
+)

@@ -3,33 +3,60 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from knover.commands.building import build_task, report_cuts
 from knover.commands.signature import signature_of
-from knover.common.errors import Interrupted, UserError
+from knover.common.errors import Findings, Interrupted, UserError
 from knover.common.progress import progress_bar
 from knover.common.reading import TextFile, read_entries
 from knover.common.resumable import ResumableLines
 from knover.common.terminal import printable_json
 from knover.common.writing import is_device, replacing
+from knover.config.jobs import BUILDS_A_MODEL, LIVE_JOBS, RANK_JOBS
 from knover.config.options import Options
+from knover.config.schema import option
 from knover.data.batching import chunks
 from knover.data.dataset import Example
 from knover.data.dialogue import RowError, split_turns
 from knover.data.live import chat_dialogue
 from knover.data.transcripts import messages_line
-from knover.decoding.engine import ReplyEngine
-from knover.evaluation.episodes import episode_figures, parse_episodes, read_episodes
+from knover.planning.job_spec import JobSpec, Needs
+from knover.planning.option_checks import check_writes_replies
 from knover.planning.plan import Plan
-from knover.tasks.dialog_generation import DialogGeneration
 from knover.tasks.totals import format_metrics
+
+if TYPE_CHECKING:
+    from knover.decoding.engine import ReplyEngine
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_OPENING = "Hi!"
+
+
+@dataclass(frozen=True)
+class SelfChatOptions:
+    """Self-chat"""
+
+    num_episode: int = option(10, "Episodes that open with Hi!", when={"in_file": ""}, at_least=1)
+    num_turn: int = option(10, "Exchanges in an episode, of two replies each.", at_least=1)
+    partner_init_params: str = option("", "Another model, for the side that opens.", is_input_path=True)
+    in_file: str = option("", "One opening line for each episode.", is_input_path=True)
+    persona_file: str = option(
+        "",
+        "Personas, used by the episodes in turn. A line has the assistant's and, after a tab, the user's.",
+        is_input_path=True,
+    )
+    out_file: str = option("", "Where the episodes go. Unset: they are printed.", is_output_path=True)
+    out_format: str = option(
+        "",
+        "json is Knover's list of lists, and messages is JSON Lines that can be trained on. "
+        "Unset: messages for a .jsonl out_file, and otherwise json.",
+        choices=("json", "messages"),
+    )
 
 
 @dataclass
@@ -39,7 +66,7 @@ class _Episode:
     personas: tuple[str, str]
     """The assistant's, who replies first, and the user's."""
 
-    def example(self, engine: ReplyEngine, side: int) -> Example:
+    def example(self, engine: "ReplyEngine", side: int) -> Example:
         try:
             return engine.example(chat_dialogue(self.turns, self.personas[side]), self.number)[0]
         except RowError as error:
@@ -47,10 +74,12 @@ class _Episode:
 
 
 def run(plan: Plan) -> None:
+    from knover.commands.building import build_generator, report_cuts
+    from knover.evaluation.episodes import episode_figures, parse_episodes, read_episodes
+
     options, episodes = plan.options, _episodes(plan.options)
-    task = build_task(plan)
-    partner = build_task(plan.partner, beside=task) if plan.partner else task
-    assert isinstance(task, DialogGeneration) and isinstance(partner, DialogGeneration)
+    task = build_generator(plan)
+    partner = build_generator(plan.partner, beside=task) if plan.partner else task
     output = _open_output(plan) if task.ranks.is_first else None
     first = task.ranks.broadcast(output.count if output else 0)
     shown: list[str] = []
@@ -61,7 +90,7 @@ def run(plan: Plan) -> None:
                 output.append(lines)
                 continue
             shown += lines
-            if task.ranks.is_first and not options.files.out_file:
+            if task.ranks.is_first and not options.of(SelfChatOptions).out_file:
                 print(*lines, sep="", end="", flush=True)
     except (KeyboardInterrupt, Interrupted):
         if output:
@@ -74,18 +103,18 @@ def run(plan: Plan) -> None:
     if output:
         output.finish()
         logger.info(f"Wrote {output.count:,} episodes to {output.path}.")
-    elif options.files.out_file:
-        with replacing(Path(options.files.out_file)) as device:
+    elif options.of(SelfChatOptions).out_file:
+        with replacing(Path(options.of(SelfChatOptions).out_file)) as device:
             device.writelines(shown)
     written = read_episodes(output.path) if output else parse_episodes("".join(shown).split("\n"))
-    logger.info(f"[Self-chat] {format_metrics(episode_figures(written, 2 * options.self_chat.num_turn))}")
+    logger.info(f"[Self-chat] {format_metrics(episode_figures(written, 2 * options.of(SelfChatOptions).num_turn))}")
 
 
-def _play(episodes: Sequence[_Episode], engines: Sequence[ReplyEngine], options: Options) -> Iterator[list[_Episode]]:
+def _play(episodes: Sequence[_Episode], engines: Sequence["ReplyEngine"], options: Options) -> Iterator[list[_Episode]]:
     """Each batch, when it has finished."""
-    sides = [0, 1] * options.self_chat.num_turn
+    sides = [0, 1] * options.of(SelfChatOptions).num_turn
     for episode in {episode.personas: episode for episode in episodes}.values():  # one that cannot be should fail now
-        for side, engine in enumerate(engines if options.files.persona_file else ()):
+        for side, engine in enumerate(engines if options.of(SelfChatOptions).persona_file else ()):
             episode.example(engine, side)
             engine.builder.clear_counts()  # no reply is made from it
     with progress_bar("self-chat", total=len(episodes) * len(sides), unit="reply") as bar:
@@ -99,8 +128,8 @@ def _play(episodes: Sequence[_Episode], engines: Sequence[ReplyEngine], options:
 
 
 def _episodes(options: Options) -> list[_Episode]:
-    files, encoding = options.files, options.batches.encoding
-    openings = [DEFAULT_OPENING] * options.self_chat.num_episode
+    files, encoding = options.of(SelfChatOptions), options.batches.encoding
+    openings = [DEFAULT_OPENING] * options.of(SelfChatOptions).num_episode
     if files.in_file:
         openings = [line for _, line in read_entries(Path(files.in_file), encoding)]
     personas = _personas(Path(files.persona_file), encoding) if files.persona_file else [("", "")]
@@ -125,11 +154,13 @@ def _personas(path: Path, encoding: str) -> list[tuple[str, str]]:
 
 def _open_output(plan: Plan) -> ResumableLines | None:
     """None for standard output, or another device."""
-    files = plan.options.files
+    files = plan.options.of(SelfChatOptions)
     if not files.out_file or is_device(Path(files.out_file)):
         return None
     inputs = map(Path, filter(None, (files.in_file, files.persona_file)))
-    output = ResumableLines(Path(files.out_file), signature_of(plan, inputs))
+    output = ResumableLines(
+        Path(files.out_file), signature_of(plan, inputs, without_effect=("batch_size", "mem_efficient"))
+    )
     output.report("episode")
     if output.path.exists():
         logger.warning(f"{output.path} exists, and will be replaced when this job has finished.")
@@ -137,9 +168,35 @@ def _open_output(plan: Plan) -> ResumableLines | None:
 
 
 def _line(episode: _Episode, count: int, options: Options) -> str:
-    is_jsonl = options.files.out_file.removesuffix(".gz").endswith(".jsonl")
-    if options.self_chat.out_format == "messages" or (is_jsonl and not options.self_chat.out_format):
+    is_jsonl = options.of(SelfChatOptions).out_file.removesuffix(".gz").endswith(".jsonl")
+    if options.of(SelfChatOptions).out_format == "messages" or (
+        is_jsonl and not options.of(SelfChatOptions).out_format
+    ):
         persona = episode.personas[0] or options.records.persona
         return printable_json(messages_line(episode.turns, False, options.records.system_prompt, persona)) + "\n"
     listed = json.dumps([episode.turns], indent=2, ensure_ascii=False).removeprefix("[\n").removesuffix("\n]")
-    return "[\n" * (episode.number == 0) + printable_json(listed) + ("\n]\n" if episode.number == count - 1 else ",\n")
+    before = "[\n" if episode.number == 0 else ""
+    after = "\n]\n" if episode.number == count - 1 else ",\n"
+    return before + printable_json(listed) + after
+
+
+def _check(options: Options, findings: Findings) -> None:
+    check_writes_replies(options, findings)
+    for name, entry in (("in_file", "opening"), ("persona_file", "persona")):
+        with findings.collecting(), suppress(LookupError):  # planning reports an unknown encoding
+            if options[name] and not read_entries(Path(options[name]), options.batches.encoding):
+                findings.problems.append(f"{name}: {options[name]} is empty. Write one {entry} on each line.")
+
+
+SPEC = JobSpec(
+    name="self_chat",
+    summary="Let a model talk to itself.",
+    run=run,
+    needs=Needs.TRAINED_MODEL,
+    kinds=BUILDS_A_MODEL | RANK_JOBS | LIVE_JOBS,
+    prints_result=True,
+    options=(SelfChatOptions,),
+    also_takes=("batch_size", "encoding"),
+    check=_check,
+    partner_option="partner_init_params",
+)

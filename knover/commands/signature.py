@@ -2,21 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from knover import __version__
 from knover.checkpoint.base import digest_of
+from knover.config.job_options import ParallelOptions, RunOptions
 from knover.config.options import SPECS
 from knover.planning.plan import Plan
 
-_WITHOUT_EFFECT = ("run", "parallel")
 
-
-def signature_of(plan: Plan, inputs: Iterable[Path]) -> str:
-    options = {name: plan.options[name] for name, spec in SPECS.items() if spec.group not in _WITHOUT_EFFECT}
-    if plan.options.job == "self_chat":  # its episodes are written in order, whatever the batches
-        del options["batch_size"], options["mem_efficient"]
+def signature_of(plan: Plan, inputs: Iterable[Path], without_effect: Collection[str] = ()) -> str:
+    """`without_effect` names further options that cannot change this job's output."""
+    options = {
+        name: plan.options[name]
+        for name, spec in SPECS.items()
+        if spec.owner not in (RunOptions, ParallelOptions) and name not in without_effect
+    }
     models = [
         [model.checkpoint and model.checkpoint.fingerprint(), model.architecture.to_json(), model.tokenizer.vocabulary]
         for model in filter(None, (plan.model, plan.reranker, plan.partner.model if plan.partner else None))

@@ -1,139 +1,77 @@
-"""The training job: put a trainer together, and run it."""
+"""The training job."""
 
 import logging
-import math
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from knover.checkpoint.store import CheckpointStore
-from knover.commands.building import build_task
 from knover.commands.resolved_conf import write_resolved_conf
 from knover.common.errors import Interrupted, UserError
-from knover.common.progress import progress_bar
-from knover.config.options import Options
-from knover.data.stream import BatchStream, Position
+from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, RANK_JOBS, TRAIN
+from knover.data.files import deciding_tag
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
-from knover.training.callbacks.expert_load import ExpertLoad
-from knover.training.callbacks.guard import SkipGuard
-from knover.training.callbacks.metrics_file import MetricsFile
-from knover.training.callbacks.monitor import NormMonitor
-from knover.training.callbacks.profile import Profile
-from knover.training.callbacks.progress import Progress
-from knover.training.callbacks.saving import Saving
-from knover.training.callbacks.signals import StopOnSignal
-from knover.training.callbacks.tensorboard import TensorBoard
-from knover.training.callbacks.validation import Validation
-from knover.training.data_position import adopt_data
-from knover.training.recompute import enable_recompute
-from knover.training.schedule import fitted_to, needs_run_length
-from knover.training.state import TrainingState
-from knover.training.step import Stepper
-from knover.training.trainer import Callback, Trainer
+from knover.planning.training_checks import declared_metrics
+from knover.tasks.totals import Totals
+
+if TYPE_CHECKING:
+    from knover.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 def run(plan: Plan) -> None:
-    trainer = build_trainer(plan)
-    store = CheckpointStore(Path(plan.options.run.save_path))
-    trainer.callbacks = _callbacks(trainer, plan, store)
-    for data in plan.validation_sets.values():
-        for _ in data:  # a bad row should stop the job now, not at the first validation
-            pass
+    from knover.training.setup import make_callbacks
+
+    options, start = plan.options, plan.start
+    trainer = trainer_for(plan)
+    store = CheckpointStore(Path(options.run.save_path))
+    lora_base = start.checkpoint.reference() if start.checkpoint and options.lora.lora_rank else None
+    trainer.callbacks = make_callbacks(trainer, plan.validation_sets, store, lora_base, start.continues_in_place)
+    _check_validation(plan, trainer)
     ranks, state = trainer.task.ranks, trainer.state
     if any(other != (state.step, state.data_signature) for other in ranks.gather((state.step, state.data_signature))):
         raise UserError("The ranks start from different checkpoints or data. Put both where every machine sees them.")
     if ranks.is_first:
-        if plan.options.saving.overwrite_save_path and not plan.start.continues_in_place:
+        if options.saving.overwrite_save_path and not start.continues_in_place:
             for folder in store.folders():
                 logger.info(f"Deleting {folder}, as overwrite_save_path asks.")
                 store.delete(folder)
-        write_resolved_conf(plan, state.step if plan.start.continues_in_place else None)
+        write_resolved_conf(plan, state.step if start.continues_in_place else None)
     trainer.run()
     if trainer.stopped_by:
         raise Interrupted(trainer.stopped_by)
 
 
-def build_trainer(plan: Plan) -> Trainer:
-    options, checkpoint = plan.options, plan.start.checkpoint
-    task = build_task(plan)
-    if options.step.use_recompute or options.step.recompute_attention:
-        enable_recompute(task.model.transformer, options.step)
-    if options.monitor.print_struct:
-        logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
-    stepper = Stepper(task, options.schedule)
-    logger.info(f"Optimiser state: {stepper.optimizer.state_bytes() / 2**20:,.2f} MB on this rank.")
-    state = TrainingState(step=options.loop.start_step, schedule_origin=options.loop.start_step)
-    if checkpoint and plan.start.resumes:
-        checkpoint.verify(for_resuming=True)
-        stepper.optimizer.restore(checkpoint)
-        state = state.updated_from(checkpoint.training_state())
-        logger.info(f"Resuming from {checkpoint.path}, after step {state.step}.")
-    state.loss_scale = (
-        (state.loss_scale or options.precision.amp_loss_scaling) if task.precision.dtype == "float16" else None
-    )
-    adopt_data(state, plan.data.paths, options)
-    stream = task.stream(plan.data, shuffled=True)
-    if needs_run_length(options.schedule):
-        updates = _count_updates(stream, state, options, plan.degrees.data)
-        stepper.schedule = fitted_to(options.schedule, updates)
-        logger.info(f"The run has {updates:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
-    for per_epoch, interval in (("evals_per_epoch", "validation_steps"), ("saves_per_epoch", "save_steps")):
-        if options[per_epoch] and not options.why_unused(per_epoch):
-            steps = math.ceil(_steps_per_epoch(stream, state, options, plan.degrees.data) / options[per_epoch])
-            task.options = task.options.replace(**{interval: steps})
-            logger.info(f"{per_epoch}={options[per_epoch]} makes {interval}={steps}.")
-    return Trainer(task, stream, stepper, state)
+def trainer_for(plan: Plan) -> "Trainer":
+    from knover.commands.building import build_task
+    from knover.training.setup import build_trainer
+
+    return build_trainer(build_task(plan), plan.data, plan.start.checkpoint if plan.start.resumes else None)
 
 
-def _callbacks(trainer: Trainer, plan: Plan, store: CheckpointStore) -> list[Callback]:
-    monitor, base = plan.options.monitor, plan.start.checkpoint
-    writes = trainer.task.ranks.is_first
-    board = TensorBoard(trainer) if monitor.tensorboard_dir and writes else None
-    in_order = [
-        StopOnSignal(trainer),
-        MetricsFile(trainer, plan.start.continues_in_place) if writes else None,
-        board,
-        Profile(trainer) if monitor.profile and writes else None,
-        Progress(trainer),
-        NormMonitor(trainer, board) if monitor.monitor_on else None,
-        ExpertLoad(trainer, board),
-        SkipGuard(trainer),
-        Validation(trainer, plan.validation_sets) if plan.validation_sets else None,
-        Saving(trainer, store, base.reference() if base and plan.options.lora.lora_rank else None),
-    ]
-    return [callback for callback in in_order if callback]
+def _check_validation(plan: Plan, trainer: "Trainer") -> None:
+    """A bad row or an unknown metric should stop the job now, and not at the first validation."""
+    for data in plan.validation_sets.values():
+        for _ in data:
+            pass
+    name = plan.options.loop.eval_metric.removeprefix("-")
+    if plan.validation_sets and name not in declared_metrics(plan.options):  # a plugin's, which only running it shows
+        task, totals = trainer.task, Totals()
+        data = plan.validation_sets[deciding_tag(plan.validation_sets)]
+        task.evaluate(islice(task.stream(data, shuffled=False), 1), totals)
+        metrics = task.metrics(totals)
+        if name not in metrics:
+            raise UserError(f"eval_metric: this model has no metric {name!r}, only {', '.join(metrics)}.")
 
 
-def _count_updates(stream: BatchStream, state: TrainingState, options: Options, data_ranks: int) -> int:
-    loop = options.loop
-    most = loop.max_steps - state.schedule_origin if loop.max_steps else None
-    if most and not loop.num_epochs:
-        return most
-    per_epoch = _steps_per_epoch(stream, state, options, data_ranks, most)
-    if state.steps_per_epoch != per_epoch:  # the steps so far were of another size, or on other data
-        position, left = state.position, per_epoch
-        if position != Position(position.epoch):
-            accumulated = options.step.gradient_accumulation_steps * data_ranks
-            is_counted = state.batches_per_epoch is not None  # or `most` ends the run, and the data may be vast
-            batches = islice(stream.epoch(position), None if is_counted else per_epoch * accumulated)
-            left = math.ceil(sum(1 for _ in batches) / accumulated)
-        state.extra_updates = state.step - state.schedule_origin + left - position.epoch * per_epoch
-        state.steps_per_epoch = per_epoch
-    updates = loop.num_epochs * per_epoch + state.extra_updates
-    return min(updates, most or updates)
-
-
-def _steps_per_epoch(
-    stream: BatchStream, state: TrainingState, options: Options, data_ranks: int, most: int | None = None
-) -> int:
-    """Batches are counted on the first epoch, once: a checkpoint keeps the count. Counting stops at `most` steps."""
-    accumulated = options.step.gradient_accumulation_steps * data_ranks
-    if state.batches_per_epoch is None:
-        limit = most and most * accumulated
-        with progress_bar("counting batches", islice(stream, limit)) as batches:
-            count = sum(1 for _ in batches)
-        if most and count == limit:
-            return most
-        state.batches_per_epoch = count
-    return math.ceil(state.batches_per_epoch / accumulated)
+SPEC = JobSpec(
+    name="train",
+    summary="Train a model. Checkpoints and metrics.jsonl go to save_path.",
+    run=run,
+    needs=Needs.MODEL,
+    kinds=BUILDS_A_MODEL | RANK_JOBS | DATA_JOBS | TRAIN,
+    args_variable="train_args",
+    data_option="train_file",
+)

@@ -1,81 +1,112 @@
-"""Names for models, tasks, tokenizers and data formats."""
+"""Tables of named classes. A class is imported only when it is used, so a conf is checked before Paddle loads."""
 
-import ast
-import importlib
-from collections.abc import Callable
-from functools import cached_property
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, did_you_mean
 
-T = TypeVar("T")
-
-
-class _Entry(NamedTuple):
-    module: str
-    facts: dict[str, Any]
+Class = TypeVar("Class", bound=type)
 
 
-class Registry(Generic[T]):
-    """The classes in one package that carry `@VARIABLE.register("Name", fact=literal, ...)`.
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """What is known about a class without importing it."""
 
-    Names and facts are read from the source, not by importing it: a conf has to be checked
-    against them before Paddle loads.
-    """
+    name: str
+    implementation: str
+    """Where the class is, as `module:name`."""
+    bases: tuple[str, ...] = ()
+    """For a plugin's class: the names of the registered classes that it derives from."""
 
-    def __init__(self, variable: str, package: str) -> None:
-        self._decorator = f"{variable}.register"
-        self._package = package
-        self._registered: dict[str, T] = {}
+    def inherited(self) -> "Entry":
+        """The entry that a plugin's subclass starts from."""
+        return self
 
-    def register(self, name: str, **facts: Any) -> Callable[[Any], Any]:
-        def decorate(implementation: T) -> T:
-            if not implementation.__module__.startswith(f"{self._package}."):
-                if name in self._entries and self._entries[name].module != implementation.__module__:
+    def with_details(self, details: Mapping[str, Any]) -> "Entry":
+        """This entry, changed by the keywords of a plugin's `register` call."""
+        return dataclasses.replace(self, **details)
+
+
+E = TypeVar("E", bound=Entry)
+
+
+class Registry(Mapping[str, E]):
+    def __init__(self, *entries: E) -> None:
+        self._entries = {entry.name: entry for entry in entries}
+        self._plugin_classes: dict[str, type] = {}
+
+    def __getitem__(self, name: str) -> E:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, entry: E) -> None:
+        self._entries[entry.name] = entry
+
+    def load(self, name: str) -> Any:
+        if name in self._plugin_classes:
+            return self._plugin_classes[name]
+        return pkgutil.resolve_name(self[name].implementation)
+
+    def register(self, name: str, **details: Any) -> Callable[[Class], Class]:
+        """A decorator for a plugin's class. It takes over the entry of its base class, changed by `details`."""
+
+        def decorate(cls: Class) -> Class:
+            if name in self and not self[name].implementation.startswith(f"{cls.__module__}:"):
+                raise UserError(f"{cls.__module__} registers {name}, which is taken. Choose another name.")
+            names_by_place = {entry.implementation: entry.name for entry in self.values()}
+            bases = [names_by_place[place] for place in map(_place_of, cls.__mro__[1:]) if place in names_by_place]
+            if not bases:
+                raise UserError(f"{cls.__module__} registers {name}, which must derive from one of {', '.join(self)}.")
+            entry = self[bases[0]].inherited()
+            known = [field.name for field in dataclasses.fields(entry)]
+            for keyword in details:
+                if keyword not in known:
                     raise UserError(
-                        f"{implementation.__module__} registers {name}, which is taken. Choose another name."
+                        f"{cls.__module__} registers {name} with the unknown keyword {keyword}."
+                        + (did_you_mean(keyword, known) or " Remove it.")
                     )
-                self._entries[name] = _Entry(implementation.__module__, self._inherited(implementation) | facts)
-            self._registered[name] = implementation
-            return implementation
+            own: Any = entry.with_details(details)
+            self.add(dataclasses.replace(own, name=name, implementation=_place_of(cls), bases=tuple(bases)))
+            self._plugin_classes[name] = cls
+            return cls
 
         return decorate
 
-    def _inherited(self, implementation: Any) -> dict[str, Any]:
-        """A user's subclass has its base's facts, but the ONNX graph knows nothing of what it changes."""
-        bases = [name for base in implementation.__mro__ for name, known in self._registered.items() if known is base]
-        facts = {fact: value for fact, value in self.facts(bases[0]).items() if fact != "onnx_work"} if bases else {}
-        return facts | {"bases": bases}
 
-    def names(self) -> list[str]:
-        return sorted(self._entries)
-
-    def facts(self, name: str) -> dict[str, Any]:
-        return self._entries[name].facts
-
-    def load(self, name: str) -> T:
-        if name not in self._registered:
-            importlib.import_module(self._entries[name].module)
-        return self._registered[name]
-
-    @cached_property
-    def _entries(self) -> dict[str, _Entry]:
-        entries = {}
-        folder = Path(__file__).parents[2].joinpath(*self._package.split("."))
-        for path in sorted(folder.glob("[a-z]*.py")):
-            source = path.read_text(encoding="utf-8")
-            if self._decorator not in source:
-                continue
-            for statement in ast.parse(source).body:
-                for call in getattr(statement, "decorator_list", ()):
-                    if isinstance(call, ast.Call) and ast.unparse(call.func) == self._decorator:
-                        facts = {str(fact.arg): ast.literal_eval(fact.value) for fact in call.keywords}
-                        entries[ast.literal_eval(call.args[0])] = _Entry(f"{self._package}.{path.stem}", facts)
-        return entries
+def _place_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
-MODELS: Registry[Any] = Registry("MODELS", "knover.models")
-TASKS: Registry[Any] = Registry("TASKS", "knover.tasks")
-TOKENIZERS: Registry[Any] = Registry("TOKENIZERS", "knover.data.tokenizers")
-DATA_FORMATS: Registry[Any] = Registry("DATA_FORMATS", "knover.data.formats")
+# knover/tasks/table.py fills the first two.
+MODELS: Registry[Any] = Registry()
+TASKS: Registry[Any] = Registry()
+TOKENIZERS = Registry(
+    Entry(name="HuggingFaceTokenizer", implementation="knover.data.tokenizers.hugging_face:HuggingFaceTokenizer"),
+    Entry(name="SentencePieceTokenizer", implementation="knover.data.tokenizers.sentence_piece:SentencePieceTokenizer"),
+)
+DATA_FORMATS = Registry(
+    *(
+        Entry(name=name, implementation=f"knover.data.formats.{place}")
+        for name, place in {
+            "alpaca": "json_chats:AlpacaFormat",
+            "convai2": "parlai:ConvAI2Format",
+            "csv": "tsv:CsvFormat",
+            "dailydialog": "dailydialog:DailyDialogFormat",
+            "messages": "json_chats:MessagesFormat",
+            "numerical": "numerical:NumericalFormat",
+            "parlai": "parlai:ParlaiFormat",
+            "raw": "tsv:TableFormat",
+            "sharegpt": "json_chats:ShareGptFormat",
+            "tokenized": "tsv:TokenizedFormat",
+            "tsv": "tsv:TableFormat",
+        }.items()
+    )
+)

@@ -3,19 +3,8 @@
 from dataclasses import dataclass
 
 from knover.common.registry import DATA_FORMATS, TOKENIZERS
-from knover.config.schema import (
-    DATA_JOBS,
-    FILE_JOBS,
-    LIVE_JOBS,
-    MODEL_JOBS,
-    NUMERICALIZE,
-    SCORED_JOBS,
-    SELF_CHAT,
-    TOKENIZER_JOBS,
-    TOOLS,
-    TRAIN,
-    option,
-)
+from knover.config.jobs import DATA_JOBS, FILE_JOBS, LIVE_JOBS, RECORD_JOBS, SCORED_JOBS, TOKENIZER_JOBS, TRAIN
+from knover.config.schema import option
 
 _KNOVERS = {"tokenizer": "SentencePieceTokenizer"}
 
@@ -40,7 +29,7 @@ class TokenizerOptions:
 class RecordOptions:
     """Records"""
 
-    JOBS = MODEL_JOBS | NUMERICALIZE
+    JOBS = RECORD_JOBS
 
     max_src_len: int = option(
         128,
@@ -76,7 +65,7 @@ class RecordOptions:
         when=_KNOVERS,
         is_recorded=True,
     )
-    use_role: bool = option(False, "Add speaker embeddings.", is_recorded=True)
+    use_role: bool = option(False, "Add speaker embeddings.", is_recorded=True, is_in_json=True)
     system_prompt: str = option(
         "",
         "A chat model's system turn. Knowledge or a persona is added to it. Unset: the template's own.",
@@ -110,7 +99,7 @@ class BatchOptions:
     encoding: str = option(
         "",
         "Of data files, file lists and openers that are not Unicode, such as gbk, shift_jis or cp1252.",
-        jobs=DATA_JOBS | TOOLS | SELF_CHAT,
+        jobs=DATA_JOBS,
     )
     reply_turns: str = option(
         "auto",
@@ -118,9 +107,7 @@ class BatchOptions:
         jobs=DATA_JOBS,
         choices=("auto", "assistant", "all"),
     )
-    skip_bad_rows: bool = option(
-        False, "Skip and count bad rows, instead of stopping at the first.", jobs=DATA_JOBS | TOOLS
-    )
+    skip_bad_rows: bool = option(False, "Skip and count bad rows, instead of stopping at the first.", jobs=DATA_JOBS)
     max_eval_rows: int = option(
         0,
         "Score only this many rows of each validation or evaluation set, the same in every run. 0: all.",
@@ -133,7 +120,6 @@ class BatchOptions:
     batch_size: int = option(
         16,
         "Examples, tokens or self-chat episodes in a batch.",
-        jobs=FILE_JOBS | SELF_CHAT,
         at_least=1,
         conf_defaults={"train": 8192, "evaluate": 8192, "infer": 1, "self_chat": 2},
     )
@@ -156,12 +142,6 @@ class BatchOptions:
         "Pack short dialogues into one sequence, unseen by each other. batch_size then counts sequences as long as "
         "the three budgets, or with in_tokens real tokens.",
         jobs=SCORED_JOBS,
-    )
-    mix_negative_sample: bool = option(
-        False,
-        "Also pair rows labelled 1 with another row's reply. Rows without a label always are.",
-        jobs=SCORED_JOBS,
-        when={"task": "NextSentencePrediction"},
     )
     neg_pool_size: int = option(
         65536, "Negative replies come from pools of this many rows.", jobs=SCORED_JOBS, at_least=2

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
+from knover.config.jobs import EVALUATE, LIVE_JOBS, SCORED_JOBS
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
-from knover.config.schema import CHATS, SCORED_JOBS
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Degrees:
 
 def resolve_degrees(options: Options, ranks: int) -> Degrees:
     """Raises UserError unless their product can be `ranks`."""
-    given, is_scored = options.parallel, options.job in SCORED_JOBS
+    given, is_scored = options.parallel, options.job.does(SCORED_JOBS)
     dp, sharding, mp = given.dp_degree, given.sharding_degree if given.use_sharding else 1, given.mp_degree
     if not is_scored:
         if sharding > 1:
@@ -38,14 +38,14 @@ def resolve_degrees(options: Options, ranks: int) -> Degrees:
     mp = mp or 1
     sharding = sharding or max(ranks // (mp * (dp or 1)), 1)
     dp = dp or max(ranks // (mp * sharding), 1)
-    degrees = Degrees(dp, sharding, mp, sharding > 1 and (given.shard_weights or options.job == "evaluate"))
+    degrees = Degrees(dp, sharding, mp, sharding > 1 and (given.shard_weights or options.job.does(EVALUATE)))
     if degrees.ranks != ranks:
         raise UserError(
             f"dp_degree={dp} x sharding_degree={sharding} x mp_degree={mp} is {degrees.ranks}, but the job has "
-            f"{ranks} rank{'s' * (ranks > 1)}. Change the degrees, or nproc_per_node or CUDA_VISIBLE_DEVICES."
+            f"{counted(ranks, 'rank')}. Change the degrees, or nproc_per_node or CUDA_VISIBLE_DEVICES."
         )
-    if options.job in CHATS and degrees.data > 1:
-        raise UserError(f"{options.job} can use several ranks only to split the model. Set mp_degree={ranks}.")
+    if options.job.does(LIVE_JOBS) and degrees.data > 1:
+        raise UserError(f"{options.job.name} can use several ranks only to split the model. Set mp_degree={ranks}.")
     if degrees.shards_weights and mp > 1:
         raise UserError("Weights that mp_degree splits cannot be sharded too. Unset shard_weights or sharding_degree.")
     return degrees

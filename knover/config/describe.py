@@ -3,6 +3,7 @@
 import shutil
 import textwrap
 
+from knover.config.jobs import Job
 from knover.config.options import GROUPS, SPECS
 from knover.config.schema import Spec, as_text
 
@@ -20,17 +21,17 @@ def explanation(spec: Spec) -> str:
     return " ".join(sentences)
 
 
-def help_text(job: str, usage: str, summary: str) -> str:
+def help_text(job: Job, usage: str) -> str:
     width = min(shutil.get_terminal_size().columns, 110)
-    lines = [f"usage: {usage} [--name value ...]", "", summary]
-    for group, kind in GROUPS.items():
-        specs = [spec for spec in SPECS.values() if spec.group == group and job in spec.jobs]
+    lines = [f"usage: {usage} [--name value ...]", "", job.summary]
+    for group in GROUPS:
+        specs = [spec for spec in SPECS.values() if spec.owner is group and spec.applies_to(job)]
         if specs:
-            lines += ["", f"{kind.__doc__}:"]
+            lines += ["", f"{group.__doc__}:"]
         for spec in specs:
             default = default_text(spec)
-            if job in spec.conf_defaults:
-                default += f"; {as_text(spec.conf_defaults[job])} in a conf"
+            if job.name in spec.conf_defaults:
+                default += f"; {as_text(spec.conf_defaults[job.name])} in a conf"
             lines.append(f"  --{spec.name} {spec.kind.__name__.upper()}  ({default})")
             lines += textwrap.wrap(explanation(spec), width, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -3,31 +3,21 @@
 from dataclasses import dataclass
 
 from knover.common.registry import MODELS, TASKS
-from knover.config.schema import (
-    BUILD_TOKENIZER,
-    CONVERT,
+from knover.config.jobs import (
+    CHECKPOINT_JOBS,
     EVALUATE,
     EVERY_JOB,
-    EXPAND,
-    EXPORT,
-    FALSE_WORDS,
     FILE_JOBS,
     INFER,
-    LOAD,
+    LIVE_JOBS,
     MODEL_JOBS,
+    RANK_JOBS,
     REPLY_JOBS,
-    SCORE_REPLIES,
+    RUN_MODES,
     SCORED_JOBS,
-    SELF_CHAT,
-    SPLIT,
-    TEXT_TOOLS,
-    TOKENIZER_JOBS,
-    TOOLS,
     TRAIN,
-    TRUE_WORDS,
-    WEIGHT_TOOLS,
-    option,
 )
+from knover.config.schema import FALSE_WORDS, TRUE_WORDS, option
 
 _WITH_LORA = {"lora_rank": True}
 
@@ -41,29 +31,27 @@ class RunOptions:
     save_path: str = option(
         "output",
         "Folder for checkpoints, metrics and outputs.",
-        jobs=FILE_JOBS | WEIGHT_TOOLS | EXPAND | BUILD_TOKENIZER | SPLIT | SCORE_REPLIES,
+        jobs=FILE_JOBS,
+        is_output_path=True,
     )
-    log_dir: str = option("", "Folder for each rank's log, workerlog.N.", jobs=MODEL_JOBS - LOAD)
+    log_dir: str = option("", "Folder for each rank's log, workerlog.N.", is_output_path=True)
     log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
     random_seed: int = option(
         11,
         "Seeds initialisation, dropout, data order, negatives and masking.",
-        jobs=SCORED_JOBS | EXPAND | BUILD_TOKENIZER | SPLIT,
+        jobs=SCORED_JOBS,
         aliases=("seed",),
     )
-    debug: bool = option(
-        False, "Log the first batch as the model sees it, or every context with its candidates.", jobs=MODEL_JOBS - LOAD
-    )
+    debug: bool = option(False, "Log the first batch as the model sees it, or every context with its candidates.")
     yaml_config: str = option(
         "", "A YAML file of options: ours, MindSpore Transformers' or Axolotl's.", jobs=EVERY_JOB, is_input_path=True
     )
     run_mode: str = option(
         "",
         "The job, for a YAML file or a conf without a job_script. Unset: train.",
-        jobs=MODEL_JOBS - LOAD,
-        choices=tuple(sorted(MODEL_JOBS - LOAD)),
-        words={job: job for job in MODEL_JOBS - LOAD}
-        | {"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact", "serve": "run_server"},
+        jobs=EVERY_JOB,
+        choices=RUN_MODES,
+        words={"finetune": "train", "eval": "evaluate", "predict": "infer", "chat": "interact", "serve": "run_server"},
     )
     plugins: str = option(
         "",
@@ -73,7 +61,7 @@ class RunOptions:
     dry_run: bool = option(
         False,
         "Print each option and its origin, the model's size and its memory, and run nothing.",
-        jobs=EVERY_JOB - LOAD,
+        jobs=EVERY_JOB,
     )
     inspect_data: bool = option(
         False, "Describe the job's data as the model would see it, and run nothing.", jobs=FILE_JOBS
@@ -93,7 +81,7 @@ class ModelOptions:
         "",
         "Weights to start from: a checkpoint of ours or Knover's, a Hugging Face folder, or a name on the hub, as "
         "owner/name[@revision]. All but Knover's also supply the model, the architecture and the tokenizer.",
-        jobs=TOKENIZER_JOBS | WEIGHT_TOOLS | EXPAND,
+        jobs=CHECKPOINT_JOBS,
         aliases=("init_pretraining_params", "param_path"),
         is_input_path=True,
     )
@@ -103,35 +91,16 @@ class ModelOptions:
         "init_params wins if both are set.",
         is_input_path=True,
     )
-    weight_sharing: bool = option(True, "Tie the output layer to the token embeddings.", is_recorded=True)
+    weight_sharing: bool = option(
+        True, "Tie the output layer to the token embeddings.", is_recorded=True, is_in_json=True
+    )
     context_attention: str = option(
         "bidirectional",
         "Whether a context token also sees the tokens after it. A new model with train_on_inputs gets causal.",
         choices=("bidirectional", "causal"),
         when={"task": "DialogGeneration"},
         is_recorded=True,
-    )
-
-
-@dataclass(frozen=True)
-class HeadOptions:
-    """Heads and their losses"""
-
-    JOBS = SCORED_JOBS
-
-    use_bow: bool = option(True, "Add the bag-of-words loss.", when={"model": "Plato"}, is_recorded=True)
-    use_entropy: bool = option(False, "Add the latent's entropy term.", when={"model": "Plato"}, is_recorded=True)
-    entropy_loss_coef: float = option(0.01, "Weight of that term.", when={"use_entropy": True}, is_recorded=True)
-    use_nsp: bool = option(
-        False, "Add a response-selection loss on the recognition pass.", when={"model": "Plato"}, is_recorded=True
-    )
-    use_mlm: bool = option(True, "Add the masked-token loss.", when={"model": "NSPModel"}, is_recorded=True)
-    attention_style: str = option(
-        "bidirectional",
-        "For NSPModel and rerankers. unidirectional uses the generator's mask and pools the last token.",
-        jobs=MODEL_JOBS,
-        choices=("bidirectional", "unidirectional"),
-        is_recorded=True,
+        is_in_json=True,
     )
 
 
@@ -170,7 +139,7 @@ class LoraOptions:
     lora_base: str = option(
         "",
         "Where the base of a LoRA checkpoint is now, if it has moved.",
-        jobs=TOKENIZER_JOBS | WEIGHT_TOOLS | EXPAND,
+        jobs=CHECKPOINT_JOBS,
         is_input_path=True,
     )
 
@@ -187,36 +156,29 @@ class FileOptions:
         when={"do_eval": True, "val_set_size": 0},
         required=True,
     )
-    eval_file: str = option("", "Evaluation data.", jobs=EVALUATE | SCORE_REPLIES, required=True)
+    eval_file: str = option("", "Evaluation data.", jobs=EVALUATE, required=True)
     infer_file: str = option("", "Inference data.", jobs=INFER, required=True)
     output_name: str = option(
         "",
-        "Comma-separated fields of inference_output.txt. Unset: response, or score for NSPModel, "
-        "or lm_loss when scoring.",
-        jobs=INFER | SCORE_REPLIES,
+        "Comma-separated fields of inference_output.txt. Unset: response; score for NSPModel; label for Classifier; "
+        "lm_loss with do_generation=false.",
+        jobs=INFER,
     )
-    in_file: str = option("", "One opening line for each episode.", jobs=SELF_CHAT, is_input_path=True)
-    out_file: str = option("", "Where the episodes go. Unset: they are printed.", jobs=SELF_CHAT)
-    persona_file: str = option(
-        "",
-        "Personas for the episodes in turn: on each line the assistant's, and after a tab the user's.",
-        jobs=SELF_CHAT,
-        is_input_path=True,
-    )
-    inference_model_path: str = option(
-        "output/inference_model", "A new or empty folder for the ONNX export.", jobs=EXPORT
-    )
-    input_file: str = option("", "The data to read.", jobs=TOOLS | TEXT_TOOLS, required=True)
+    input_file: str = option("", "The data to read.", required=True)
     output_file: str = option(
-        "", "The file to write; compressed if it ends in .gz.", jobs=TOOLS | CONVERT, required=True
+        "", "The file to write; compressed if it ends in .gz.", required=True, is_output_path=True
     )
+
+    @property
+    def output_names(self) -> list[str]:
+        return [name.strip() for name in self.output_name.split(",")]
 
 
 @dataclass(frozen=True)
 class PrecisionOptions:
     """Precision"""
 
-    JOBS = MODEL_JOBS - EXPORT
+    JOBS = FILE_JOBS | LIVE_JOBS
 
     use_amp: bool = option(False, "float16 on a GPU, float32 on a CPU.", conf_defaults={"train": True})
     bf16: str = option(
@@ -250,7 +212,6 @@ class BackendOptions:
     quantization: str = option(
         "none",
         "int8 multiplies in 8 bits, with ONNX Runtime on the CPU: faster and smaller, and not quite the same replies.",
-        jobs=EVALUATE | REPLY_JOBS | EXPORT,
         choices=("none", "int8"),
     )
 
@@ -259,7 +220,7 @@ class BackendOptions:
 class ParallelOptions:
     """Parallelism"""
 
-    JOBS = MODEL_JOBS - EXPORT - LOAD
+    JOBS = RANK_JOBS
 
     is_distributed: bool = option(False, "Start a rank for each visible GPU. scripts/distributed sets it.")
     nproc_per_node: int = option(

@@ -23,14 +23,8 @@ CAUSAL_DECODER = {
     "context_attention": "causal",
 }
 
-# Knover lets the JSON set these options, and the JSON wins.
-OPTIONS_IN_JSON = (
-    "weight_sharing",
-    "use_role",
-    "context_attention",
-    "mem_efficient",
-    *(name for name, spec in SPECS.items() if spec.group == "heads"),
-)
+# Keys that are options too. The JSON outranks the option, and a checkpoint records them as options.
+OPTIONS_IN_JSON = ("weight_sharing", "use_role", "context_attention")
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout_prob")
 # These matter only to training, or to a part that a new stage may add.
 _FREE_TO_CHANGE = {
@@ -222,7 +216,8 @@ def parse_architecture(
     content: Mapping[str, Any], source: str, findings: Findings
 ) -> tuple[ModelConfig | None, dict[str, Any]]:
     """The architecture, or None if the JSON has problems, and the options that the JSON sets."""
-    specs = KEYS | {name: SPECS[name] for name in OPTIONS_IN_JSON}
+    option_specs = {name: spec for name, spec in SPECS.items() if spec.is_in_json}
+    specs = KEYS | option_specs
     values, problems = {}, []
     for name, given in content.items():
         if name not in specs:
@@ -234,7 +229,7 @@ def parse_architecture(
                 problems.append(f"{source}, {name}: {error}")
     if missing := [name for name, spec in KEYS.items() if spec.required and content.get(name) is None]:
         problems.append(f"{source} lacks {', '.join(missing)}. Add what is missing.")
-    options = {name: values.pop(name) for name in OPTIONS_IN_JSON if name in values}
+    options = {name: values.pop(name) for name in option_specs if name in values}
     architecture = None
     if not problems:
         architecture = ModelConfig(**values)

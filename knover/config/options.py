@@ -4,36 +4,38 @@ import dataclasses
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from knover.common.errors import UserError
 from knover.common.registry import Registry
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
-from knover.config.decoding_options import DecodingOptions, InferenceOptions, RankingOptions, SelfChatOptions
+from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.config.evaluation_options import EvaluationOptions
 from knover.config.job_options import (
     BackendOptions,
     FileOptions,
-    HeadOptions,
     LoraOptions,
     ModelOptions,
     ParallelOptions,
     PrecisionOptions,
     RunOptions,
 )
+from knover.config.jobs import EVALUATE, Job
 from knover.config.schema import Spec, as_text, specs_of
-from knover.config.server_options import ServerOptions
 from knover.config.settings import InlineArchitecture
-from knover.config.tool_options import ToolOptions
 from knover.config.training_options import LoopOptions, MonitorOptions, SavingOptions, ScheduleOptions, StepOptions
 from knover.config.weight_options import WeightOptions
+
+Group = TypeVar("Group")
 
 
 @dataclass(frozen=True)
 class Options:
-    job: str
+    """The groups that many jobs share are attributes. `of` gives a group that a job, model or task declares."""
+
+    job: Job
     run: RunOptions = field(default_factory=RunOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
-    heads: HeadOptions = field(default_factory=HeadOptions)
     files: FileOptions = field(default_factory=FileOptions)
     tokenizer: TokenizerOptions = field(default_factory=TokenizerOptions)
     records: RecordOptions = field(default_factory=RecordOptions)
@@ -45,71 +47,105 @@ class Options:
     saving: SavingOptions = field(default_factory=SavingOptions)
     monitor: MonitorOptions = field(default_factory=MonitorOptions)
     evaluation: EvaluationOptions = field(default_factory=EvaluationOptions)
-    inference: InferenceOptions = field(default_factory=InferenceOptions)
     decoding: DecodingOptions = field(default_factory=DecodingOptions)
     ranking: RankingOptions = field(default_factory=RankingOptions)
-    self_chat: SelfChatOptions = field(default_factory=SelfChatOptions)
-    server: ServerOptions = field(default_factory=ServerOptions)
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
     weights: WeightOptions = field(default_factory=WeightOptions)
     backend: BackendOptions = field(default_factory=BackendOptions)
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
-    tools: ToolOptions = field(default_factory=ToolOptions)
+    declared_groups: Mapping[type, Any] = field(default_factory=dict)
     origins: Mapping[str, str] = field(default_factory=dict)
-    """For each option that the user set: where."""
+    """Where the user set each option that they did set."""
     inline_architecture: InlineArchitecture | None = None
 
+    def of(self, group: type[Group]) -> Group:
+        if group in _ATTRIBUTES:
+            values: Group = getattr(self, _ATTRIBUTES[group])
+            return values
+        return self.declared_groups.get(group) or group()
+
     def __getitem__(self, name: str) -> Any:
-        return getattr(getattr(self, SPECS[name].group), name)
+        return getattr(self.of(SPECS[name].owner), name)
 
     def is_a(self, name: str, value: Any) -> bool:
-        """Whether an option has this value, or names a user's subclass of it."""
+        """Whether an option has this value, or names a plugin's subclass of it."""
         choices, own = SPECS[name].choices, self[name]
-        return bool(
-            own == value or (own and isinstance(choices, Registry) and value in choices.facts(own).get("bases", ()))
-        )
+        if own and isinstance(choices, Registry) and value in choices[own].bases:
+            return True
+        return bool(own == value)
 
     def is_given(self, name: str) -> bool:
         return name in self.origins
 
     def replace(self, **values: Any) -> "Options":
         """A copy with some options changed, by their flat names."""
-        groups = {}
-        for group in {SPECS[name].group for name in values}:
-            changes = {name: value for name, value in values.items() if SPECS[name].group == group}
-            groups[group] = dataclasses.replace(getattr(self, group), **changes)
-        return dataclasses.replace(self, **groups)
-
-    def underlay(self, values: Mapping[str, Any]) -> "Options":
-        """A copy with these values for the options that the user did not set."""
-        return self.replace(**{name: value for name, value in values.items() if not self.is_given(name)})
+        attributes, declared = {}, dict(self.declared_groups)
+        for group in {SPECS[name].owner for name in values}:
+            changes = {name: value for name, value in values.items() if SPECS[name].owner is group}
+            changed: Any = dataclasses.replace(self.of(group), **changes)
+            if group in _ATTRIBUTES:
+                attributes[_ATTRIBUTES[group]] = changed
+            else:
+                declared[group] = changed
+        return dataclasses.replace(self, declared_groups=declared, **attributes)
 
     def recorded(self) -> dict[str, Any]:
-        """What a checkpoint remembers."""
-        return {name: self[name] for name, spec in SPECS.items() if spec.is_recorded}
+        """What a checkpoint remembers. It leaves out the untouched options of other models and tasks."""
+        recorded = {}
+        for name, spec in SPECS.items():
+            is_foreign = spec.owner not in _ATTRIBUTES and self.why_unmet(spec.when) and self[name] == spec.default
+            if spec.is_recorded and not is_foreign:
+                recorded[name] = self[name]
+        return recorded
 
     def why_unused(self, name: str) -> str | None:
         """Why an option has no effect on this job, or None if it has one."""
         spec = SPECS[name]
-        if self.job not in spec.jobs:
-            return f"not used by {self.job}"
-        if self.job == "evaluate" and spec.group in ("decoding", "ranking") and not self.evaluation.generation_metrics:
-            return "not used with generation_metrics=false"
-        for other, wanted in spec.when.items():
-            value = self[other]
-            values = wanted if isinstance(wanted, tuple) else (wanted,)
-            if not (bool(value) if wanted is True else any(self.is_a(other, item) for item in values)):
-                return f"not used with {other}={as_text(value)}" if value != "" else f"not used without {other}"
+        if not spec.applies_to(self.job):
+            return f"not used by {self.job.name}"
+        if self.job.does(EVALUATE):
+            return self.why_unmet({**spec.when_evaluating, **spec.when})
+        return self.why_unmet(spec.when)
+
+    def why_unmet(self, conditions: Mapping[str, Any]) -> str | None:
+        """Names the first of the conditions that does not hold. They have the form of `Spec.when`."""
+        for name, wanted in conditions.items():
+            value = self[name]
+            if wanted is True:
+                holds = bool(value)
+            else:
+                alternatives = wanted if isinstance(wanted, tuple) else (wanted,)
+                holds = any(self.is_a(name, alternative) for alternative in alternatives)
+            if not holds:
+                return f"not used without {name}" if value == "" else f"not used with {name}={as_text(value)}"
         return None
 
 
-GROUPS: dict[str, type] = {
-    name: kind
+GROUPS: list[type] = []
+SPECS: dict[str, Spec] = {}
+SPECS_BY_ANY_NAME: dict[str, Spec] = {}
+
+
+def declare_options(group: type) -> None:
+    """Make the options of a dataclass known as conf variables, flags and YAML keys."""
+    if group in GROUPS:
+        return
+    specs = specs_of(group)
+    by_any_name = {name: spec for spec in specs.values() for name in (spec.name, *spec.aliases)}
+    if taken := [name for name in by_any_name if name in SPECS_BY_ANY_NAME]:
+        raise UserError(f"{group.__module__} declares the option {taken[0]}, which is taken. Choose another name.")
+    GROUPS.append(group)
+    SPECS.update(specs)
+    SPECS_BY_ANY_NAME.update(by_any_name)
+
+
+_ATTRIBUTES: dict[type, str] = {
+    kind: name
     for name, kind in typing.get_type_hints(Options).items()
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind is not Job
 }
-SPECS: dict[str, Spec] = {name: spec for group, kind in GROUPS.items() for name, spec in specs_of(kind, group).items()}
-SPECS_BY_ANY_NAME: dict[str, Spec] = {name: spec for spec in SPECS.values() for name in (spec.name, *spec.aliases)}
+for _group in _ATTRIBUTES:
+    declare_options(_group)
 
 # What joins the items of an option that YAML or Python gives as a list.
 LIST_SEPARATORS = {"valid_file": ",", "output_name": ",", "lora_target_modules": ",", "runs": ",", "persona": " [SEP] "}
@@ -121,8 +157,7 @@ INACTIVE_NAMES: dict[str, str] = {
     name: reason
     for reason, names in {
         "for models and tasks that are not supported yet": (
-            "select_top_k max_knowledge_num num_classes do_dense_emb do_kag_training multi_eval "
-            "max_topic_len embedding_type"
+            "select_top_k max_knowledge_num do_dense_emb do_kag_training multi_eval max_topic_len embedding_type"
         ),
         "without effect in Knover too": "use_turn",
     }.items()

@@ -6,16 +6,17 @@ from typing import Any
 
 from knover.common.errors import Findings
 from knover.common.paths import locate
+from knover.config.jobs import MODEL_JOBS, all_jobs
 from knover.config.options import INACTIVE_NAMES, SPECS, SPECS_BY_ANY_NAME, Options
-from knover.config.schema import MODEL_JOBS
 from knover.config.sources import Sources
 
 
-def resolve(job: str, sources: Sources, findings: Findings) -> Options:
-    """The defaults, under what the user set. A value that does not parse leaves its default."""
+def resolve(job_name: str, sources: Sources, findings: Findings) -> Options:
+    """What the user set, and defaults for the rest. A value that does not parse is a problem, and keeps its default."""
+    job = all_jobs()[job_name]
     values: dict[str, Any] = {}
     if sources.from_script:
-        values = {name: spec.conf_defaults[job] for name, spec in SPECS.items() if job in spec.conf_defaults}
+        values = {name: spec.conf_defaults[job.name] for name, spec in SPECS.items() if job.name in spec.conf_defaults}
     origins = {}
     winners = {SPECS_BY_ANY_NAME[item.name].name: item for item in sources.settings if item.name in SPECS_BY_ANY_NAME}
     for name, setting in winners.items():
@@ -23,7 +24,7 @@ def resolve(job: str, sources: Sources, findings: Findings) -> Options:
         if not setting.text:  # an empty value unsets the option
             continue
         origins[name] = setting.origin
-        if job not in spec.jobs:  # it may be the user's own variable, with any value
+        if not spec.applies_to(job):  # it may be the user's own variable, with any value
             continue
         try:
             value = spec.parse(setting.text)
@@ -34,7 +35,7 @@ def resolve(job: str, sources: Sources, findings: Findings) -> Options:
             value = os.path.expanduser(value)
         found = locate(value, sources.input_folders) if spec.is_input_path else None
         values[name] = str(found) if found and os.path.exists(found) else value
-    inline = sources.yaml.architecture if sources.yaml and job in MODEL_JOBS else None
+    inline = sources.yaml.architecture if sources.yaml and job.does(MODEL_JOBS) else None
     return Options(job, origins=origins, inline_architecture=inline).replace(**values)
 
 
@@ -46,8 +47,8 @@ def report_unused(options: Options, sources: Sources, findings: Findings) -> Non
         for item in sources.settings
         if item.name in SPECS_BY_ANY_NAME and not item.is_implied
     }
-    if options.run.run_mode not in ("", options.job):
-        names_by_reason[f"job_script runs {options.job}"].append("run_mode")
+    if options.run.run_mode not in ("", options.job.name):
+        names_by_reason[f"job_script runs {options.job.name}"].append("run_mode")
     for name in options.origins:
         if name in explicit and (reason := options.why_unused(name)):
             names_by_reason[reason].append(name)

@@ -3,50 +3,21 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from knover.common.errors import did_you_mean, excerpt
 from knover.common.registry import Registry
+from knover.config.jobs import NO_JOB, Job, JobKind
 
 T = TypeVar("T")
-
-TRAIN = frozenset({"train"})
-EVALUATE = frozenset({"evaluate"})
-INFER = frozenset({"infer"})
-SELF_CHAT = frozenset({"self_chat"})
-SERVER = frozenset({"run_server"})
-LOAD = frozenset({"load"})
-"""knover.load, in Python."""
-CHATS = SELF_CHAT | SERVER | {"interact"}
-LIVE_JOBS = CHATS | LOAD
-NUMERICALIZE = frozenset({"pre_numericalize"})
-TOOLS = NUMERICALIZE | {"pre_tokenize"}
-SCORED_JOBS = TRAIN | EVALUATE
-FILE_JOBS = TRAIN | EVALUATE | INFER
-REPLY_JOBS = INFER | LIVE_JOBS
-EXPORT = frozenset({"save_inference_model"})
-MODEL_JOBS = FILE_JOBS | LIVE_JOBS | EXPORT
-WEIGHT_TOOLS = frozenset({"merge_lora", "export_hf"})
-EXPAND = frozenset({"expand_embedding"})
-BUILD_TOKENIZER = frozenset({"build_tokenizer"})
-SPLIT = frozenset({"split_data"})
-CONVERT = frozenset({"convert_data"})
-TEXT_TOOLS = BUILD_TOKENIZER | SPLIT | CONVERT
-SCORE_REPLIES = frozenset({"score_replies"})
-COMPARE = frozenset({"compare"})
-REPORT = frozenset({"report"})
-ANALYSES = SCORE_REPLIES | COMPARE | REPORT
-DATA_JOBS = FILE_JOBS | NUMERICALIZE | TEXT_TOOLS | SCORE_REPLIES
-TOKENIZER_JOBS = MODEL_JOBS | TOOLS
-EVERY_JOB = TOKENIZER_JOBS | WEIGHT_TOOLS | EXPAND | TEXT_TOOLS | ANALYSES
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1", "on")
 FALSE_WORDS = ("false", "f", "no", "n", "0", "off")
 _NOT_SUPPORTED_YET = {
-    "model": ("Classifier", "PlatoKAG", "Diamante"),
-    "task": ("Classification", "KnowledgeAugmentedGeneration", "DenseEmbedding"),
+    "model": ("PlatoKAG", "Diamante"),
+    "task": ("KnowledgeAugmentedGeneration", "DenseEmbedding"),
     "ranking_score": ("ranking_score",),
 }
 
@@ -59,10 +30,11 @@ class Spec:
     default: Any = None
     name: str = ""
     kind: type = str
-    group: str = ""
-    jobs: frozenset[str] = frozenset()
+    owner: type = object
+    """The dataclass that declares it."""
+    jobs: JobKind = NO_JOB
     aliases: tuple[str, ...] = ()
-    choices: tuple[str, ...] | Registry[Any] = ()
+    choices: Collection[str] = ()
     words: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Words that stand for a value, such as `auto`."""
     at_least: float | None = None
@@ -71,10 +43,16 @@ class Spec:
     below: float | None = None
     when: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The option has an effect only where these others have these values (True: any but off)."""
+    when_evaluating: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Further conditions of that form, which hold only for the evaluation job."""
     conf_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """By job: Knover's shell scripts had other defaults than its flags."""
     required: bool = False
     is_input_path: bool = False
+    is_output_path: bool = False
+    """The job writes there: a file if the option's name ends in _file, and otherwise a folder."""
+    is_in_json: bool = False
+    """The architecture JSON may set it too, and then wins."""
     is_recorded: bool = False
     """A checkpoint remembers the value."""
     is_secret: bool = False
@@ -82,7 +60,12 @@ class Spec:
 
     @property
     def allowed(self) -> list[str]:
-        return self.choices.names() if isinstance(self.choices, Registry) else list(self.choices)
+        return sorted(self.choices) if isinstance(self.choices, Mapping) else list(self.choices)
+
+    def applies_to(self, job: Job) -> bool:
+        if self.name in job.never_takes:
+            return False
+        return job.does(self.jobs) or self.owner in job.options or self.name in job.also_takes
 
     def parse(self, given: object) -> Any:
         """The value of some text or of a JSON scalar. A ValueError says what was expected."""
@@ -96,13 +79,15 @@ class Spec:
             return word in TRUE_WORDS
         if self.kind in (int, float):
             return self._parse_number(text)
+        if self.words and word in self.choices:  # like the words, these choices may be in any letter case
+            return word
         text = text.strip() if self.allowed else text
         if self.allowed and text not in self.allowed:
             if text in _NOT_SUPPORTED_YET.get(self.name, ()):
                 raise ValueError(f"{text} is not supported yet. Choose from {', '.join(self.allowed)}.")
-            hint = did_you_mean(text, self.allowed) or " For one of your own, set plugins." * isinstance(
-                self.choices, Registry
-            )
+            hint = did_you_mean(text, self.allowed)
+            if not hint and isinstance(self.choices, Registry):
+                hint = " For one of your own, set plugins."
             raise ValueError(f"expected one of {', '.join(self.allowed)}, found {excerpt(text)}.{hint}")
         return text
 
@@ -138,8 +123,8 @@ def required_key(help: str, **details: Any) -> Any:
     return dataclasses.field(metadata={"spec": Spec(help, required=True, **details)})
 
 
-def specs_of(cls: type, group: str = "") -> dict[str, Spec]:
-    """A class's options. Its JOBS and WHEN are the defaults for `jobs` and `when`."""
+def specs_of(cls: type) -> dict[str, Spec]:
+    """A class's options. The class attributes JOBS, WHEN and WHEN_EVALUATING hold for all of them."""
     specs = {}
     hints = typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
@@ -148,8 +133,9 @@ def specs_of(cls: type, group: str = "") -> dict[str, Spec]:
             spec,
             name=field.name,
             kind=next(iter(typing.get_args(hints[field.name])), hints[field.name]),
-            group=group,
-            jobs=spec.jobs or getattr(cls, "JOBS", frozenset()),
+            owner=cls,
+            jobs=spec.jobs or getattr(cls, "JOBS", NO_JOB),
+            when_evaluating=getattr(cls, "WHEN_EVALUATING", {}),
             when={**getattr(cls, "WHEN", {}), **spec.when},
         )
     return specs

@@ -9,15 +9,13 @@ from pathlib import Path
 
 from knover.common.errors import Findings, UserError, did_you_mean, excerpt, nearest
 from knover.common.paths import locate, search_folders
+from knover.config.jobs import REPLY_JOBS, Job, all_jobs
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
-from knover.config.schema import REPLY_JOBS
 from knover.config.settings import COMMAND_LINE, Setting
 from knover.config.yaml_dialects.dialects import translate
 from knover.config.yaml_dialects.translation import Translation
 
-_KNOWN_NAMES = (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
-_ARGS_OF_JOB = {"train": "train_args", "evaluate": "eval_args", "save_inference_model": "save_args"}
 _RERANKERS_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_config_path"}
 _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
 _LOOKS_MISSPELT = 0.8
@@ -41,22 +39,45 @@ class Sources:
 
 
 def read_sources(
-    job: str, arguments: Sequence[str], environment: Mapping[str, str], findings: Findings, origin: str = COMMAND_LINE
+    job_name: str,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    findings: Findings,
+    origin: str = COMMAND_LINE,
 ) -> Sources:
+    """Without a `job_name`, only what every job would read."""
+    sources = read_settings(job_name, arguments, environment, findings, origin)
+    if yaml_config := sources.last("yaml_config"):
+        path = locate(yaml_config, sources.input_folders)
+        sources.yaml = translate(_job(job_name), path, search_folders(path.parent), findings)
+        sources.settings[:0] = sources.yaml.settings
+        if sources.yaml.has_problems and job_name:  # what follows from a key that was not read would only mislead
+            findings.raise_problems()
+    return sources
+
+
+def _job(name: str) -> Job:
+    job: Job = all_jobs().get(name, Job(name=""))
+    return job
+
+
+def read_settings(
+    job_name: str,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    findings: Findings,
+    origin: str = COMMAND_LINE,
+) -> Sources:
+    """The conf and the flags, without the YAML file that they may name."""
+    job = _job(job_name)
     sources = Sources()
     # scripts/lib/launch.sh sets this, to an empty string if the environment stands in for a conf.
     if "KNOVER_CONF" in environment:
         conf = _Conf(environment, findings)
         sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
-    elif job == "run_server" and environment.get("api_key"):  # so that it need not be on a command line
-        sources.settings.append(Setting("api_key", environment["api_key"], "the environment"))
+    elif secret := environment.get(job.secret_variable):
+        sources.settings.append(Setting(job.secret_variable, secret, "the environment"))
     sources.settings += parse_flags(arguments, origin, findings)
-    if yaml_config := sources.last("yaml_config"):
-        path = locate(yaml_config, sources.input_folders)
-        sources.yaml = translate(job, path, search_folders(path.parent), findings)
-        sources.settings[:0] = sources.yaml.settings
-        if sources.yaml.has_problems and job:  # what follows from a key that was not read would only mislead
-            findings.raise_problems()
     return sources
 
 
@@ -85,14 +106,18 @@ def parse_flags(words: Sequence[str], origin: str, findings: Findings) -> list[S
         has_value = bool(equals) or (bool(remaining) and not remaining[-1].startswith("--"))
         if has_value and not equals:
             text = remaining.pop()
-        if name not in _KNOWN_NAMES:
-            hint = did_you_mean(name, _KNOWN_NAMES, "--") or " --help lists the flags."
+        if name not in _known_names():
+            hint = did_you_mean(name, _known_names(), "--") or " --help lists the flags."
             findings.problems.append(f"{origin}: there is no flag --{name}.{hint}")
         elif not has_value:
             findings.problems.append(f"{origin}: --{name} needs a value; a switch takes true or false.")
         else:
             settings.append(Setting(name, text, origin))
     return settings
+
+
+def _known_names() -> tuple[str, ...]:
+    return (*SPECS_BY_ANY_NAME, *INACTIVE_NAMES)
 
 
 class _Conf:
@@ -109,14 +134,14 @@ class _Conf:
         assigned = re.findall(r"^\s*(?:export\s+)?(\w+)=", self._text, re.MULTILINE)
         self._own_names = environment.get("KNOVER_CONF_VARIABLES", "").split() + assigned
 
-    def settings(self, job: str) -> list[Setting]:
+    def settings(self, job: Job) -> list[Setting]:
         self._check_names()
         return self._variables() + self._args(job) + self._overrides()
 
     def _variables(self) -> list[Setting]:
         settings = [
             Setting(name, self._environment[name], str(self.path) if name in self._own_names else "the environment")
-            for name in _KNOWN_NAMES
+            for name in _known_names()
             if self._environment.get(name) and name not in self._override_names
         ]
         settings.sort(key=lambda setting: setting.name in self._own_names)
@@ -130,10 +155,10 @@ class _Conf:
                     )
         return settings
 
-    def _args(self, job: str) -> list[Setting]:
-        variable = _ARGS_OF_JOB.get(job, "infer_args")
+    def _args(self, job: Job) -> list[Setting]:
+        variable = job.args_variable
         borrowed = []
-        if job in REPLY_JOBS:  # Knover exported the reranker first, with these flags
+        if job.does(REPLY_JOBS):  # Knover exported the reranker first, with these flags
             borrowed = [
                 setting._replace(name=_RERANKERS_FLAGS[setting.name])
                 for setting in self._flags("save_args", Findings())
@@ -141,9 +166,9 @@ class _Conf:
             ]
         for other in _ARGS_VARIABLES:
             if other == "save_args" and borrowed:
-                self._findings.notes.append(f"Of save_args, {job} reads only {' and '.join(_RERANKERS_FLAGS)}.")
+                self._findings.notes.append(f"Of save_args, {job.name} reads only {' and '.join(_RERANKERS_FLAGS)}.")
             elif other != variable and self._environment.get(other, "").strip():
-                self._findings.notes.append(f"{other} does not apply: {job} reads {variable}.")
+                self._findings.notes.append(f"{other} does not apply: {job.name} reads {variable}.")
         return borrowed + self._flags(variable, self._findings)
 
     def _flags(self, variable: str, findings: Findings) -> list[Setting]:
@@ -160,11 +185,11 @@ class _Conf:
         return [
             Setting(name, self._environment.get(name, ""), COMMAND_LINE)
             for name in self._override_names
-            if name in _KNOWN_NAMES
+            if name in _known_names()
         ]
 
     def _check_names(self) -> None:
-        known = (*_KNOWN_NAMES, *_SHELL_VARIABLES)
+        known = (*_known_names(), *_SHELL_VARIABLES)
         for name in dict.fromkeys(self._own_names + self._override_names):
             is_used_by_conf = re.search(rf"\$[{{(]*{name}\b", self._text)
             if name in known or is_used_by_conf:

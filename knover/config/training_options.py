@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from knover.config.schema import TRAIN, option
+from knover.config.jobs import TRAIN
+from knover.config.schema import option
 
 FROM_THE_DATA = -1
 _MONITORED = {"monitor_on": True}
@@ -41,7 +42,10 @@ class LoopOptions:
     eval_epoch_interval: int = option(
         0, "Epochs between validations. 0: none by epochs.", when={"do_eval": True}, at_least=0, words={"-1": 0}
     )
-    eval_metric: str = option("-loss", "The metric that picks best. A leading minus means that lower is better.")
+    eval_metric: str = option(
+        "-loss",
+        "The validation metric that picks the checkpoint named best. A leading minus means that lower is better.",
+    )
     early_stopping_patience: int = option(
         0, "Stop after this many validations in a row without a new best. 0: never.", at_least=0
     )
@@ -62,7 +66,10 @@ class StepOptions:
     adam_epsilon: float = option(1e-8, "Added to Adam's divisor.", above=0)
     weight_decay: float = option(0.0, "Decoupled weight decay. It skips biases and layer norms.", at_least=0)
     dropout: float | None = option(
-        None, "One rate in place of all the architecture's. Checkpoints keep it.", at_least=0, below=1
+        None,
+        "One dropout rate that replaces all those of the architecture JSON. Checkpoints keep it.",
+        at_least=0,
+        below=1,
     )
     max_grad_norm: float = option(0.1, "Clip the global gradient norm to this. 0: off.", at_least=0)
     gradient_accumulation_steps: int = option(1, "Batches in a step. They act as one large batch.", at_least=1)
@@ -73,7 +80,9 @@ class StepOptions:
     recompute_layers: int = option(
         0, "Recompute only this many layers, from the first. 0: all.", when={"use_recompute": True}, at_least=0
     )
-    recompute_attention: bool = option(False, "In the other layers, recompute the attention weights alone.")
+    recompute_attention: bool = option(
+        False, "In layers that use_recompute does not cover, recompute only the attention."
+    )
     layer_decay: float = option(
         1.0,
         "Each layer's rate is this times the rate of the layer above it.",
@@ -85,7 +94,7 @@ class StepOptions:
     ema_decay: float = option(
         0.0, "Validate and save a moving average of the weights, with this decay. 0: off.", at_least=0, below=1
     )
-    ema_alpha: float = option(0.0, "Another way to say it: 1 - ema_decay. 0: off.", at_least=0, at_most=1)
+    ema_alpha: float = option(0.0, "The same moving average, given as 1 - ema_decay. 0: off.", at_least=0, at_most=1)
     train_on_inputs: bool = option(
         False, "Also learn to predict the context. Needs causal context_attention.", when={"task": "DialogGeneration"}
     )
@@ -97,11 +106,17 @@ class StepOptions:
     max_nonfinite_steps: int = option(
         10, "A step with a non-finite loss or gradient is skipped. Stop after this many in a row.", at_least=1
     )
-    check_for_nan_in_loss_and_grad: bool = option(False, "Stop at the first such step.")
-    use_skip_data_by_global_norm: bool = option(False, "Also skip a step whose gradient norm spikes.")
-    check_for_global_norm: bool = option(False, "Without that, stop at the first spike.")
+    check_for_nan_in_loss_and_grad: bool = option(False, "Stop at the first step with a non-finite loss or gradient.")
+    use_skip_data_by_global_norm: bool = option(
+        False, "Skip a step whose gradient norm is above global_norm_spike_threshold."
+    )
+    check_for_global_norm: bool = option(
+        False,
+        "Stop at the first step whose gradient norm is above global_norm_spike_threshold, unless such steps are "
+        "skipped.",
+    )
     global_norm_spike_threshold: float = option(
-        3.0, "A spike is a norm above this, before clipping, for either option.", above=0
+        3.0, "A gradient norm above this, before clipping, counts as a spike.", above=0
     )
     global_norm_spike_count_threshold: int = option(
         10, "Stop after this many spikes in a row.", when={"use_skip_data_by_global_norm": True}, at_least=1
@@ -128,8 +143,8 @@ class ScheduleOptions:
         "The rate after warm-up. noam falls with the square root of the step, and is constant without warm-up.",
         choices=("noam", "linear", "cosine", "constant"),
     )
-    warmup_steps: int = option(0, "Length of the linear ramp.", at_least=0)
-    warmup_ratio: float = option(0.0, "The same as a share of the whole run.", at_least=0, at_most=1)
+    warmup_steps: int = option(0, "Steps over which the rate rises linearly to its peak.", at_least=0)
+    warmup_ratio: float = option(0.0, "The length of the warm-up as a share of the whole run.", at_least=0, at_most=1)
     max_decay_steps: int = option(
         2000,
         "The step where the decay ends, warm-up included. auto or -1: the run's last step, "
@@ -140,7 +155,7 @@ class ScheduleOptions:
         words={"auto": FROM_THE_DATA, "-1": FROM_THE_DATA},
     )
     min_learning_rate: float = option(
-        0.0, "Where the decay ends.", when={"lr_scheduler": ("linear", "cosine")}, at_least=0
+        0.0, "The rate at the end of the decay.", when={"lr_scheduler": ("linear", "cosine")}, at_least=0
     )
 
 
@@ -169,14 +184,20 @@ class SavingOptions:
     save_network_params: bool = option(False, "true is the same as save_checkpoint=false.")
     keep_checkpoint_max: int = option(0, "Keep only this many of the newest step_N. 0: keep all.", at_least=0)
     keep_checkpoint_per_n_minutes: float = option(
-        0.0, "Of the older ones, keep one for every this many minutes.", when={"keep_checkpoint_max": True}, at_least=0
+        0.0,
+        "Of the checkpoints that keep_checkpoint_max would delete, keep one for every this many minutes.",
+        when={"keep_checkpoint_max": True},
+        at_least=0,
     )
     async_save: bool = option(False, "Write checkpoints in the background, from a copy in memory.")
     use_checkpoint_health_monitor: bool = option(
         False, "Mark a checkpoint as unhealthy when the embeddings' gradient is too large. Resuming passes over it."
     )
     embedding_local_norm_threshold: float = option(
-        1.0, "The largest healthy norm of that gradient.", when={"use_checkpoint_health_monitor": True}, above=0
+        1.0,
+        "The largest norm of the embeddings' gradient that counts as healthy.",
+        when={"use_checkpoint_health_monitor": True},
+        above=0,
     )
 
     @property
@@ -190,16 +211,18 @@ class MonitorOptions:
 
     JOBS = TRAIN
 
-    tensorboard_dir: str = option("", "Folder for TensorBoard events. Unset: none.")
+    tensorboard_dir: str = option("", "Folder for TensorBoard events. Unset: none.", is_output_path=True)
     tensorboard_queue_size: int = option(
         10, "Events held before they are written.", when={"tensorboard_dir": True}, at_least=1
     )
-    log_loss_scale_to_tensorboard: bool = option(False, "Include the loss scale.", when={"tensorboard_dir": True})
+    log_loss_scale_to_tensorboard: bool = option(
+        False, "Write the loss scale to TensorBoard.", when={"tensorboard_dir": True}
+    )
     log_timers_to_tensorboard: bool = option(
-        False, "Include speed, memory and time left.", when={"tensorboard_dir": True}
+        False, "Write speed, memory and time left to TensorBoard.", when={"tensorboard_dir": True}
     )
     log_expert_load_to_tensorboard: bool = option(
-        False, "Include each expert's share of the tokens.", when={"tensorboard_dir": True}
+        False, "Write each expert's share of the tokens to TensorBoard.", when={"tensorboard_dir": True}
     )
     print_expert_load: bool = option(False, "Log each expert's share of the tokens.")
     monitor_on: bool = option(False, "Record the norms of single parameters.")
@@ -209,19 +232,25 @@ class MonitorOptions:
         aliases=("target",),
         when=_MONITORED,
     )
-    monitor_invert: bool = option(False, "Watch the other parameters instead.", aliases=("invert",), when=_MONITORED)
+    monitor_invert: bool = option(
+        False, "Watch the parameters that monitor_target does not match.", aliases=("invert",), when=_MONITORED
+    )
     monitor_step_interval: int = option(
         1, "Steps between records.", aliases=("step_interval",), when=_MONITORED, at_least=1
     )
     local_norm_format: str = option(
         "", "Where gradient norms go. Unset: tensorboard if it is on, else log.", when=_MONITORED, choices=_DESTINATIONS
     )
-    weight_state_format: str = option("", "The same for the weights' norms.", when=_MONITORED, choices=_DESTINATIONS)
+    weight_state_format: str = option(
+        "", "Where the weights' norms go, as in local_norm_format.", when=_MONITORED, choices=_DESTINATIONS
+    )
     optimizer_state_format: str = option(
-        "", "The same for the norms of Adam's moments.", when=_MONITORED, choices=_DESTINATIONS
+        "", "Where the norms of Adam's moments go, as in local_norm_format.", when=_MONITORED, choices=_DESTINATIONS
     )
     print_struct: bool = option(False, "Log every parameter's name and shape before the first step.")
     profile: bool = option(False, "Write a Chrome trace of some steps.")
     profile_start_step: int = option(1, "The first step of the trace.", when={"profile": True}, at_least=1)
     profile_stop_step: int = option(10, "The last step of the trace.", when={"profile": True}, at_least=1)
-    profile_output: str = option("", "Folder for the trace. Unset: save_path/profile.", when={"profile": True})
+    profile_output: str = option(
+        "", "Folder for the trace. Unset: save_path/profile.", when={"profile": True}, is_output_path=True
+    )

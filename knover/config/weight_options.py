@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from knover.config.schema import EXPORT, MODEL_JOBS, WEIGHT_TOOLS, option
+from knover.config.jobs import MODEL_JOBS
+from knover.config.schema import option
 
 _DTYPE_WORDS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -27,13 +28,12 @@ class WeightFormat:
 class WeightOptions:
     """Frozen weights"""
 
-    JOBS = (MODEL_JOBS - EXPORT) | WEIGHT_TOOLS
+    JOBS = MODEL_JOBS
 
     weight_dtype: str = option(
         "auto",
         "The type that frozen weights are held in: a LoRA base, or the model in any job but training. "
         "auto: the type that products run in, or bfloat16 beside a quantised base.",
-        jobs=MODEL_JOBS - EXPORT,
         choices=("auto", "float32", "bfloat16", "float16"),
         words=_DTYPE_WORDS,
     )

@@ -102,13 +102,14 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Batch:
+    """For a model that predicts tokens."""
+
     sequences: Sequences
     label_places: Ints
     """The tokens at which something is predicted, as indices into `sequences`."""
     label_ids: Ints
     label_is_reply: NDArray[np.bool_]
     seeds: Sequence[int]
-    classes: Ints | None = None
     wrong_pairs: Sequences | None = None
     """The same contexts with other rows' replies."""
 
@@ -118,8 +119,8 @@ class Batch:
         sums: list[float] = np.bincount(owners, label_values.ravel(), len(self.sequences)).tolist()
         return sums
 
-    def without_repeated_starts(self) -> "Batch":
-        """For a causal model without types or roles: a sequence that starts another gives it its labels, and goes."""
+    def with_prefixes_merged(self) -> "Batch":
+        """Merge each sequence into a longer one that it is a prefix of. For a causal model without types or roles."""
         given = self.sequences
         spelt = [given.token_ids[start:end].tobytes() for start, end in zip(given.starts, given.ends, strict=True)]
         hosts = np.arange(len(given))

@@ -11,6 +11,7 @@ from knover.common.seeds import derive_seed
 from knover.config.data_options import RecordOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batching import sample
+from knover.data.builders.base import RecordBuilder
 from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue, RowError, Turn
 from knover.data.formats.base import Reading
@@ -55,6 +56,9 @@ class DataSet:
     keeps: Callable[[Hashable], bool] | None = None
     """Where training and validation share their files: whether a row's source is this set's."""
     has_reported: bool = False
+    make_builder: Callable[[Tokenizer, RecordOptions], RecordBuilder] = make_builder
+    label_of: Callable[[Dialogue], int | None] = lambda dialogue: dialogue.label
+    """The task's way to read a row's label. It may raise RowError."""
 
     @cached_property
     def sample(self) -> Container[int] | None:
@@ -77,7 +81,7 @@ class Reader:
     def __init__(self, data: DataSet, paths: Sequence[Path], start: Cursor = START, is_quiet: bool = False) -> None:
         self.rows = RowReader(paths, data.reading, start, is_quiet or data.has_reported)
         self._data = data
-        self._builder = make_builder(data.tokenizer, data.options)
+        self._builder = data.make_builder(data.tokenizer, data.options)
 
     @property
     def cursor(self) -> Cursor:
@@ -103,7 +107,7 @@ class Reader:
             dialogue = self._builder.placed(content, stays=False) if self.rows.holds_conversations else content
             if len(dialogue.context) > len(content.context):
                 self.rows.remarks[_IN_FRONT] += 1
-            example = Example(data_id, self._builder.build(dialogue), dialogue, dialogue.label)
+            example = Example(data_id, self._builder.build(dialogue), dialogue, self._data.label_of(content))
             example.unplaced = content if self.rows.holds_conversations else None
         else:
             example = Example(data_id, content)

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from knover.common.errors import UserError, excerpt
@@ -47,6 +47,11 @@ def split_tagged(valid_file: str, folders: Sequence[Path]) -> list[tuple[str, st
     if not items:
         raise UserError(f"valid_file: {excerpt(valid_file)} names no file. Write [tag:]path.")
     return items
+
+
+def deciding_tag(tags: Collection[str]) -> str:
+    """The tag of the validation set that picks the best checkpoint."""
+    return DEFAULT_TAG if DEFAULT_TAG in tags else next(iter(tags))
 
 
 def absolute(value: str, file_format: str, folders: Sequence[Path]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from knover.data.dataset import Example
+from knover.data.record import Record
 
 
 def draw_wrong_replies(pool: Sequence[Example], eos_id: int, rng: np.random.Generator) -> None:
@@ -30,3 +31,10 @@ def _echo(example: Example, eos_id: int) -> list[int]:
     """Where a pool has only one reply, repeating the last turn stands in for a wrong one."""
     turns = example.record.context_turns(eos_id) or [[]]
     return [*turns[-1][: len(example.record.reply_ids) - 1], eos_id]
+
+
+def with_wrong_reply(example: Example, max_positions: int) -> Record:
+    """Cut to the position table: in numerical data, no budget promises that a reply fits after another context."""
+    record = example.record
+    room = max_positions - record.pos_ids[record.reply_start] - 1
+    return record.with_reply((example.wrong_reply_ids or [])[:room])

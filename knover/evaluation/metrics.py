@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.evaluation.rows import Row
+from knover.evaluation.rows import DISTRACTORS, Row
 from knover.evaluation.statistics import Bootstrap, Estimate, Statistic, mean, perplexity, ratio
 from knover.evaluation.text_metrics import diversity, knowledge_f1, similarity
 
-DISTRACTORS = 9
 LOWER_IS_BETTER = frozenset({"bits_per_byte", "marginal_bits_per_byte", "ppl", "repetition_rate", "unfinished_rate"})
 NEITHER_IS_BETTER = frozenset({"length", "copied_rate"})
 

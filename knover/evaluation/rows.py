@@ -16,6 +16,8 @@ from knover.data.groups import Groups
 
 ROWS_FILE = "evaluation_rows.jsonl"
 FORMAT_VERSION = 1
+DISTRACTORS = 9
+"""How many wrong replies a reranker ranks the right one among."""
 
 
 @dataclass

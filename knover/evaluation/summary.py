@@ -7,9 +7,9 @@ from typing import Any
 
 from knover.common.writing import metrics_json, replacing
 from knover.evaluation.leakage import overlap_counts, without_overlap
-from knover.evaluation.metrics import DISTRACTORS, FAMILIES, measure
+from knover.evaluation.metrics import FAMILIES, measure
 from knover.evaluation.questions import Change, baselines, context_use, selection
-from knover.evaluation.rows import Row, write_rows
+from knover.evaluation.rows import DISTRACTORS, Row, write_rows
 from knover.evaluation.statistics import Estimate
 from knover.evaluation.text_metrics import signatures
 

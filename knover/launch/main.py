@@ -1,7 +1,7 @@
 """What every entry point does: plan the job, then run it, and turn its end into an exit status."""
 
 import codecs
-import importlib
+import importlib.util
 import io
 import logging
 import os
@@ -11,16 +11,19 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from knover.commands import dry_run, inspect_data
+from knover.commands.table import JOBS
 from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserError
 from knover.common.lock import FolderLock
 from knover.common.signals import handling_signals
 from knover.config.describe import help_text
-from knover.config.schema import ANALYSES, CHATS, CONVERT, EXPAND, FILE_JOBS, MODEL_JOBS, TEXT_TOOLS, TOOLS
-from knover.config.sources import Sources, choose_job, read_sources
+from knover.config.jobs import FILE_JOBS, MODEL_JOBS
+from knover.config.sources import Sources, choose_job
 from knover.launch.logs import log_to_folder, log_to_terminal, logger
 from knover.launch.supervisor import Supervisor, follow_the_supervisor
+from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan, ToolPlan, make_plan, make_tool_plan
-from knover.planning.plugins import import_plugins
+from knover.planning.plugins import read_with_plugins
 from knover.planning.rank_plan import needs_supervisor
 from knover.planning.starting_point import is_owner
 from knover.runtime import device, rank_environment
@@ -29,17 +32,19 @@ _MOST_MESSAGES = 30
 _LOST_CONNECTION = re.compile("gloo/transport|TCP (receive|send) error")
 
 
-def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
+def main(name: str, arguments: Sequence[str] | None = None) -> int:
+    """Run the job of this name, and return its exit status."""
+    job: JobSpec = JOBS[name]
     is_whole_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
-        print(help_text(job, f"python -m knover.{'scripts' if job in MODEL_JOBS else 'tools'}.{job}", summary))
+        print(help_text(job, _usage(job)))
         return 0
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"  # a locale that was never set
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="replace")
-    log_to_terminal(keep_stdout_free=job in CHATS | TOOLS | CONVERT)
+    log_to_terminal(keep_stdout_free=job.prints_result)
     lock = FolderLock()
     try:
         with handling_signals(process_exits=is_whole_process):
@@ -64,18 +69,25 @@ def main(job: str, summary: str, arguments: Sequence[str] | None = None) -> int:
         lock.release()
 
 
-def main_by_run_mode(summary: str) -> int:
-    return main(choose_job(sys.argv[1:], os.environ), summary)
+def main_by_run_mode(arguments: Sequence[str] | None = None) -> int:
+    return main(choose_job(sys.argv[1:] if arguments is None else arguments, os.environ), arguments)
 
 
-def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
+def _usage(job: JobSpec) -> str:
+    """Knover's jobs and tools can also be started as modules."""
+    for package in ("knover.scripts", "knover.tools"):
+        if importlib.util.find_spec(f"{package}.{job.name}"):
+            return f"python -m {package}.{job.name}"
+    return f"knover {job.name}"
+
+
+def _run(job: JobSpec, arguments: Sequence[str], lock: FolderLock) -> int:
     if rank_environment.is_launched():
         rank_environment.remove_environment_dumps()
         follow_the_supervisor()
     findings = Findings()
     try:
-        sources = read_sources(job, arguments, os.environ, findings)
-        import_plugins(sources)
+        sources = read_with_plugins(job.name, arguments, os.environ, findings)
         plan = _prepare(job, sources, lock, findings)
     except UserError:
         _log_each(logging.WARNING, findings.warnings)
@@ -88,22 +100,25 @@ def _run(job: str, arguments: Sequence[str], lock: FolderLock) -> int:
     if plan.options.run.debug:
         logger.setLevel(logging.DEBUG)
     if plan.options.run.dry_run:
-        importlib.import_module("knover.commands.dry_run").run(plan, sources)
+        dry_run.run(plan, sources)
         return 0
     if plan.options.run.inspect_data:
-        job = "inspect_data"
-    if job in MODEL_JOBS and not sources.last("plugins"):  # they have started it
+        assert isinstance(plan, Plan)
+        inspect_data.run(plan)
+        return 0
+    if job.does(MODEL_JOBS) and not sources.last("plugins"):  # they have started it
         device.start()
-    importlib.import_module(f"knover.commands.{job}").run(plan)
+    assert job.run
+    job.run(plan)
     return 0
 
 
-def _prepare(job: str, sources: Sources, lock: FolderLock, findings: Findings) -> Plan | ToolPlan:
-    if job in TEXT_TOOLS | EXPAND | ANALYSES:
-        return make_tool_plan(job, sources, findings)
-    plan = make_plan(job, sources, lock, findings)
+def _prepare(job: JobSpec, sources: Sources, lock: FolderLock, findings: Findings) -> Plan | ToolPlan:
+    if job.needs == Needs.OPTIONS:
+        return make_tool_plan(job.name, sources, findings)
+    plan = make_plan(job.name, sources, lock, findings)
     run = plan.options.run
-    if job in FILE_JOBS and not run.inspect_data and is_owner(plan.options):
+    if job.does(FILE_JOBS) and not run.inspect_data and is_owner(plan.options):
         lock.acquire(Path(run.save_path))
     if run.log_dir and not (run.inspect_data or run.dry_run) and not needs_supervisor(plan.options):
         log_to_folder(Path(run.log_dir), plan.start.continues_in_place or rank_environment.LIFELINE in os.environ)

@@ -44,7 +44,7 @@ class Supervisor:
     def __init__(self, plan: Plan, arguments: Sequence[str]) -> None:
         self._plan = plan
         self._options = plan.options.parallel
-        entry = Path(__file__).resolve().parents[1] / "scripts" / f"{plan.options.job}.py"
+        entry = Path(__file__).resolve().parents[1] / "scripts" / f"{plan.options.job.name}.py"
         self._command = [str(entry), *arguments]
         self._ranks_per_node = ranks_per_node(plan.options)
         self._world_size = self._ranks_per_node * self._options.nnodes

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
-from knover.config.job_options import HeadOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.transformer import Transformer
@@ -15,7 +14,10 @@ class Term(NamedTuple):
 
     total: Tensor
     per: str
-    """A key of Batch.counts."""
+    """The count that the total is divided by: a key of the batch's `counts`.
+
+    If it is empty, the total is no metric itself. It may then be a vector, and the task computes metrics from it.
+    """
     weight: float = 0.0
     addends: Tensor | None = None
     """Of lm_loss: each label's share, so that evaluation can tell the rows apart."""
@@ -24,7 +26,8 @@ class Term(NamedTuple):
 class DialogueModel(nn.Layer):
     """A transformer and heads. Calling it with a Batch gives a Term for each metric."""
 
-    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+    def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
+        """`heads` holds the options that the model's spec declares, or is None if it declares none."""
         super().__init__()
         self.config = config
         self.heads = heads

@@ -1,34 +1,36 @@
 """The reranker: does this reply fit this context?"""
 
+from dataclasses import dataclass
+
 import numpy as np
 from paddle import Tensor
 
-from knover.common.registry import MODELS
-from knover.config.job_options import HeadOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences
 from knover.models.base import DialogueModel, Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
 from knover.models.layout import Layout
+from knover.models.options import NSPOptions
 
 
-@MODELS.register(
-    "NSPModel",
-    task="NextSentencePrediction",
-    needs_mask="use_mlm",
-    onnx_work=("score",),
-    record_styles=("knover", "pair"),
-    metrics={"nsp_loss": "", "nsp_acc": "", "mlm_loss": "use_mlm"},
-)
+@dataclass(frozen=True, kw_only=True)
+class PairBatch(Batch):
+    """Contexts with replies. Its labels are the masked tokens, if there are any."""
+
+    classes: Ints
+    """[examples]: 1 where the reply fits, and 0 where it does not."""
+
+
 class NSPModel(DialogueModel):
-    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+    heads: NSPOptions
+
+    def __init__(self, config: ModelConfig, heads: NSPOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.nsp_head = PairHead(config)
         if heads.use_mlm:
             self.lm_head = VocabularyHead(config)
 
-    def forward(self, batch: Batch) -> dict[str, Term]:
-        assert batch.classes is not None
+    def forward(self, batch: PairBatch) -> dict[str, Term]:
         sequences = batch.sequences
         layout, pooled = self.layout(sequences)
         wanted = np.append(pooled, batch.label_places)

@@ -7,15 +7,14 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from knover.common.registry import MODELS
 from knover.common.seeds import random_stream
-from knover.config.job_options import HeadOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences
 from knover.models.base import Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
 from knover.models.layers import Linear, Module, zeros
 from knover.models.layout import Layout
+from knover.models.options import PlatoOptions
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import take, tensor
 
@@ -39,25 +38,10 @@ class Latent(Module):
         return embedded
 
 
-@MODELS.register(
-    "Plato",
-    task="DialogGeneration",
-    needs_keys=("latent_type_size",),
-    needs_mask=True,
-    onnx_work=("generate",),
-    record_styles=("knover",),
-    metrics={
-        "lm_loss": "",
-        "ppl": "",
-        "acc": "",
-        "entropy_loss": "",
-        "bow_loss": "use_bow",
-        "nsp_loss": "use_nsp",
-        "nsp_acc": "use_nsp",
-    },
-)
 class Plato(UnifiedTransformer):
-    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+    heads: PlatoOptions
+
+    def __init__(self, config: ModelConfig, heads: PlatoOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.latent = Latent(config)
         if heads.use_bow:

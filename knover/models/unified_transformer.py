@@ -1,10 +1,10 @@
 """The plain generator: the context attends both ways, and the reply left to right."""
 
+from typing import Any
+
 import numpy as np
 from paddle import Tensor
 
-from knover.common.registry import MODELS
-from knover.config.job_options import HeadOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Sequences
 from knover.models.base import DialogueModel, Term
@@ -12,15 +12,8 @@ from knover.models.heads import VocabularyHead, count_correct, cross_entropies
 from knover.models.layout import Layout
 
 
-@MODELS.register(
-    "UnifiedTransformer",
-    task="DialogGeneration",
-    record_styles=("knover", "chat"),
-    onnx_work=("generate", "score", "evaluate"),
-    metrics={"lm_loss": "", "ppl": "", "acc": ""},
-)
 class UnifiedTransformer(DialogueModel):
-    def __init__(self, config: ModelConfig, heads: HeadOptions, mask_id: int | None) -> None:
+    def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.lm_head = VocabularyHead(config)
 

@@ -1,34 +1,50 @@
 """Adding up the gradients of the ranks' batches."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
-from knover.models.base import DialogueModel
+from knover.models.base import DialogueModel, Term
 from knover.parallel.pieces import off_mesh, piece_of, summed
 from knover.runtime.ranks import Ranks
+
+Loss = Callable[[Any], dict[str, Term]]
+
+
+class _Loss(nn.Layer):
+    """A task's loss as a layer. DataParallel must see the whole forward pass, which may call the model twice."""
+
+    def __init__(self, model: DialogueModel, loss: Loss) -> None:
+        super().__init__()
+        self.model = model
+        self._loss = loss
+
+    def forward(self, batch: Any) -> dict[str, Term]:
+        return self._loss(batch)
 
 
 class GradientSum:
     """Paddle's DataParallel does it during the backward pass. It cannot take split weights: theirs are summed after."""
 
-    def __init__(self, model: DialogueModel, ranks: Ranks) -> None:
+    def __init__(self, model: DialogueModel, loss: Loss, ranks: Ranks) -> None:
         degrees = ranks.degrees
         self._ranks = ranks
         self._weights = model.trainable()
         is_whole = degrees.mp == 1 and not degrees.shards_weights
         # Each of a step's batches uses other experts, and DataParallel looks only at the last.
         self._is_wrapped = degrees.data > 1 and is_whole and not model.config.num_experts
-        # A batch may have no use for a head.
-        self.model: Any = paddle.DataParallel(model, find_unused_parameters=True) if self._is_wrapped else model
+        self.loss: Any = loss
+        if self._is_wrapped:  # a batch may have no use for a head
+            self.loss = paddle.DataParallel(_Loss(model, loss), find_unused_parameters=True)
         self.loss_factor = degrees.data if self._is_wrapped else 1
         """DataParallel takes the mean."""
 
     def batch(self, is_last: bool) -> AbstractContextManager[Any]:
         """Around a batch's two passes."""
-        return self.model.no_sync() if self._is_wrapped and not is_last else nullcontext()
+        return self.loss.no_sync() if self._is_wrapped and not is_last else nullcontext()
 
     def take(self) -> dict[str, Tensor]:
         """This rank's piece of each gradient. The weights are left without."""

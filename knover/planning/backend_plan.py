@@ -2,16 +2,17 @@
 
 from typing import NamedTuple
 
+from knover.backends.support import why_onnx_cannot
 from knover.checkpoint.exported import ExportedModel
 from knover.common.errors import UserError
-from knover.common.registry import MODELS
 from knover.config.degrees import Degrees
+from knover.config.jobs import EVALUATE, TRAIN
 from knover.config.options import Options
-from knover.config.schema import EXPORT, REPLY_JOBS
+from knover.planning.job_spec import job_spec
 from knover.planning.model_plan import ModelPlan
-from knover.planning.option_checks import decodes, generates
+from knover.tasks.table import model_spec, task_spec
 
-# ONNX Runtime wins on few rows and on all that is not a product; Paddle's MKL wins on large products.
+# ONNX Runtime is faster on small products and on everything else; Paddle's MKL is faster on large products.
 _WIDE = 1024
 
 
@@ -24,40 +25,55 @@ class BackendChoice(NamedTuple):
 
 def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendChoice:
     """For the job's own model or its reranker. Raises UserError if what was asked for cannot be done."""
-    backend, quantization = job.backend.backend, job.backend.quantization
-    checkpoint, name = model.checkpoint, model.options.model.model
-    work = _work(job, is_reranker=name != job.model.model)
-    is_able = checkpoint is not None and work in MODELS.facts(name).get("onnx_work", ())
-    if model.architecture.num_experts:
-        is_able, name = False, "a mixture of experts"
+    backend, quantization, checkpoint = job.backend.backend, job.backend.quantization, model.checkpoint
+    is_export = job_spec(job).needs_onnx
+    work = _work(job, model)
+    obstacle = _onnx_obstacle(model, work)
     if degrees.mp > 1 or degrees.shards_weights:
         if backend == "onnx" or quantization != "none" or isinstance(checkpoint, ExportedModel):
             raise UserError("ONNX Runtime, which int8 and exports need, cannot split a model. Unset the degrees.")
         return BackendChoice(False, False, quantization)
     if isinstance(checkpoint, ExportedModel):
-        if not is_able or backend == "paddle" or job.job in EXPORT:
+        if obstacle or backend == "paddle" or is_export:
             raise checkpoint.not_a_checkpoint()
         if job.is_given("quantization") and quantization != checkpoint.quantization:
             raise UserError(f"{checkpoint} was exported with quantization={checkpoint.quantization}. Unset the option.")
         return BackendChoice(True, True, checkpoint.quantization)
     if quantization != "none" and backend == "paddle":
         raise UserError(f"quantization={quantization} needs ONNX Runtime. Unset backend=paddle.")
-    needs_onnx = quantization != "none" or backend == "onnx" or job.job in EXPORT
-    if needs_onnx and not is_able:
-        raise UserError(
-            f"ONNX Runtime cannot {work} with {name if checkpoint else 'random weights'}. "
-            "Unset backend and quantization, and use Paddle."
-        )
-    is_faster = model.architecture.hidden_size < _WIDE if name == "NSPModel" else decodes(job)
+    if quantization != "none" or backend == "onnx" or is_export:
+        if obstacle:
+            raise UserError(
+                f"ONNX Runtime cannot {work} with {obstacle}. Unset backend and quantization, and use Paddle."
+            )
+        return BackendChoice(True, True, quantization)
+    if task_spec(model.options).generated_fields:
+        is_faster = task_spec(job).decodes(job)
+    else:
+        is_faster = model.architecture.hidden_size < _WIDE
     is_free = backend == "auto" and not model.options.weights.asks_for_narrow_weights
-    return BackendChoice(needs_onnx, needs_onnx or (is_able and is_faster and is_free), quantization)
+    return BackendChoice(False, is_free and is_faster and not obstacle, quantization)
 
 
-def _work(job: Options, is_reranker: bool) -> str:
-    if job.job in EXPORT:
-        return "generate" if job.is_a("task", "DialogGeneration") else "score"
-    if is_reranker:
+def _work(job: Options, model: ModelPlan) -> str:
+    """What the job asks of the model, in the words of `ModelSpec.onnx_work`."""
+    task = task_spec(model.options)
+    if task is not task_spec(job):  # a reranker
         return "score"
-    if job.job not in REPLY_JOBS:
-        return job.job
-    return "generate" if generates(job) else "score"
+    if job_spec(job).needs_onnx:
+        return "generate" if task.generated_fields else "score"
+    if job.job.does(TRAIN):
+        return "train"
+    if job.job.does(EVALUATE):
+        return "evaluate"
+    return "generate" if task.generates(job) else "score"
+
+
+def _onnx_obstacle(model: ModelPlan, work: str) -> str | None:
+    """What ONNX Runtime cannot do the work with, or None if it can."""
+    spec = model_spec(model.options)
+    if not model.checkpoint:
+        return "random weights"
+    if unsupported := why_onnx_cannot(model.architecture):
+        return unsupported
+    return None if spec and work in spec.onnx_work else model.options.model.model

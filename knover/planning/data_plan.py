@@ -2,32 +2,29 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from knover.common.errors import Findings
-from knover.common.reading import read_entries
-from knover.common.registry import TASKS
+from knover.common.errors import Findings, UserError
+from knover.config.jobs import MODEL_JOBS, RECORD_JOBS, SCORED_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
-from knover.config.schema import BUILD_TOKENIZER, INFER, SCORE_REPLIES, SCORED_JOBS, TEXT_TOOLS, TOOLS
 from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet
+from knover.data.dialogue import Dialogue
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
 from knover.data.holdout import hold_out
+from knover.data.rows import RowReader
 from knover.data.tokenizers.base import Tokenizer
-from knover.planning.option_checks import generates, has_room_for_knowledge
+from knover.planning.job_spec import job_spec
+from knover.planning.model_plan import has_room_for_knowledge
+from knover.tasks.table import task_spec
 
 MAIN = "train"
 """The key of a job's own data, a name that no validation tag can have."""
-MAIN_OPTIONS = {
-    "train": "train_file",
-    "evaluate": "eval_file",
-    "infer": "infer_file",
-    "score_replies": "eval_file",
-} | dict.fromkeys(TOOLS | TEXT_TOOLS, "input_file")
 _FILES_INSPECTED_AT_LEAST = 50
 
 
@@ -36,7 +33,7 @@ def plan_files(
 ) -> dict[str, list[Path]]:
     """The job's own files under MAIN, and the validation files under their tags."""
     named = []
-    if (option := MAIN_OPTIONS.get(options.job)) and options[option]:
+    if (option := job_spec(options).data_option) and options[option]:
         named.append((option, MAIN, options[option]))
     if options.files.valid_file and not options.why_unused("valid_file"):
         with findings.collecting():
@@ -53,10 +50,6 @@ def plan_files(
     except (LookupError, ValueError):
         findings.problems.append(f"encoding: there is none called {reading.encoding!r}. Try gbk, shift_jis or cp1252.")
         return files
-    for name, entry in (("in_file", "opening"), ("persona_file", "persona")):
-        with findings.collecting():
-            if options[name] and not read_entries(Path(options[name]), reading.encoding):
-                findings.problems.append(f"{name}: {options[name]} is empty. Write one {entry} on each line.")
     for option, tag, value in named:
         with findings.collecting():
             files[tag] += expand(option, value, options.batches.file_format, folders, reading.encoding)
@@ -93,54 +86,65 @@ def _data_set(
     options: Options, tokenizer: Tokenizer, config: ModelConfig | None, paths: list[Path], is_main: bool
 ) -> DataSet:
     reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)
-    is_learnt, is_chat, step = is_main and options.job == "train", tokenizer.record_style == "chat", options.step
+    is_learnt, is_chat, step = is_main and options.job.does(TRAIN), tokenizer.record_style == "chat", options.step
     if is_learnt and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
         turns_kept = make_builder(tokenizer, options.records).turns_kept
         reading = dataclasses.replace(reading, turns_kept=turns_kept, learns_both_speakers=not is_chat)
-    most_rows = 0 if is_learnt or options.job not in SCORED_JOBS else options.batches.max_eval_rows
-    return DataSet(paths, reading, tokenizer, options.records, config, needs_replies(options), most_rows)
-
-
-def reading_of(options: Options) -> Reading:
-    batches = options.batches
-    return Reading(
-        batches.data_format,
-        batches.encoding,
-        use_role=options.records.use_role or options.job in TEXT_TOOLS | {"pre_tokenize"},
-        reply_turns=batches.reply_turns,
-        skip_bad_rows=batches.skip_bad_rows,
-        numbers_bad_rows=options.job in INFER | SCORE_REPLIES,
-        allows_open_end=generates(options) or options.job in BUILD_TOKENIZER | SCORE_REPLIES,
-        needs_labels=options.job not in INFER | BUILD_TOKENIZER | SCORE_REPLIES and not _ignores_labels(options),
+    most_rows = 0 if is_learnt or not options.job.does(SCORED_JOBS) else options.batches.max_eval_rows
+    task = task_spec(options)
+    needs_replies = options.job.does(MODEL_JOBS) and task.has_replies and not task.generates(options)
+    return DataSet(
+        paths,
+        reading,
+        tokenizer,
+        options.records,
+        config,
+        needs_replies,
+        most_rows,
+        make_builder=task.make_builder,
+        label_of=task.label_reader(options),
     )
 
 
-def _ignores_labels(options: Options) -> bool:
-    return bool(options.model.task) and not TASKS.facts(options.model.task).get("uses_labels")
+def reading_of(options: Options) -> Reading:
+    batches, task = options.batches, task_spec(options)
+    reading = Reading(
+        batches.data_format,
+        batches.encoding,
+        use_role=options.records.use_role,
+        reply_turns=batches.reply_turns,
+        skip_bad_rows=batches.skip_bad_rows,
+        allows_open_end=task.generates(options),
+        needs_labels=task.uses_labels,
+    )
+    return dataclasses.replace(reading, **job_spec(options).reading)
 
 
-def needs_replies(options: Options) -> bool:
-    return options.job not in TOOLS and not generates(options)
+def training_rows(options: Options, folders: Sequence[Path]) -> Iterator[Dialogue]:
+    """The text of train_file, for a task that works out an option from it. Bad files and rows are reported later."""
+    reading = dataclasses.replace(reading_of(options), skip_bad_rows=True)
+    with suppress(UserError, LookupError):
+        paths = expand("train_file", options.files.train_file, options.batches.file_format, folders, reading.encoding)
+        for row in RowReader(paths, reading, is_quiet=True).read(lambda _, row: row):
+            if isinstance(row, Dialogue):
+                yield row
 
 
 def _check_columns(
     path: Path, columns: set[str], options: Options, config: ModelConfig | None, findings: Findings
 ) -> None:
-    if options.job in SCORE_REPLIES and "tgt" not in columns:
-        findings.problems.append(f"{path} has no tgt column, so there is nothing to compare with. Check its header.")
-    if options.job in TEXT_TOOLS | SCORE_REPLIES | {"pre_tokenize"}:
+    job, task = job_spec(options), task_spec(options)
+    if job.check_columns:
+        job.check_columns(path, columns, findings)
+    if not job.does(RECORD_JOBS):
         return
-    needed = {"src"} if generates(options) else set()
-    if options.model.task and (needs_replies(options) or options.inference.tgt_as_prefix):
-        needed.add("tgt")
+    needed = task.needed_columns(options) if task.name and job.does(MODEL_JOBS) else set()
     for column in sorted(needed - columns):
         findings.problems.append(f"{path} has no {column} column, which this job needs. Check its header.")
     if "src" not in columns | needed:
         findings.warnings.append(f"{path} has no src column, so its replies have no context.")
 
-    if "label" in columns and options.job == "pre_numericalize":
-        findings.problems.append(f"{path} has a label column, which numerical data cannot hold. Use pre_tokenize.")
-    elif "label" in columns and _ignores_labels(options):
+    if "label" in columns and not task.uses_labels and "label" not in task.columns:
         findings.warnings.append(
             f"{path}: {options.model.task} does not use the label column, and takes every row as right."
         )

@@ -8,28 +8,21 @@ from typing import Any
 
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.hugging_face.config import translate
-from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.reading import read_json_object
 from knover.common.registry import MODELS, TOKENIZERS
 from knover.config.data_options import TokenizerOptions
+from knover.config.jobs import TRAIN
 from knover.config.model_config import DROPOUT_KEYS, ModelConfig, parse_architecture
 from knover.config.options import Options
-from knover.config.schema import SCORED_JOBS, TOOLS, WEIGHT_TOOLS, as_text
 from knover.config.settings import InlineArchitecture
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
+from knover.planning.job_spec import Needs, job_spec
+from knover.tasks.table import model_in, model_spec
 
-TABLES = {
-    "vocab_size": "transformer.embeddings.token.weight",
-    "max_position_embeddings": "transformer.embeddings.position.weight",
-    "type_vocab_size": "transformer.embeddings.token_type.weight",
-    "role_type_size": "transformer.embeddings.role.weight",
-}
 # Token tables are often padded to a multiple of 128 or 256 rows.
 _MOST_PADDING_ROWS = 255
-_CHAT_REPLY_TOKENS = 256
-_TRAINING_HEADS_OFF = {"use_bow": False, "use_nsp": False, "use_mlm": False}
 
 
 @dataclass(frozen=True)
@@ -40,42 +33,36 @@ class ModelPlan:
     checkpoint: Checkpoint | None
 
 
-def check_recorded_names(checkpoint: Checkpoint) -> None:
-    """A checkpoint never says which code to import."""
-    for option, registry in (("model", MODELS), ("tokenizer", TOKENIZERS)):
-        if (name := checkpoint.options.get(option)) and name not in registry.names():
-            raise UserError(f"{checkpoint} has {option}={name}. Set plugins to the module that registers it.")
-
-
-def plan_tokenizer(options: Options, findings: Findings) -> Tokenizer | None:
-    needed = [name for name in ("vocab_path", "spm_model_file") if not options.why_unused(name) or name == "vocab_path"]
-    named = [name for name in (*needed, "specials_path") if options[name]]
-    missing = [name for name in named if not os.path.isfile(options[name])]
-    findings.problems += [f"{name}: there is no file {options[name]}. Check the path." for name in missing]
-    if "vocab_path" in missing:
-        findings.problems[-1] += " python -m knover.tools.build_tokenizer makes a tokenizer from your data."
-    if not missing and all(options[name] for name in needed):
+def open_tokenizer(options: TokenizerOptions, findings: Findings) -> Tokenizer | None:
+    """None if one of its files is wrong, or not named. `check_required` reports the latter."""
+    entry = TOKENIZERS[options.tokenizer]
+    files = {"vocab_path": options.vocab_path}
+    if "SentencePieceTokenizer" in (entry.name, *entry.bases):
+        files["spm_model_file"] = options.spm_model_file
+    if options.specials_path:
+        files["specials_path"] = options.specials_path
+    for name, path in files.items():
+        if path and not os.path.isfile(path):
+            problem = f"{name}: there is no file {path}. Check the path."
+            if name == "vocab_path":
+                problem += " python -m knover.tools.build_tokenizer makes a tokenizer from your data."
+            findings.problems.append(problem)
+    if all(map(os.path.isfile, files.values())):
         with findings.collecting():
-            return load_tokenizer(options.tokenizer)
+            return load_tokenizer(options)
     return None
 
 
-def plan_architecture(
-    options: Options, findings: Findings, option: str = "config_path"
-) -> tuple[Options, ModelConfig | None]:
-    """Also the options, with those that the JSON sets."""
-    path = options.model.config_path
-    if not os.path.isfile(path):
-        findings.problems += [f"{option}: there is no file {path}. Check the path."] if path else []
-        return options, None
-    with findings.collecting():
-        architecture, from_json = _read_architecture(path, findings, options.inline_architecture)
-        for name, value in from_json.items():
-            if options.is_given(name) and options[name] != value:
-                findings.warnings.append(f"{name} is {as_text(value)}: {path} says so, and outranks the option.")
-        origins = {**options.origins, **dict.fromkeys(set(from_json) & {"context_attention"}, path)}
-        return dataclasses.replace(options.replace(**from_json), origins=origins), architecture
-    return options, None
+def read_config(
+    path: str, inline: InlineArchitecture | None, findings: Findings, option: str = "config_path"
+) -> tuple[ModelConfig | None, dict[str, Any]]:
+    """The architecture JSON as a config, or None if it has problems, and the options that the JSON sets."""
+    if os.path.isfile(path):
+        with findings.collecting():
+            return _read_architecture(path, findings, inline)
+    elif path:
+        findings.problems.append(f"{option}: there is no file {path}. Check the path.")
+    return None, {}
 
 
 def _read_architecture(
@@ -91,21 +78,6 @@ def _read_architecture(
     return parse_architecture(content, inline.source if inline else path, findings)
 
 
-def with_fitting_budgets(options: Options, config: ModelConfig, tokenizer: Tokenizer) -> Options:
-    """A pretrained model's default budgets give way to those that the user sets."""
-    if tokenizer.record_style == "knover":
-        return options
-    for name, least in (("max_knowledge_len", 0), ("max_src_len", 16), ("max_tgt_len", 16)):
-        room = config.max_position_embeddings
-        if options.is_given("max_seq_len"):
-            room = min(room, options.records.max_seq_len)
-        excess = options.records.total_budget - room
-        if excess > 0:
-            budget = max(options[name] - excess, min(least, options[name]))
-            options = options.underlay({name: 0 if budget == 1 else budget})
-    return options.underlay({"max_dec_len": min(_CHAT_REPLY_TOKENS, options.records.max_tgt_len)})
-
-
 def with_switches(architecture: ModelConfig, options: Options) -> ModelConfig:
     changes = {name: options[name] for name in ("weight_sharing", "use_role", "context_attention")}
     if options.step.dropout is not None:
@@ -113,14 +85,15 @@ def with_switches(architecture: ModelConfig, options: Options) -> ModelConfig:
     return dataclasses.replace(architecture, **changes)
 
 
-def without_training_heads(options: Options) -> Options:
-    """Only a loss needs them, so other jobs do not ask for their weights."""
-    return options if options.job in SCORED_JOBS | WEIGHT_TOOLS else options.replace(**_TRAINING_HEADS_OFF)
+def has_room_for_knowledge(options: Options, config: ModelConfig) -> bool:
+    """Only Knover's records give knowledge a token type of its own."""
+    return options.is_a("tokenizer", "HuggingFaceTokenizer") or not 0 < config.type_vocab_size <= KNOWLEDGE_TYPE
 
 
 def check_architecture(options: Options, config: ModelConfig, findings: Findings) -> None:
     path, records = options.model.config_path, options.records
-    needed = dict.fromkeys(_facts(options).get("needs_keys", ()), options.model.model)
+    model = model_spec(options)
+    needed = dict.fromkeys(model.needs_keys, model.name) if model else {}
     if records.use_role:
         needed["role_type_size"] = "use_role"
     for key, user in needed.items():
@@ -145,17 +118,14 @@ def check_tokenizer(options: Options, tokenizer: Tokenizer, config: ModelConfig 
             f"The tokenizer {vocab_path} has {tokenizer.size} ids, but vocab_size in {options.model.config_path} is "
             f"{config.vocab_size}. Use the model's own tokenizer, or raise vocab_size for a new model."
         )
-    if tokenizer.record_style not in _facts(options).get("record_styles", [tokenizer.record_style]):
-        fitting = [
-            name for name in MODELS.names() if tokenizer.record_style in MODELS.facts(name).get("record_styles", ())
-        ]
-        findings.problems.append(
-            f"model={options.model.model} cannot start from this kind of model. Set model={fitting[0]}."
-        )
+    model = model_spec(options)
+    if model and tokenizer.record_style not in model.record_styles:
+        fitting = [name for name, other in MODELS.items() if tokenizer.record_style in other.record_styles]
+        findings.problems.append(f"model={model.name} cannot start from this kind of model. Set model={fitting[0]}.")
         return
-    if tokenizer.record_style != "knover" and (
-        options.job in TOOLS or options.batches.data_format in ("tokenized", "numerical")
-    ):
+    writes_tokens = job_spec(options).needs == Needs.TOKENIZER
+    reads_tokens = options.batches.data_format in ("tokenized", "numerical")
+    if tokenizer.record_style != "knover" and (writes_tokens or reads_tokens):
         findings.problems.append(
             "A pretrained model's tokenizer reads text, not tokenized or numerical data. Use the raw files."
         )
@@ -163,7 +133,7 @@ def check_tokenizer(options: Options, tokenizer: Tokenizer, config: ModelConfig 
         findings.problems.append("A pretrained model has no role embeddings. Unset use_role.")
     if tokenizer.record_style == "chat" and options.model.context_attention != "causal":
         findings.problems.append("A chat model learns its earlier turns, so it needs context_attention=causal.")
-    needs_mask = _facts(options).get("needs_mask", False)
+    needs_mask = model.needs_mask if model else False
     if tokenizer.mask_id is None and (options[needs_mask] if isinstance(needs_mask, str) else needs_mask):
         findings.problems.append(f"{vocab_path} has no [MASK] token, which {options.model.model} needs. Add one.")
 
@@ -175,7 +145,7 @@ def check_weights(
     tokenizer: Tokenizer | None,
     findings: Findings,
 ) -> None:
-    """What can be told from the tables and the records. Loading compares every other config."""
+    """What can be told from the tables and the records. Loading compares every other shape."""
     if tokenizer:
         with findings.collecting():
             _check_vocabulary(options, checkpoint, tokenizer, findings)
@@ -186,11 +156,14 @@ def check_weights(
         found = {key: getattr(recorded, key) for key in recorded.differences(config)}
         has_roles = checkpoint.options.get("use_role")
     else:
-        found = _table_sizes(checkpoint)
+        found = checkpoint.table_sizes()
         has_roles = "role_type_size" in found if config.use_role else found.pop("role_type_size", None)
-        uses_latents = "latent_type_size" in _facts(options).get("needs_keys", ())
-        if "latent.embedding" in checkpoint.shapes and not uses_latents and options.job != "train":
-            findings.warnings.append(f"{checkpoint} is a Plato, and replies badly without its latent. Set model=Plato.")
+        stored = model_in(checkpoint)
+        if stored and options.model.model and not options.is_a("model", stored.name) and not options.job.does(TRAIN):
+            findings.warnings.append(
+                f"{checkpoint} is a {stored.name}, and {options.model.model} would use only a part of its weights. "
+                f"Set model={stored.name}."
+            )
     if has_roles and not config.use_role:
         findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
     inline = options.inline_architecture
@@ -207,74 +180,6 @@ def check_weights(
         )
 
 
-def plan_reranker(generator: Options, findings: Findings) -> ModelPlan | None:
-    """One of ours brings everything that it needs. One of Knover's borrows from the generator."""
-    checkpoint = open_checkpoint("nsp_init_params", generator.ranking.nsp_init_params)
-    check_recorded_names(checkpoint)
-    is_another_model = (
-        not Options("").replace(model=checkpoint.options.get("model", "NSPModel")).is_a("model", "NSPModel")
-    )
-    if (
-        is_another_model
-        or "nsp_head.classifier.weight" not in checkpoint.shapes
-        or "latent.embedding" in checkpoint.shapes
-    ):
-        raise UserError(f"nsp_init_params: {checkpoint} is not an NSPModel. Train one with model=NSPModel.")
-    tables = _table_sizes(checkpoint)
-    if checkpoint.options:
-        options = Options(generator.job).replace(**checkpoint.options)
-        if generator.ranking.nsp_config_path:
-            findings.notes.append(f"nsp_config_path does not apply: {checkpoint} records its architecture.")
-        if generator.is_given("attention_style"):
-            options = options.replace(attention_style=generator.heads.attention_style)
-    elif not generator.is_a("tokenizer", "SentencePieceTokenizer"):
-        raise UserError(
-            f"nsp_init_params: {checkpoint} is in Knover's format, and this generator has no tokenizer to lend it. "
-            "Convert it once: python -m knover.scripts.train with lr=0 and max_steps=1 saves it in ours."
-        )
-    else:
-        inline = None if generator.ranking.nsp_config_path else generator.inline_architecture
-        options = dataclasses.replace(generator, origins={}, inline_architecture=inline).replace(
-            model="NSPModel",
-            config_path=generator.ranking.nsp_config_path or generator.model.config_path,
-            use_role="role_type_size" in tables,
-            max_knowledge_len=generator.records.max_knowledge_len * (tables.get("type_vocab_size", 0) > KNOWLEDGE_TYPE),
-        )
-    tokenizer = plan_tokenizer(options, findings)
-    with_json, config = plan_architecture(
-        options, findings, "nsp_config_path" if generator.ranking.nsp_config_path else "config_path"
-    )
-    if not (tokenizer and config):
-        return None
-    options = without_training_heads(options.replace(attention_style=with_json.heads.attention_style))
-    config = dataclasses.replace(
-        with_switches(config, options), **{key: tables[key] for key in TABLES if key in tables}
-    )
-    own = Findings()
-    check_architecture(options, config, own)
-    check_weights(options, checkpoint, config, tokenizer, own)
-    hint = "" if checkpoint.options else " (The reranker's JSON is nsp_config_path.)"
-    findings.problems += [f"nsp_init_params: {problem}{hint}" for problem in own.problems]
-    for name in ("max_knowledge_len", "use_role"):
-        is_in_use = generator.is_given(name) or generator.is_a("tokenizer", "SentencePieceTokenizer")
-        if is_in_use and generator[name] and not options[name]:
-            findings.warnings.append(
-                f"The reranker was trained without {name}, so it sees less than the generator does."
-            )
-    return ModelPlan(options, config, tokenizer, checkpoint)
-
-
-def _facts(options: Options) -> dict[str, Any]:
-    return MODELS.facts(options.model.model) if options.model.model else {}
-
-
-def _table_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
-    sizes = {key: checkpoint.shapes[name][0] for key, name in TABLES.items() if checkpoint.shapes.get(name)}
-    if "vocab_size" in sizes:
-        sizes["emb_size"] = checkpoint.shapes[TABLES["vocab_size"]][-1]
-    return sizes
-
-
 def _check_vocabulary(options: Options, checkpoint: Checkpoint, tokenizer: Tokenizer, findings: Findings) -> None:
     vocab_path = options.tokenizer.vocab_path
     if "vocab_path" in checkpoint.options:
@@ -286,7 +191,7 @@ def _check_vocabulary(options: Options, checkpoint: Checkpoint, tokenizer: Token
                 "Unset vocab_path and spm_model_file: the checkpoint has its own."
             )
         return
-    rows = _table_sizes(checkpoint).get("vocab_size", tokenizer.size)
+    rows = checkpoint.table_sizes().get("vocab_size", tokenizer.size)
     if not 0 <= rows - tokenizer.size <= _MOST_PADDING_ROWS:
         raise UserError(
             f"The tokenizer {vocab_path} has {tokenizer.size} ids, but the weights in {checkpoint} have {rows}. "

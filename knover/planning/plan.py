@@ -9,15 +9,16 @@ from pathlib import Path
 from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError
 from knover.common.lock import FolderLock
+from knover.config.data_options import TokenizerOptions
 from knover.config.degrees import Degrees
+from knover.config.job_options import LoraOptions, ModelOptions
+from knover.config.jobs import LIVE_JOBS
 from knover.config.model_config import ModelConfig
 from knover.config.options import SPECS_BY_ANY_NAME, Options
 from knover.config.resolve import report_unused, resolve
-from knover.config.schema import LIVE_JOBS, TOOLS
 from knover.config.settings import Setting
 from knover.config.sources import Sources
 from knover.data.builders.base import KNOWLEDGE_CUT
-from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet, Reader
 from knover.data.dialogue import RowError
 from knover.data.live import chat_dialogue, live_example
@@ -25,17 +26,15 @@ from knover.data.tokenizers.base import Tokenizer
 from knover.planning import model_plan
 from knover.planning.backend_plan import choose_backend
 from knover.planning.data_plan import MAIN, data_sets, plan_files, plan_overlap_files
+from knover.planning.job_spec import job_spec
 from knover.planning.model_plan import ModelPlan
-from knover.planning.option_checks import (
-    check_options,
-    check_required,
-    check_tool_options,
-    decodes,
-    with_derived_defaults,
-)
+from knover.planning.option_checks import check_job, check_model_job, check_required
 from knover.planning.rank_plan import plan_degrees
+from knover.planning.reranker_plan import plan_reranker
+from knover.planning.settling import settle
 from knover.planning.starting_point import StartingPoint, find_starting_point
 from knover.planning.weight_checks import check_frozen_weights
+from knover.tasks.table import task_spec
 
 _ROWS_TRIED = 20
 
@@ -71,65 +70,48 @@ class Plan:
 
 def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) -> Plan:
     """Raises one UserError with every problem that can be found."""
-    options = resolve(job, sources, findings)
+    given, folders = resolve(job, sources, findings), sources.input_folders
     found = None
     with findings.collecting():
-        found = find_starting_point(options, lock, findings)
+        found = find_starting_point(given, lock, findings)
     start = found or StartingPoint()
-    if start.checkpoint:
-        model_plan.check_recorded_names(start.checkpoint)
-        options = options.underlay(start.checkpoint.options)
-    if options.inline_architecture and not options.model.config_path:
-        options = options.replace(config_path=options.inline_architecture.source)
+    options, config, tokenizer = settle(given, start.checkpoint, folders, findings)
     check_required(options, may_be_recorded=not found, findings=findings)
 
-    config = None
-    if job not in TOOLS:
-        options, config = model_plan.plan_architecture(options, findings)
-    options = model_plan.without_training_heads(with_derived_defaults(options, start.checkpoint))
-    tokenizer = model_plan.plan_tokenizer(options, findings)
-    if tokenizer and any(options[name] != value for name, value in tokenizer.option_defaults.items()):
-        for name in filter(options.is_given, tokenizer.option_defaults):
-            findings.warnings.append(f"{name} is set against what the tokenizer was built with. Unset it.")
-        options = options.underlay(tokenizer.option_defaults)
-        tokenizer = model_plan.plan_tokenizer(options, findings)
-    if config and tokenizer:
-        options = model_plan.with_fitting_budgets(options, config, tokenizer)
     if config:
-        config = model_plan.with_switches(config, options)
         model_plan.check_architecture(options, config, findings)
     if tokenizer:
         model_plan.check_tokenizer(options, tokenizer, config, findings)
     if start.checkpoint:
         model_plan.check_weights(options, start.checkpoint, config, tokenizer, findings)
     reranker = None
-    if options.ranking.nsp_init_params and (decodes(options) or not options.model.task):
+    if options.ranking.nsp_init_params and (task_spec(options).decodes(options) or not options.model.task):
         with findings.collecting():
-            reranker = model_plan.plan_reranker(options, findings)
-    check_options(options, start, config, findings)
+            reranker = plan_reranker(options, findings)
+    check_job(options, findings)
+    check_model_job(options, start, config, findings)
     degrees = plan_degrees(options, config, findings)
     check_frozen_weights(options, start, degrees, findings)
     if found and config and tokenizer and options.model.model:
         for model in filter(None, (ModelPlan(options, config, tokenizer, start.checkpoint), reranker)):
             with findings.collecting():
                 choose_backend(options, model, degrees)
-    files = plan_files(options, config, sources.input_folders, findings)
-    overlap_paths = plan_overlap_files(options, sources.input_folders, findings)
+    files = plan_files(options, config, folders, findings)
+    overlap_paths = plan_overlap_files(options, folders, findings)
     findings.raise_problems()
 
+    # With the options in order, try them on some real input.
     assert tokenizer
     sets = data_sets(options, tokenizer, config, files)
     for data in sets.values():
         with findings.collecting():
             list(islice(Reader(data, data.paths, is_quiet=True), _ROWS_TRIED))
-    if job in LIVE_JOBS and config:
+    if options.job.does(LIVE_JOBS) and config:
         _try_a_chat(options, tokenizer, config, findings)
     findings.raise_problems()
     report_unused(options, sources, findings)
-    partner = _plan_partner(options, sources, lock, findings) if options.self_chat.partner_init_params else None
-    return Plan(
-        options, start, tokenizer, config, reranker, sets, sources.input_folders, degrees, overlap_paths, partner
-    )
+    partner = _plan_partner(options, sources, lock, findings)
+    return Plan(options, start, tokenizer, config, reranker, sets, folders, degrees, overlap_paths, partner)
 
 
 @dataclass(frozen=True)
@@ -143,8 +125,10 @@ class ToolPlan:
 
 def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
     options = resolve(job, sources, findings)
+    defaults = job_spec(options).defaults
+    options = options.replace(**{name: value for name, value in defaults.items() if not options.is_given(name)})
     check_required(options, may_be_recorded=False, findings=findings)
-    check_tool_options(options, findings)
+    check_job(options, findings)
     files = plan_files(options, None, sources.input_folders, findings)
     overlap_paths = plan_overlap_files(options, sources.input_folders, findings)
     findings.raise_problems()
@@ -153,8 +137,9 @@ def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
 
 
 def _try_a_chat(options: Options, tokenizer: Tokenizer, config: ModelConfig, findings: Findings) -> None:
+    builder = task_spec(options).make_builder(tokenizer, options.records)
     try:
-        _, cuts = live_example(make_builder(tokenizer, options.records), config, chat_dialogue(["Hi!"], ""))
+        _, cuts = live_example(builder, config, chat_dialogue(["Hi!"], ""))
     except RowError as error:
         findings.problems.append(f"A chat cannot start: {error}")
         return
@@ -162,23 +147,26 @@ def _try_a_chat(options: Options, tokenizer: Tokenizer, config: ModelConfig, fin
         findings.warnings.append("persona is longer than max_knowledge_len, and is cut.")
 
 
-def _plan_partner(own: Options, sources: Sources, lock: FolderLock, findings: Findings) -> Plan:
-    """It decodes and ranks as the job's own model does. One in Knover's format also borrows that one's files."""
-    path = own.self_chat.partner_init_params
-    brings_files = bool(open_checkpoint("partner_init_params", path).options)
+def _plan_partner(own: Options, sources: Sources, lock: FolderLock, findings: Findings) -> Plan | None:
+    """A second model, which decodes and ranks as the first does. One in Knover's format also borrows its files."""
+    option = job_spec(own).partner_option
+    if not (option and own[option]):
+        return None
+    path = own[option]
+    brings_files = bool(open_checkpoint(option, path).options)
 
     def is_shared(name: str) -> bool:
         spec = SPECS_BY_ANY_NAME.get(name)
-        is_of_the_model = spec and (spec.is_recorded or spec.group in ("model", "tokenizer", "lora"))
+        is_of_the_model = spec and (spec.is_recorded or spec.owner in (ModelOptions, TokenizerOptions, LoraOptions))
         return name == "system_prompt" or not (brings_files and is_of_the_model)
 
     settings = [setting for setting in sources.settings if is_shared(setting.name)]
-    settings += [Setting("init_params", path, "partner_init_params"), Setting("partner_init_params", "", "")]
+    settings += [Setting("init_params", path, option), Setting(option, "", "")]
     theirs = Findings()
     try:
         yaml = None if brings_files else sources.yaml
-        return make_plan(own.job, dataclasses.replace(sources, settings=settings, yaml=yaml), lock, theirs)
+        return make_plan(own.job.name, dataclasses.replace(sources, settings=settings, yaml=yaml), lock, theirs)
     except UserError as error:
-        raise UserError(*(f"partner_init_params: {problem}" for problem in error.problems)) from None
+        raise UserError(*(f"{option}: {problem}" for problem in error.problems)) from None
     finally:
         findings.warnings += theirs.warnings

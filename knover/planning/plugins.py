@@ -3,15 +3,25 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from knover.common.errors import UserError
+from knover.common.errors import Findings, UserError
 from knover.common.paths import locate
-from knover.config.sources import Sources
+from knover.config.settings import COMMAND_LINE
+from knover.config.sources import Sources, read_settings, read_sources
 from knover.runtime import device
 
 
-def import_plugins(sources: Sources) -> None:
+def read_with_plugins(
+    job: str, arguments: Sequence[str], environment: Mapping[str, str], findings: Findings, origin: str = COMMAND_LINE
+) -> Sources:
+    """The plugins are imported first, because the other settings may name options that they declare."""
+    _import_plugins(read_settings(job, arguments, environment, Findings(), origin))
+    return read_sources(job, arguments, environment, findings, origin)
+
+
+def _import_plugins(sources: Sources) -> None:
     for name in filter(None, map(str.strip, sources.last("plugins").split(","))):
         device.start()  # a plugin may import Paddle
         beside = locate(name if name.endswith(".py") else f"{name}.py", sources.input_folders)

@@ -5,9 +5,9 @@ import shlex
 
 from knover.common.errors import Findings
 from knover.config.degrees import Degrees, resolve_degrees, why_unsplittable
+from knover.config.jobs import LIVE_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
-from knover.config.schema import CHATS
 from knover.runtime import rank_environment
 
 
@@ -16,7 +16,7 @@ def ranks_per_node(options: Options) -> int:
     if parallel.nproc_per_node or not parallel.is_distributed:
         return parallel.nproc_per_node or 1
     gpus = max(rank_environment.usable_gpus(), 1)
-    if options.job in CHATS and (parallel.mp_degree or not parallel.use_sharding):  # replicas would be idle
+    if options.job.does(LIVE_JOBS) and (parallel.mp_degree or not parallel.use_sharding):  # replicas would be idle
         return min(gpus, max(parallel.mp_degree // parallel.nnodes, 1))
     return gpus
 
@@ -48,7 +48,7 @@ def plan_degrees(options: Options, config: ModelConfig | None, findings: Finding
         findings.problems.append(
             "The ranks would need different experts' shards at once. Unset shard_weights, or use_sharding to evaluate."
         )
-    if options.job == "train" and options.step.optimizer == "Muon" and degrees.ranks > degrees.dp:
+    if options.job.does(TRAIN) and options.step.optimizer == "Muon" and degrees.ranks > degrees.dp:
         findings.problems.append(
             "optimizer=Muon needs each matrix whole on every rank. Unset use_sharding and mp_degree, or use AdamW."
         )

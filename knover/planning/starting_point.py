@@ -8,9 +8,10 @@ from knover.checkpoint.opening import open_checkpoint, with_its_base
 from knover.checkpoint.store import CheckpointStore
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.lock import FolderLock
+from knover.config.jobs import EVALUATE, FILE_JOBS, TRAIN
 from knover.config.options import Options
-from knover.config.schema import EXPORT, FILE_JOBS, REPLY_JOBS, WEIGHT_TOOLS
 from knover.config.settings import COMMAND_LINE
+from knover.planning.job_spec import Needs, job_spec
 from knover.runtime import rank_environment
 
 
@@ -34,18 +35,20 @@ def find_starting_point(options: Options, lock: FolderLock, findings: Findings) 
         is_named = options.model.init_params or options.model.init_checkpoint
         return StartingPoint(_named_checkpoint(options, findings) if is_named else None)
     store = CheckpointStore(Path(options.run.save_path))
-    if options.job in FILE_JOBS and store.root.exists():
+    if options.job.does(FILE_JOBS) and store.root.exists():
         if not store.root.is_dir():
             raise UserError(f"save_path: {store.root} is a file. Name a folder.")
         if is_owner(options):
             lock.acquire(store.root)
-    if options.job != "train":
+    if not options.job.does(TRAIN):
         return StartingPoint(_named_checkpoint(options, findings))
 
     if store.root.exists() and is_owner(options):
         store.recover()
-    origins = [options.origins.get(name) == COMMAND_LINE for name in ("init_checkpoint", "resume_training")]
-    seeks_newest = options.saving.resume_training and origins != [True, False]
+    # An init_checkpoint on the command line outranks a resume_training that is only in the conf.
+    typed = {name for name, origin in options.origins.items() if origin == COMMAND_LINE}
+    is_outranked = "init_checkpoint" in typed and "resume_training" not in typed
+    seeks_newest = options.saving.resume_training and not is_outranked
     if seeks_newest and (newest := store.newest_sound(findings)):
         if options.model.init_checkpoint:
             findings.notes.append(f"init_checkpoint does not apply: resume_training found {newest}.")
@@ -84,8 +87,8 @@ def _named_checkpoint(options: Options, findings: Findings) -> Checkpoint | None
         findings.warnings.append("init_checkpoint is not used, because init_params wins. To resume, unset init_params.")
     if named:
         return open_checkpoint(named[0], options[named[0]], options.lora.lora_base)
-    if options.job in REPLY_JOBS | WEIGHT_TOOLS | EXPORT:
-        findings.problems.append(f"init_params is required: {options.job} needs trained weights.")
-    elif options.job == "evaluate":
+    if job_spec(options).needs == Needs.TRAINED_MODEL:
+        findings.problems.append(f"init_params is required: {options.job.name} needs trained weights.")
+    elif options.job.does(EVALUATE):
         findings.warnings.append("init_params is not set, so the model that is evaluated has random weights.")
     return None

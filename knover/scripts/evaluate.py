@@ -1,4 +1,4 @@
-"""Measure a model's losses on a data set, into save_path/evaluation.json."""
+"""Starts evaluate. knover/commands/evaluate.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("evaluate", __doc__))
+    sys.exit(main("evaluate"))

@@ -1,4 +1,4 @@
-"""Write a reply or a score for each row, into save_path/inference_output.txt."""
+"""Starts infer. knover/commands/infer.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("infer", __doc__))
+    sys.exit(main("infer"))

@@ -1,4 +1,4 @@
-"""Chat with a model. [NEXT] starts a new conversation and [EXIT] quits."""
+"""Starts interact. knover/commands/interact.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("interact", __doc__))
+    sys.exit(main("interact"))

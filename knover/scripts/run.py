@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main_by_run_mode
 
-    sys.exit(main_by_run_mode(__doc__))
+    sys.exit(main_by_run_mode())

@@ -1,4 +1,4 @@
-"""Serve replies over HTTP: OpenAI's API, Knover's, and a chat page."""
+"""Starts run_server. knover/commands/run_server.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("run_server", __doc__))
+    sys.exit(main("run_server"))

@@ -1,4 +1,4 @@
-"""Export init_params for ONNX Runtime, into inference_model_path."""
+"""Starts save_inference_model. knover/commands/save_inference_model.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("save_inference_model", __doc__))
+    sys.exit(main("save_inference_model"))

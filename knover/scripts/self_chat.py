@@ -1,4 +1,4 @@
-"""Let a model talk to itself."""
+"""Starts self_chat. knover/commands/self_chat.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("self_chat", __doc__))
+    sys.exit(main("self_chat"))

@@ -1,4 +1,4 @@
-"""Train a model. Checkpoints and metrics.jsonl go to save_path."""
+"""Starts train. knover/commands/train.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("train", __doc__))
+    sys.exit(main("train"))

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from knover.config.options import Options
 from knover.serving import knover_routes, openai_routes
+from knover.serving.options import ServerOptions
 from knover.serving.orders import Refusal
 from knover.serving.scheduler import Scheduler
 
@@ -26,8 +27,8 @@ def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
 
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), options.server.api_key.encode())
-        if options.server.api_key and not (is_right and scheme.lower() == "bearer"):
+        is_right = hmac.compare_digest(given.strip().encode("latin-1"), options.of(ServerOptions).api_key.encode())
+        if options.of(ServerOptions).api_key and not (is_right and scheme.lower() == "bearer"):
             raise Refusal(401, "invalid_api_key", "Send the server's API key, as Authorization: Bearer KEY.")
 
     @app.exception_handler(Refusal)
@@ -39,7 +40,7 @@ def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. POST to /v1/chat/completions or /api/{options.server.api_name}."
+        message = f"{error.detail}. POST to /v1/chat/completions or /api/{options.of(ServerOptions).api_name}."
         return await refuse(request, Refusal(error.status_code, "unknown_url", message))
 
     @app.get("/")

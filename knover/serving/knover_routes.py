@@ -10,6 +10,7 @@ from knover.config.options import Options
 from knover.data.dialogue import Dialogue, Turn, split_turns
 from knover.decoding import draft
 from knover.serving.exchange import Exchange, check_limit, read_body
+from knover.serving.options import ServerOptions
 from knover.serving.orders import Finished, Refusal, Work
 from knover.serving.scheduler import Scheduler
 
@@ -27,14 +28,14 @@ def error_body(refusal: Refusal, options: Options) -> dict[str, Any]:
     return {
         "error_code": 1,
         "error_msg": str(refusal),
-        "name": options.server.bot_name,
+        "name": options.of(ServerOptions).bot_name,
         "reply": "",
         "extra_info": None,
     }
 
 
 def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
-    router, server = APIRouter(prefix="/api"), options.server
+    router, server = APIRouter(prefix="/api"), options.of(ServerOptions)
 
     @router.post("/{api_name:path}")
     async def reply(api_name: str, request: Request) -> Response:

@@ -19,6 +19,7 @@ from knover.decoding import draft
 from knover.decoding.ranking import UNFINISHED
 from knover.decoding.reply_text import stop_texts
 from knover.serving.exchange import Exchange, check_limit, read_body
+from knover.serving.options import ServerOptions
 from knover.serving.orders import Finished, Piece, Refusal, Started, Work
 from knover.serving.scheduler import Scheduler
 
@@ -62,7 +63,7 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
 
 
 def openai_routes(scheduler: Scheduler, options: Options) -> APIRouter:
-    router, name = APIRouter(prefix="/v1"), options.server.bot_name
+    router, name = APIRouter(prefix="/v1"), options.of(ServerOptions).bot_name
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "knover"}
 
     @router.get("/models")
@@ -77,7 +78,7 @@ def openai_routes(scheduler: Scheduler, options: Options) -> APIRouter:
 
     @router.post("/chat/completions")
     async def complete(request: Request) -> Response:
-        body = await read_body(request, Completion, options.server.max_request_bytes)
+        body = await read_body(request, Completion, options.of(ServerOptions).max_request_bytes)
         exchange = Exchange(scheduler, request, _work(body, options))
         answer = _Answer(body, name, await exchange.started())
         if body.stream:
@@ -93,7 +94,7 @@ def _work(body: Completion, options: Options) -> Work:
         if value is not None and param not in _ABOUT_THE_CLIENT and value not in _ONLY_IF_OFF.get(param, ()):
             code = "unsupported_parameter" if param in _ONLY_IF_OFF else "unknown_parameter"
             raise Refusal(400, code, f"{param[:60]!a} is not supported. Leave it out.", param[:60])
-    limits = options.server
+    limits = options.of(ServerOptions)
     check_limit("messages", len(body.messages), "max_request_turns", limits.max_request_turns)
     check_limit("n", body.n or 1, "max_request_choices", limits.max_request_choices)
     for param in ("max_tokens", "max_completion_tokens"):

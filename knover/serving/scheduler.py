@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable
 
 from knover.common.errors import UserError
-from knover.config.server_options import ServerOptions
 from knover.data.builders.base import LAST_TURN_CUT, explain_cut
 from knover.data.dialogue import NoRoomError, RowError
 from knover.decoding.draft import Draft
 from knover.decoding.engine import CELLS_AT_ONCE, ReplyEngine
 from knover.runtime.ranks import Ranks
+from knover.serving.options import ServerOptions
 from knover.serving.orders import Finished, Order, Piece, Refusal, Started
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""What a model is asked to do: batches in, sums and counts or predictions out."""
+"""What a model is asked to do. Each task is a folder with its options, examples, loss, predictions and metrics."""

@@ -1,34 +1,50 @@
-"""What every task provides."""
+"""What every task provides. The trainer and the jobs know a task by these methods alone."""
 
 import dataclasses
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import paddle
 
 from knover.backends.base import Backend
+from knover.common.progress import progress_bar
 from knover.config.options import Options
-from knover.data.batch import Batch
-from knover.data.batching import chunks
+from knover.data.batch import Sequences
+from knover.data.batching import batches, chunks
+from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import DataSet, Example
-from knover.data.record import Record
 from knover.data.stream import Augment, BatchStream
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
+from knover.evaluation.rows import Row
 from knover.models.base import DialogueModel, Term
 from knover.runtime.precision import Precision
 from knover.runtime.ranks import Ranks
-from knover.runtime.tensors import to_floats
+from knover.tasks.table import task_spec
 from knover.tasks.totals import Totals
 
 logger = logging.getLogger(__name__)
 
+
+class TaskBatch(Protocol):
+    """All that the trainer needs of a task's batch."""
+
+    @property
+    def sequences(self) -> Sequences: ...
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """What the terms are divided by. It has `examples`, and is known before the forward pass."""
+
+
 Model = TypeVar("Model", bound=DialogueModel)
+BatchType = TypeVar("BatchType", bound=TaskBatch)
+Result = TypeVar("Result")
 
 
-class Task(ABC, Generic[Model]):
+class Task(ABC, Generic[Model, BatchType]):
     def __init__(
         self,
         model: Model,
@@ -49,27 +65,52 @@ class Task(ABC, Generic[Model]):
         self.reranker = reranker
         self._has_shown_a_batch = False
 
-    @property
-    @abstractmethod
-    def augment(self) -> Augment | None:
-        """What to do with each pool of examples before they are learnt from or evaluated."""
+    # What a task implements.
 
     @abstractmethod
-    def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch: ...
+    def make_batch(self, examples: Sequence[Example], for_training: bool) -> BatchType: ...
 
     @abstractmethod
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        """The output fields of each example."""
+        """The output fields of each example, for inference."""
+
+    def loss(self, batch: BatchType) -> dict[str, Term]:
+        """The terms of the loss and of the metrics. Training, validation and evaluation all call this."""
+        return self.terms(batch)
+
+    def terms(self, batch: BatchType) -> dict[str, Term]:
+        """The model's own terms, which `loss` starts from."""
+        terms: dict[str, Term] = self.model(batch)
+        return terms
+
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        """The figures of a step or of a whole data set, from the sums of its terms."""
+        return totals.means()
+
+    @property
+    def augment(self) -> Augment | None:
+        """What to do with each pool of examples before they are learnt from or evaluated, such as adding negatives."""
+        return None
 
     def prompt(self, example: Example) -> Example:
         """The part of an example that `predict` is given."""
         return example
 
-    def with_wrong_reply(self, example: Example) -> Record:
-        """Cut to the position table: in numerical data, no budget promises that it fits after another context."""
-        record = example.record
-        room = self.model.config.max_position_embeddings - record.pos_ids[record.reply_start] - 1
-        return record.with_reply((example.wrong_reply_ids or [])[:room])
+    def score(self, example: Example) -> float:
+        """How good the example's reply is, for `Chatbot.score`."""
+        return float(self.predict([example])[0]["score"])
+
+    def results_by_example(self, batch: BatchType, terms: Mapping[str, Term]) -> Sequence[Any] | None:
+        """Whatever `measure_rows` will need to know about each example of an evaluated batch."""
+        return None
+
+    def measure_rows(self, rows: Sequence[Row], examples: Sequence[Example], totals: Totals) -> None:
+        """Fill in the rows of an evaluation. `examples` has the whole file, so `row.data_id` is an index into it."""
+
+    # What the jobs call.
+
+    def new_builder(self) -> RecordBuilder:
+        return task_spec(self.options).make_builder(self.tokenizer, self.options.records)
 
     def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
         options = self.options.batches
@@ -78,30 +119,47 @@ class Task(ABC, Generic[Model]):
             options = dataclasses.replace(options, in_tokens=True, batch_size=tokens)
         return BatchStream(data, options, self.options.run.random_seed, self.augment, shuffled)
 
-    def batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+    def batch(self, examples: Sequence[Example], for_training: bool) -> BatchType:
         if not self._has_shown_a_batch:
             self._has_shown_a_batch = True
             for example in examples:
-                logger.debug(
-                    f"Example {example.data_id}: {' '.join(self.tokenizer.pieces_of(example.record.token_ids))}"
-                )
+                pieces = self.tokenizer.pieces_of(example.record.token_ids)
+                logger.debug(f"Example {example.data_id}: {' '.join(pieces)}")
         return self.make_batch(examples, for_training)
 
     def evaluate(self, groups: Iterable[Sequence[Example]], totals: Totals) -> None:
-        """Ranks share the batches. Their sums are added in the order of one process, and all get the result."""
+        """Add each batch to `totals`. The ranks divide the batches, and add the sums in the order of one process."""
         self.model.eval()
         with paddle.no_grad(), self.precision.autocast():
-            for at_once in chunks(groups, self.ranks.degrees.data):
-                examples = self.ranks.scatter(at_once)[0][0]
+            for one_for_each_rank in chunks(groups, self.ranks.degrees.data):
+                (examples,), _ = self.ranks.scatter(one_for_each_rank)
                 batch = self.batch(examples, for_training=False)
-                own, terms = Totals(), self.terms(batch)
+                terms = self.loss(batch)
+                own = Totals()
                 own.add(terms, batch.counts)
-                if "lm_loss" in terms and (addends := terms["lm_loss"].addends) is not None:
-                    losses = batch.by_example(to_floats(addends))
-                    own.row_losses = {item.data_id: loss for item, loss in zip(examples, losses, strict=True)}
-                for part in self.ranks.gather_data(own)[: len(at_once)]:
+                results = self.results_by_example(batch, terms)
+                if results is not None:
+                    own.by_row = {example.data_id: result for example, result in zip(examples, results, strict=True)}
+                for part in self.ranks.gather_data(own)[: len(one_for_each_rank)]:
                     totals.merge(part)
 
-    def terms(self, batch: Batch) -> dict[str, Term]:
-        terms: dict[str, Term] = self.model(batch)
-        return terms
+    def map_in_batches(
+        self, label: str, examples: Sequence[Example], work: Callable[[Sequence[Example]], Sequence[Result]]
+    ) -> list[Result]:
+        """The result of `work` for each example. It runs on batches of similar length, which the ranks divide."""
+
+        def length(index: int) -> int:
+            return len(examples[index].record)
+
+        groups = list(batches(sorted(range(len(examples)), key=length), self.options.batches, length))
+        with progress_bar(label, total=len(examples), unit="row") as bar:
+
+            def run(group: list[int]) -> Sequence[Result]:
+                bar.update(len(group))
+                return work([examples[index] for index in group])
+
+            results_by_group = self.ranks.map(groups, run)
+        by_index: dict[int, Result] = {}
+        for group, results in zip(groups, results_by_group, strict=True):
+            by_index.update(zip(group, results, strict=True))
+        return [by_index[index] for index in range(len(examples))]

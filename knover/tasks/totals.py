@@ -1,47 +1,55 @@
 """Sums and counts, divided once at the end, so that no figure depends on the batch size."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from knover.data.batch import Ints
-from knover.evaluation.statistics import perplexity
-from knover.models.base import Term
+
+if TYPE_CHECKING:
+    from knover.models.base import Term
 
 
 class Totals:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.row_losses: dict[int, float] = {}
-        """In evaluation: lm_loss, summed over each row's reply."""
+        self.sums: dict[str, Any] = {}
+        """Each term's total: a number, or an array for a term that has no `per`."""
+        self.by_row: dict[int, Any] = {}
+        """In evaluation: what the task keeps about each row, by its data_id."""
         self.expert_loads: dict[int, Ints] = {}
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._kinds: dict[str, tuple[str, float]] = {}
+        self._divisors: dict[str, str] = {}
+        self._weights: dict[str, float] = {}
 
-    def add(self, terms: Mapping[str, Term], counts: Mapping[str, int]) -> None:
+    def add(self, terms: Mapping[str, "Term"], counts: Mapping[str, int]) -> None:
         self.counts.update(counts)
         for name, term in terms.items():
-            self._sums[name] += float(term.total)
-            self._kinds[name] = term.per, term.weight
+            if term.per:
+                self.sums[name] = self.sums.get(name, 0.0) + float(term.total)
+                self._divisors[name], self._weights[name] = term.per, term.weight
+            else:
+                self.sums[name] = self.sums.get(name, 0.0) + np.asarray(term.total, np.float64)
 
     def add_loads(self, loads: Mapping[int, Ints]) -> None:
-        self.expert_loads |= {layer: load + self.expert_loads.get(layer, 0) for layer, load in loads.items()}
+        for layer, load in loads.items():
+            self.expert_loads[layer] = load + self.expert_loads.get(layer, 0)
 
     def merge(self, other: "Totals") -> None:
         self.counts.update(other.counts)
-        self.row_losses |= other.row_losses
+        self.by_row |= other.by_row
         self.add_loads(other.expert_loads)
-        self._kinds |= other._kinds
-        for name, value in other._sums.items():
-            self._sums[name] += value
+        self._divisors |= other._divisors
+        self._weights |= other._weights
+        for name, value in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
 
-    def metrics(self) -> dict[str, float]:
-        means = {name: self._sums[name] / self.counts[per] for name, (per, _) in self._kinds.items()}
-        metrics = {"loss": sum(weight * means[name] for name, (_, weight) in self._kinds.items() if weight)}
-        for name, mean in means.items():
-            metrics[name] = mean
-            if name == "lm_loss":
-                metrics["ppl"] = perplexity(mean)
-        return metrics
+    def means(self) -> dict[str, float]:
+        """Each term's sum over its count, after `loss`, which is their weighted sum."""
+        means = {name: self.sums[name] / self.counts[divisor] for name, divisor in self._divisors.items()}
+        loss = sum(weight * means[name] for name, weight in self._weights.items() if weight)
+        return {"loss": loss, **means}
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

@@ -1,4 +1,4 @@
-"""Build a tokenizer and a matching model JSON (in save_path) from your own data (input_file)."""
+"""Starts build_tokenizer. knover/commands/build_tokenizer.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("build_tokenizer", __doc__))
+    sys.exit(main("build_tokenizer"))

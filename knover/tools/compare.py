@@ -1,4 +1,4 @@
-"""Print each metric's difference between evaluated runs, with its interval."""
+"""Starts compare. knover/commands/compare.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("compare", __doc__))
+    sys.exit(main("compare"))

@@ -1,4 +1,4 @@
-"""Convert data (input_file) to another format (output_file)."""
+"""Starts convert_data. knover/commands/convert_data.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("convert_data", __doc__))
+    sys.exit(main("convert_data"))

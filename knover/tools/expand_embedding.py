@@ -1,4 +1,4 @@
-"""Resize a table of a checkpoint (param_path), into a new one (save_path)."""
+"""Starts expand_embedding. knover/commands/expand_embedding.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("expand_embedding", __doc__))
+    sys.exit(main("expand_embedding"))

@@ -1,4 +1,4 @@
-"""Write a Llama-family or GPT-2 checkpoint (init_params) as a Hugging Face folder (save_path)."""
+"""Starts export_hf. knover/commands/export_hf.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("export_hf", __doc__))
+    sys.exit(main("export_hf"))

@@ -1,4 +1,4 @@
-"""Merge a LoRA checkpoint (init_params) and its base into an ordinary checkpoint (save_path)."""
+"""Starts merge_lora. knover/commands/merge_lora.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("merge_lora", __doc__))
+    sys.exit(main("merge_lora"))

@@ -1,4 +1,4 @@
-"""Convert raw or tokenized data to numerical data."""
+"""Starts pre_numericalize. knover/commands/pre_numericalize.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("pre_numericalize", __doc__))
+    sys.exit(main("pre_numericalize"))

@@ -1,4 +1,4 @@
-"""Write one HTML page about some runs: curves, metrics, comparisons and replies."""
+"""Starts report. knover/commands/report.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("report", __doc__))
+    sys.exit(main("report"))

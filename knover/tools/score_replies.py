@@ -1,4 +1,4 @@
-"""Score an existing file of replies against eval_file, into save_path/evaluation.json."""
+"""Starts score_replies. knover/commands/score_replies.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("score_replies", __doc__))
+    sys.exit(main("score_replies"))

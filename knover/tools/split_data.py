@@ -1,4 +1,4 @@
-"""Split a corpus (input_file) by dialogue into train, valid and test files (in save_path)."""
+"""Starts split_data. knover/commands/split_data.py has its options and its work."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
         sys.path[0] = str(Path(__file__).resolve().parents[2])
     from knover.launch.main import main
 
-    sys.exit(main("split_data", __doc__))
+    sys.exit(main("split_data"))

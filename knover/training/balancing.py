@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import paddle
 
-from knover.data.batch import Batch, Ints
+from knover.data.batch import Ints
 from knover.models.base import DialogueModel, Term
 from knover.models.experts import Experts, Routed
 from knover.runtime.tensors import tensor
@@ -33,13 +33,12 @@ class Balancer:
             for mixture in self._mixtures.values():
                 mixture.calls = None
 
-    def take(self, batch: Batch) -> tuple[dict[str, Term], dict[int, Ints]]:
+    def take(self, examples: int) -> tuple[dict[str, Term], dict[int, Ints]]:
         """The terms of that pass, which count by its examples, and each layer's load."""
         by_layer, self._calls = self._calls, {}
         calls = [call for own in by_layer.values() for call in own]
         if not calls:
             return {}, {}
-        examples = len(batch.sequences)
         balance_loss = paddle.add_n([call.balance_loss for call in calls]) / len(calls)
         terms = {"aux_loss": Term(balance_loss * examples, "examples", self._config.expert_aux_loss_coef)}
         if self._config.expert_capacity_factor:

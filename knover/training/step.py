@@ -11,9 +11,9 @@ import paddle
 
 from knover.common.seeds import derive_seed
 from knover.config.training_options import ScheduleOptions
-from knover.data.batch import Batch, Ints
+from knover.data.batch import Ints
 from knover.parallel.gradients import GradientSum
-from knover.tasks.base import Task
+from knover.tasks.base import Task, TaskBatch
 from knover.tasks.totals import Totals
 from knover.training.average import WeightAverage
 from knover.training.balancing import Balancer, imbalance
@@ -40,20 +40,20 @@ class StepResult:
 
 
 class Stepper:
-    def __init__(self, task: Task[Any], schedule: ScheduleOptions) -> None:
+    def __init__(self, task: Task[Any, Any], schedule: ScheduleOptions) -> None:
         options = task.options.step
         self.optimizer = Optimizer(task.model, options, task.ranks)
         self.average = (
             WeightAverage(self.optimizer.parameters, options.average_decay) if options.average_decay else None
         )
         self.schedule = schedule
-        self._gradients = GradientSum(task.model, task.ranks)
+        self._gradients = GradientSum(task.model, task.loss, task.ranks)
         self._balancer = Balancer(task.model)
         self._task = task
         self._ranks = task.ranks
         self._options = task.options
 
-    def __call__(self, batches: Sequence[Batch], state: TrainingState, spares: int = 0) -> StepResult:
+    def __call__(self, batches: Sequence[TaskBatch], state: TrainingState, spares: int = 0) -> StepResult:
         """Take the step after `state.step`, with this rank's batches. Every rank gets the same result."""
         counted = batches[: len(batches) - spares]
         sizes: Counter[str] = Counter()
@@ -68,7 +68,7 @@ class Stepper:
         for other, _ in others:
             totals.merge(other)
         loads = totals.expert_loads
-        metrics, global_norm = totals.metrics() | imbalance(loads), math.hypot(*gradient_norms.values())
+        metrics, global_norm = self._task.metrics(totals) | imbalance(loads), math.hypot(*gradient_norms.values())
 
         rate = learning_rate(self.schedule, state.step + 1 - state.schedule_origin)
         skipped = self._objection(metrics["loss"], global_norm, state)
@@ -81,7 +81,7 @@ class Stepper:
         return StepResult(metrics, rate, gradient_norms, global_norm, sizes["tokens"], sizes["padded"], skipped, loads)
 
     def _backpropagate(
-        self, batches: Sequence[Batch], counted: int, sizes: Counter[str], scale: float, step: int
+        self, batches: Sequence[TaskBatch], counted: int, sizes: Counter[str], scale: float, step: int
     ) -> Totals:
         """Every sum is divided by the whole step's count, so the batches of all ranks add up to one large batch."""
         totals = Totals()
@@ -92,8 +92,8 @@ class Stepper:
             factor = scale * self._gradients.loss_factor * (number < counted)
             with self._gradients.batch(is_last=number == len(batches) - 1):
                 with self._task.precision.autocast(), self._balancer.listening():
-                    terms = self._gradients.model(batch)
-                balance_terms, loads = self._balancer.take(batch)
+                    terms = self._gradients.loss(batch)
+                balance_terms, loads = self._balancer.take(batch.counts["examples"])
                 terms |= balance_terms
                 parts = [
                     term.total * (factor * term.weight / sizes[term.per]) for term in terms.values() if term.weight
@@ -116,5 +116,5 @@ class Stepper:
         return SPIKE if options.watches_for_spikes and global_norm > options.global_norm_spike_threshold else None
 
 
-def _sizes(batch: Batch) -> dict[str, int]:
-    return batch.counts | {"tokens": len(batch.sequences.token_ids), "padded": batch.sequences.padded_size}
+def _sizes(batch: TaskBatch) -> dict[str, int]:
+    return {**batch.counts, "tokens": len(batch.sequences.token_ids), "padded": batch.sequences.padded_size}

@@ -6,11 +6,10 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from knover.common.errors import UserError
-from knover.data.batch import Batch
 from knover.data.batching import chunks
 from knover.data.prefetch import prefetched
 from knover.data.stream import BatchStream, PlacedBatch, Position
-from knover.tasks.base import Task
+from knover.tasks.base import Task, TaskBatch
 from knover.training.state import TrainingState
 from knover.training.step import Stepper, StepResult
 
@@ -40,14 +39,14 @@ class Callback:
 
 
 class _Step(NamedTuple):
-    batches: list[Batch]
+    batches: list[TaskBatch]
     spares: int
     last: PlacedBatch
     ends_epoch: bool
 
 
 class Trainer:
-    def __init__(self, task: Task[Any], stream: BatchStream, stepper: Stepper, state: TrainingState) -> None:
+    def __init__(self, task: Task[Any, Any], stream: BatchStream, stepper: Stepper, state: TrainingState) -> None:
         self.task = task
         self.stream = stream
         self.stepper = stepper

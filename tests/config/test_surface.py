@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from knover.config.degrees import resolve_degrees
+from knover.config.jobs import all_jobs
 from knover.config.options import INACTIVE_NAMES, SPECS, SPECS_BY_ANY_NAME, Options
 from tests.support import REFERENCE, ROOT, needs_reference, shell
 
@@ -38,7 +39,9 @@ def test_every_flag_of_knover_is_known_and_has_its_default():
         elif name == "port":  # chat no longer needs one
             assert f"{spec.default} in R" in default and spec.conf_defaults == {"run_server": 8088}
         elif name in ("dp_degree", "sharding_degree", "mp_degree"):  # ours follow the number of ranks
-            assert getattr(resolve_degrees(Options("train"), ranks=1), name.removesuffix("_degree")) == int(default)
+            assert getattr(resolve_degrees(Options(all_jobs()["train"]), ranks=1), name.removesuffix("_degree")) == int(
+                default
+            )
         else:
             assert spec.default == spec.parse(default), name
 

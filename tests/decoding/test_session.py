@@ -92,7 +92,7 @@ def test_the_reranker_is_spared_those_that_cannot_win(trained, tmp_path):
 
 
 def test_batches_are_formed_by_length_and_written_in_order(trained, tmp_path, monkeypatch):
-    from knover.tasks.dialog_generation import DialogGeneration
+    from knover.tasks.generation.task import DialogGeneration
 
     lengths = []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from knover.common.errors import Interrupted
-from knover.tasks.dialog_generation import DialogGeneration
+from knover.tasks.generation.task import DialogGeneration
 from tests.support import evaluation, job_sh, output_rows, run, write, write_conf, write_rows
 
 

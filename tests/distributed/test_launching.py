@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from knover.config.degrees import Degrees, resolve_degrees
+from knover.config.jobs import all_jobs
 from knover.config.options import Options
 from knover.runtime.rank_environment import count_gpus
 from tests.support import (
@@ -239,7 +240,7 @@ def test_knovers_gpu_list_is_one_process_on_a_cpu(conf):
     ],
 )
 def test_degrees_that_are_left_out(job, options, degrees):
-    assert resolve_degrees(Options(job).replace(**options), 8) == degrees
+    assert resolve_degrees(Options(all_jobs()[job]).replace(**options), 8) == degrees
 
 
 @pytest.mark.parametrize(("visible", "count"), [("0,2, 5", 3), ("", 0), ("1,-1,2", 1), ("GPU-8a-1f", 1), (None, 2)])

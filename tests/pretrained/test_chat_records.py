@@ -310,4 +310,4 @@ def test_evaluation_encodes_a_dialogues_start_once_and_scores_each_row_as_if_alo
     found = [row.nats for row in read_rows(Path("output/evaluation_rows.jsonl"))]
     assert found == pytest.approx([float(row[0]) for row in output_rows("output")], rel=1e-4)
     task = build_task(job := plan("evaluate", **options, eval_file=EXAMPLE / "test.tsv"))
-    assert len(task.batch(list(job.data), for_training=False).without_repeated_starts().sequences) < 50
+    assert len(task.batch(list(job.data), for_training=False).with_prefixes_merged().sequences) < 50

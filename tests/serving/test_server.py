@@ -12,7 +12,7 @@ import pytest
 
 import knover
 from knover.commands.building import build_task
-from knover.commands.run_server import exposure_warning
+from knover.serving.server import exposure_warning
 from tests.serving.servers import messages, serving
 from tests.support import job_sh, output_rows, run, until, write, write_conf
 
@@ -205,7 +205,7 @@ def test_a_port_that_is_taken_while_the_model_loads(options, monkeypatch):
     with socket.socket() as rival:
         rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         rival.bind(("127.0.0.1", 0))
-        monkeypatch.setattr("knover.commands.run_server.build_task", lambda plan: rival.listen() or build_task(plan))
+        monkeypatch.setattr("knover.commands.building.build_task", lambda *given: rival.listen() or build_task(*given))
         run("run_server", **options, port=rival.getsockname()[1]).refused("Change host or port")
 
 

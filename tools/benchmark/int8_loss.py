@@ -24,7 +24,7 @@ def main(file: str, every: str = "1", model: str = CHAT_MODEL) -> None:
         for quantization in ("none", "int8"):
             options = {"init_params": model, "eval_file": sample, "quantization": quantization, "save_path": folder}
             flags = [f"--{name}={value}" for name, value in options.items()]
-            assert run_job("evaluate", "", [*flags, "--in_tokens=true", "--batch_size=512"]) == 0
+            assert run_job("evaluate", [*flags, "--in_tokens=true", "--batch_size=512"]) == 0
             losses.append(json.loads(Path(folder, "evaluation.json").read_text())["lm_loss"])
     increase = losses[1] / losses[0] - 1
     print(f"{len(rows[:: int(every)])} rows: float32 {losses[0]:.4f}, int8 {losses[1]:.4f}, {increase:+.2%}")

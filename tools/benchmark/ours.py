@@ -24,7 +24,7 @@ def prepare(work: str, files: w.Files) -> None:
     if work == "train" and not (files.folder / "tokenizer").exists():
         assert files.dailydialog
         corpus = files.dailydialog / "train.tsv.gz"
-        assert main("build_tokenizer", "", _flags(input_file=corpus, save_path=files.folder / "tokenizer")) == 0
+        assert main("build_tokenizer", _flags(input_file=corpus, save_path=files.folder / "tokenizer")) == 0
     if work not in ("sample", "beam", "rerank", "plato") or _checkpoint(work, files).exists():
         return
     shipped = w.ROOT / "package" / "dialog_en"
@@ -44,7 +44,7 @@ def prepare(work: str, files: w.Files) -> None:
         save_checkpoint=False,
         save_path=_checkpoint(work, files).parent,
     )
-    assert main("train", "", options) == 0
+    assert main("train", options) == 0
 
 
 def start(work: str, variant: str, files: w.Files) -> w.Round:
@@ -92,7 +92,7 @@ def _reranking(task: Any) -> w.Round:
 
 
 def _trainer(work: str, files: w.Files) -> w.Round:
-    from knover.commands.train import build_trainer
+    from knover.commands.train import trainer_for
 
     assert files.dailydialog
     (files.folder / "small.json").write_text(json.dumps(w.SMALL))
@@ -105,7 +105,7 @@ def _trainer(work: str, files: w.Files) -> w.Round:
             "spm_model_file": files.folder / "tokenizer" / "spm.model",
         }
     size = w.TRAININGS[work]
-    trainer = build_trainer(
+    trainer = trainer_for(
         _plan(
             "train",
             **model,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from knover.common.errors import Findings
+from knover.config.jobs import TRAIN, Job
 from knover.config.yaml_dialects import axolotl, axolotl_keys, mindformers, mindformers_keys
 from knover.config.yaml_dialects.document import Node, read_yaml
 from knover.config.yaml_dialects.fates import Fate
@@ -32,11 +33,11 @@ DIALECTS = (
 )
 
 
-def translate(job: str, path: Path, folders: Sequence[Path], findings: Findings) -> Translation:
+def translate(job: Job, path: Path, folders: Sequence[Path], findings: Findings) -> Translation:
     root = read_yaml(path)
     dialect = next(dialect for dialect in DIALECTS if dialect.is_it(root))
     translation = Translation(path, folders, dialect.name, dialect.fates, findings)
-    translation.idle_keys = () if job == "train" else dialect.training_keys
+    translation.idle_keys = () if job.does(TRAIN) else dialect.training_keys
     for name, node in root.children.items():
         translation.read(name, node)
     dialect.apply_rules(translation)

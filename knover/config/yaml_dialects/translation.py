@@ -25,20 +25,24 @@ from knover.config.yaml_dialects.fates import (
     text,
 )
 
-OWN_FATES: dict[str, Fate] = {
-    **{
-        name: option(spec.name, convert=joined(LIST_SEPARATORS[name]) if name in LIST_SEPARATORS else text)
-        for name, spec in SPECS_BY_ANY_NAME.items()
-    },
-    **{name: not_applicable(reason) for name, reason in INACTIVE_NAMES.items()},
-    **{f"architecture.{name}": key(name) for name in KEYS},
-    "yaml_config": Fate(REFUSED, "one YAML file cannot include another"),
-    "plugins": Fate(REFUSED, "a YAML file never runs code; name plugins after the file, or in a conf"),
-    "job_script": Fate(REFUSED, "in a YAML file, run_mode picks the job"),
-}
 _MOST_HINTS = 30
 _DATA_FILE = re.compile(r"(?!dataset_info|readme|license).*\.(jsonl?|[ct]sv|txt)(\.gz)?", re.IGNORECASE)
 _SPLITS = ("train", "validation", "valid", "dev", "eval", "test")
+
+
+def own_fates() -> dict[str, Fate]:
+    """What becomes of our own names, in every dialect. A plugin may have added options."""
+    return {
+        **{
+            name: option(spec.name, convert=joined(LIST_SEPARATORS[name]) if name in LIST_SEPARATORS else text)
+            for name, spec in SPECS_BY_ANY_NAME.items()
+        },
+        **{name: not_applicable(reason) for name, reason in INACTIVE_NAMES.items()},
+        **{f"architecture.{name}": key(name) for name in KEYS},
+        "yaml_config": Fate(REFUSED, "one YAML file cannot include another"),
+        "plugins": Fate(REFUSED, "a YAML file never runs code; name plugins after the file, or in a conf"),
+        "job_script": Fate(REFUSED, "in a YAML file, run_mode picks the job"),
+    }
 
 
 class Translation:
@@ -54,7 +58,7 @@ class Translation:
         self.nodes: dict[str, Node] = {}
         """The keys that have a value, by their whole names."""
         self.architecture_defaults: dict[str, Any] = {}
-        self._fates = {**OWN_FATES, **fates}
+        self._fates = {**own_fates(), **fates}
         self._foreign = set(fates)
         self._sections = {name[:end] for name in self._fates for end in range(len(name)) if name[end] == "."}
         self._findings = findings

@@ -3,14 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from knover.common.errors import excerpt
-from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import RowError
 from knover.data.formats.conversation import Conversation, ConversationFormat
 
 _END_OF_TURN = "__eou__"
 
 
-@DATA_FORMATS.register("dailydialog")
 class DailyDialogFormat(ConversationFormat):
     has_roles = False
 

@@ -16,7 +16,7 @@ def format_name(path: Path, reading: Reading) -> str:
         return reading.data_format
     start = next(TextFile(path, reading.encoding).blocks(_CHARACTERS_LOOKED_AT), "").lstrip()
     # A table's header decides first, since its cells may hold anything. It also explains what nothing recognises.
-    return next((name for name in ("tsv", *DATA_FORMATS.names()) if DATA_FORMATS.load(name).recognises(start)), "tsv")
+    return next((name for name in ("tsv", *DATA_FORMATS) if DATA_FORMATS.load(name).recognises(start)), "tsv")
 
 
 def open_format(path: Path, reading: Reading, remarks: Counter[str] | None = None) -> DataFormat[Any]:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from knover.common.errors import excerpt
-from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import RowError
 from knover.data.formats.conversation import Conversation, ConversationFormat
 from knover.data.json_records import json_records
@@ -70,7 +69,6 @@ class JsonFormat(ConversationFormat):
     def fill(self, conversation: Conversation, record: dict[str, Any]) -> None: ...
 
 
-@DATA_FORMATS.register("messages")
 class MessagesFormat(JsonFormat):
     key, role_key, text_key, speakers = "messages", "role", "content", ("user", "assistant")
 
@@ -140,7 +138,6 @@ class MessagesFormat(JsonFormat):
         return {cls.key: messages}
 
 
-@DATA_FORMATS.register("sharegpt")
 class ShareGptFormat(MessagesFormat):
     key, role_key, text_key, speakers = "conversations", "from", "value", ("human", "gpt")
 
@@ -149,7 +146,6 @@ class ShareGptFormat(MessagesFormat):
         return _as_array(map(cls.record, conversations))
 
 
-@DATA_FORMATS.register("alpaca")
 class AlpacaFormat(JsonFormat):
     key, further_keys = "instruction", ("input", "output", "history")
 

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from knover.common.errors import Findings, excerpt
-from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import RowError
 from knover.data.formats.base import DataFormat
 from knover.data.record import REPLY_TYPE, Record
 
 
-@DATA_FORMATS.register("numerical")
 class NumericalFormat(DataFormat[str]):
     def inspect(self, findings: Findings) -> set[str]:
         first = next(self.rows(), None)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from knover.common.errors import excerpt
-from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import RowError, Turn
 from knover.data.formats.conversation import Conversation, ConversationFormat
 
@@ -76,7 +75,6 @@ class _EpisodeFormat(ConversationFormat):
         return episode[0][0], conversation
 
 
-@DATA_FORMATS.register("parlai")
 class ParlaiFormat(_EpisodeFormat):
     @classmethod
     def recognises(cls, start: str) -> bool:
@@ -106,7 +104,6 @@ class ParlaiFormat(_EpisodeFormat):
                 yield f"text:{text}\tlabels:{_escaped(turn.text)}" + "\tepisode_done:True" * (index == len(pairs) - 1)
 
 
-@DATA_FORMATS.register("convai2")
 class ConvAI2Format(_EpisodeFormat):
     @classmethod
     def recognises(cls, start: str) -> bool:

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any
 
 from knover.common.errors import Findings, UserError, did_you_mean, excerpt, some_of
-from knover.common.registry import DATA_FORMATS
 from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR, Dialogue, RowError, Turn
 from knover.data.formats.base import DataFormat
 from knover.data.table import LINES_SEARCHED_FOR_HEADER, Table, read_header
@@ -22,8 +21,6 @@ _ROWS_INSPECTED = 20
 _NEEDS_QUOTING = re.compile("[\t\r\n]")
 
 
-@DATA_FORMATS.register("raw")
-@DATA_FORMATS.register("tsv")
 class TableFormat(DataFormat[dict[str, str]]):
     is_tokenized = False
     is_csv = False
@@ -93,7 +90,6 @@ class TableFormat(DataFormat[dict[str, str]]):
         return map("\t".join, _cells(rows))
 
 
-@DATA_FORMATS.register("csv")
 class CsvFormat(TableFormat):
     is_csv = True
 
@@ -102,7 +98,6 @@ class CsvFormat(TableFormat):
         return _quoted_lines(rows)
 
 
-@DATA_FORMATS.register("tokenized")
 class TokenizedFormat(TableFormat):
     is_tokenized = True
 

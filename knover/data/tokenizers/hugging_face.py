@@ -13,7 +13,6 @@ import tokenizers
 
 from knover.common.errors import UserError
 from knover.common.reading import TextFile, read_json_object
-from knover.common.registry import TOKENIZERS
 from knover.config.data_options import TokenizerOptions
 from knover.data.chat_template import (
     ASSISTANT,
@@ -34,7 +33,6 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_
 _USUAL_TOKENS = {"eos_token": ("<|endoftext|>", "</s>"), "mask_token": ("[MASK]", "<mask>")}
 
 
-@TOKENIZERS.register("HuggingFaceTokenizer")
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, options: TokenizerOptions) -> None:
         self._path = Path(options.vocab_path)

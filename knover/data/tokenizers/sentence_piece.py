@@ -10,7 +10,6 @@ import sentencepiece
 
 from knover.common.errors import UserError, excerpt
 from knover.common.reading import TextFile, read_entries
-from knover.common.registry import TOKENIZERS
 from knover.config.data_options import TokenizerOptions
 from knover.data.dialogue import Turn
 from knover.data.tokenizers.base import Tokenizer, TokenizerFile
@@ -46,7 +45,6 @@ class _WordIds(dict[str, list[int]]):
         return ids
 
 
-@TOKENIZERS.register("SentencePieceTokenizer")
 class SentencePieceTokenizer(Tokenizer):
     record_style = "knover"
 

@@ -9,7 +9,7 @@ from itertools import takewhile
 from knover.common.errors import UserError
 from knover.common.progress import progress_bar
 from knover.data.dataset import DataSet
-from knover.data.files import DEFAULT_TAG
+from knover.data.files import deciding_tag
 from knover.tasks.totals import Totals, format_metrics
 from knover.training.data_position import contents_digest
 from knover.training.step import StepResult
@@ -22,7 +22,7 @@ class Validation(Callback):
     def __init__(self, trainer: Trainer, sets: Mapping[str, DataSet]) -> None:
         super().__init__(trainer)
         self._sets = sets
-        self._deciding_tag = DEFAULT_TAG if DEFAULT_TAG in sets else next(iter(sets))
+        self._deciding_tag = deciding_tag(sets)
 
     def on_start(self, resources: ExitStack) -> None:
         state = self.state
@@ -95,4 +95,4 @@ class Validation(Callback):
         task = self.trainer.task
         with progress_bar(tag, task.stream(data, shuffled=False)) as batches:
             task.evaluate(takewhile(lambda _: not self.trainer.confer(), batches), totals)
-        return totals.metrics()
+        return task.metrics(totals)

@@ -8,38 +8,41 @@ from typing import Any
 import numpy as np
 
 from knover.backends.scoring import pair_scores
-from knover.common.registry import TASKS
 from knover.common.seeds import random_stream
-from knover.data.batch import Batch, Ints, Sequences, as_ints
+from knover.data.batch import Ints, Sequences, as_ints
+from knover.data.batching import sample
 from knover.data.dataset import Example
-from knover.data.negatives import draw_wrong_replies
+from knover.data.negatives import draw_wrong_replies, with_wrong_reply
 from knover.data.stream import Augment
-from knover.models.nsp_model import NSPModel
+from knover.evaluation.rows import Row
+from knover.models.nsp_model import NSPModel, PairBatch
 from knover.tasks.base import Task
+from knover.tasks.next_sentence.ranking import rank_among_distractors
+from knover.tasks.next_sentence.spec import NextSentenceOptions
+from knover.tasks.totals import Totals
 
 _SHARE_PREDICTED = 0.15
 _SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
 
 
-@TASKS.register("NextSentencePrediction", scored_fields=("score",), uses_labels=True)
-class NextSentencePrediction(Task[NSPModel]):
+class NextSentencePrediction(Task[NSPModel, PairBatch]):
     @property
     def augment(self) -> Augment:
         return self._with_negatives
 
     def _with_negatives(self, pool: list[Example], rng: np.random.Generator) -> list[Example]:
-        paired = (None, 1) if self.options.batches.mix_negative_sample else (None,)
+        paired = (None, 1) if self.options.of(NextSentenceOptions).mix_negative_sample else (None,)
         if any(example.label in paired for example in pool):
             draw_wrong_replies(pool, self.tokenizer.eos_id, rng)
         examples = []
         for example in pool:
             examples.append(example)
             if example.label in paired and example.wrong_reply_ids:
-                record = self.with_wrong_reply(example)
+                record = with_wrong_reply(example, self.model.config.max_position_embeddings)
                 examples.append(Example(example.data_id, record, label=0, seed_key=(example.seed, "negative")))
         return examples
 
-    def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+    def make_batch(self, examples: Sequence[Example], for_training: bool) -> PairBatch:
         sequences = Sequences.of(
             [example.record for example in examples], is_packed=self.options.batches.sample_packing
         )
@@ -50,7 +53,7 @@ class NextSentencePrediction(Task[NSPModel]):
             places, corrupted = self._corrupt(sequences, seeds)
             sequences = dataclasses.replace(sequences, token_ids=corrupted)
         classes = as_ints(example.label != 0 for example in examples)
-        return Batch(sequences, places, original[places], np.zeros(len(places), bool), seeds, classes)
+        return PairBatch(sequences, places, original[places], np.zeros(len(places), bool), seeds, classes=classes)
 
     def _corrupt(self, sequences: Sequences, seeds: Sequence[int]) -> tuple[Ints, Ints]:
         """The places to predict, and the tokens with most of those places masked or replaced."""
@@ -77,3 +80,7 @@ class NextSentencePrediction(Task[NSPModel]):
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         scores = pair_scores(self.model, self.backend, [example.record for example in examples])
         return [{"score": score} for score in scores]
+
+    def measure_rows(self, rows: Sequence[Row], examples: Sequence[Example], totals: Totals) -> None:
+        if self.options.of(NextSentenceOptions).ranking_metrics:
+            rank_among_distractors(self, sample(rows, self.options.evaluation.probe_rows), examples)

@@ -1,7 +1,7 @@
 """Writing the next turn, or scoring a given one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,34 +10,30 @@ import paddle
 
 from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.scoring import label_scores
-from knover.common.registry import TASKS
-from knover.config.schema import LIVE_JOBS, SELF_CHAT
 from knover.data.batch import Batch, Sequences, as_ints
-from knover.data.builders.choice import make_builder
 from knover.data.dataset import Example
-from knover.data.negatives import draw_wrong_replies
+from knover.data.negatives import draw_wrong_replies, with_wrong_reply
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
 from knover.decoding.ranking import best_first
+from knover.evaluation.rows import Row
 from knover.evaluation.statistics import perplexity
 from knover.models.base import Term
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import tensor, to_floats
 from knover.tasks.base import Task
+from knover.tasks.generation.options import GenerationOptions
+from knover.tasks.totals import Totals
 
 
-@TASKS.register(
-    "DialogGeneration",
-    generated_fields=("response", "score", "candidates"),
-    scored_fields=("lm_loss", "ppl", "tokens_num"),
-)
-class DialogGeneration(Task[UnifiedTransformer]):
+class DialogGeneration(Task[UnifiedTransformer, Batch]):
     @cached_property
     def engine(self) -> ReplyEngine:
-        builder = make_builder(self.tokenizer, self.options.records)
         options = self.options
-        is_chat = options.job in LIVE_JOBS - SELF_CHAT
-        return ReplyEngine(self.model, self.backend, builder, options.decoding, options.ranking, self.reranker, is_chat)
+        is_chat = options.job.continues_conversations
+        return ReplyEngine(
+            self.model, self.backend, self.new_builder(), options.decoding, options.ranking, self.reranker, is_chat
+        )
 
     @property
     def augment(self) -> Augment | None:
@@ -59,7 +55,8 @@ class DialogGeneration(Task[UnifiedTransformer]):
             for record, start in zip(records, sequences.starts, strict=True):
                 places = as_ints(record.learnt_places(step.train_on_inputs, not step.last_turn_only, bos_id))
                 is_learnt[start + places - 1] = True  # each token is predicted at the place before it
-        wrong = [self.with_wrong_reply(item) for item in examples if item.wrong_reply_ids]
+        positions = self.model.config.max_position_embeddings
+        wrong = [with_wrong_reply(item, positions) for item in examples if item.wrong_reply_ids]
         return Batch(
             sequences,
             label_places=np.flatnonzero(is_learnt),
@@ -71,8 +68,8 @@ class DialogGeneration(Task[UnifiedTransformer]):
 
     def terms(self, batch: Batch) -> dict[str, Term]:
         is_plain = type(self.model) is UnifiedTransformer and not self.model.config.type_vocab_size
-        if is_plain and self.tokenizer.record_style == "chat":  # the rows of a dialogue begin alike
-            batch = batch.without_repeated_starts()
+        if is_plain and self.tokenizer.record_style == "chat" and not self.model.training:
+            batch = batch.with_prefixes_merged()  # a dialogue's rows are prefixes of its last one
         if isinstance(self.backend, PaddleBackend):
             return super().terms(batch)
         losses, is_likeliest = label_scores(self.model, self.backend, batch)
@@ -80,6 +77,27 @@ class DialogGeneration(Task[UnifiedTransformer]):
             "lm_loss": Term(tensor(losses).sum(), "labels", weight=1.0, addends=tensor(losses)),
             "acc": Term(tensor(is_likeliest).sum(), "labels"),
         }
+
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        metrics = {}
+        for name, mean in totals.means().items():
+            metrics[name] = mean
+            if name == "lm_loss":
+                metrics["ppl"] = perplexity(mean)
+        return metrics
+
+    def results_by_example(self, batch: Batch, terms: Mapping[str, Term]) -> list[float] | None:
+        """Each reply's negative log-likelihood. A plugin's model may not tell."""
+        token_losses = terms["lm_loss"].addends if "lm_loss" in terms else None
+        return None if token_losses is None else batch.by_example(to_floats(token_losses))
+
+    def measure_rows(self, rows: Sequence[Row], examples: Sequence[Example], totals: Totals) -> None:
+        from knover.tasks.generation.probes import measure_rows  # it imports this module, and sacrebleu
+
+        measure_rows(self, rows, examples, totals.by_row)
+
+    def score(self, example: Example) -> float:
+        return -self.marginal_losses([example])[0]
 
     def reply_losses(self, examples: Sequence[Example], latent_id: int | None = None) -> list[float]:
         """Each reply's negative log-likelihood. Without a `latent_id`, Plato recognises one from the reply."""
@@ -90,14 +108,14 @@ class DialogGeneration(Task[UnifiedTransformer]):
         return batch.by_example(label_scores(self.model, self.backend, batch, latent_id)[0])
 
     def marginal_losses(self, examples: Sequence[Example]) -> list[float]:
-        """The same where each latent value is as likely as another, as it is when decoding."""
+        """Each reply's negative log-likelihood, averaged over the latent values as decoding uses them: all alike."""
         latents = range(self.model.num_latents) if self.model.has_slot else [None]
         losses = np.array([self.reply_losses(examples, latent) for latent in latents])
         marginal: list[float] = (np.log(len(losses)) - np.logaddexp.reduce(-losses, axis=0)).tolist()
         return marginal
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        return self._generate(examples) if self.options.inference.do_generation else self._score(examples)
+        return self._generate(examples) if self.options.of(GenerationOptions).do_generation else self._score(examples)
 
     def _generate(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         if "candidates" not in self.options.files.output_name:
@@ -108,9 +126,9 @@ class DialogGeneration(Task[UnifiedTransformer]):
         ]
 
     def prompt(self, example: Example) -> Example:
-        if not self.options.inference.do_generation:
+        if not self.options.of(GenerationOptions).do_generation:
             return example
-        prompt = example.record.as_prompt(self.options.inference.tgt_as_prefix, self.tokenizer.eos_id)
+        prompt = example.record.as_prompt(self.options.of(GenerationOptions).tgt_as_prefix, self.tokenizer.eos_id)
         return dataclasses.replace(example, record=prompt)
 
     def _score(self, examples: Sequence[Example]) -> list[dict[str, Any]]:

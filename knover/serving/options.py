@@ -1,0 +1,25 @@
+"""Options of the server."""
+
+from dataclasses import dataclass
+
+from knover.config.schema import option
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """The server"""
+
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
+    port: int = option(
+        8233, "The port to listen on. 0: any free one.", conf_defaults={"run_server": 8088}, at_least=0, below=65536
+    )
+    api_name: str = option("chitchat", "The last part of Knover's route, /api/NAME.")
+    bot_name: str = option("Knover", "The name in replies, and the model's id.")
+    api_key: str = option("", "What clients must send as a bearer token. Unset: nothing.", is_secret=True)
+    max_request_bytes: int = option(262144, "The largest body of a request.", at_least=1)
+    max_request_turns: int = option(256, "The most messages, turns or knowledge items in one request.", at_least=1)
+    max_request_choices: int = option(8, "The most replies that one request may ask for with n.", at_least=1)
+    max_request_tokens: int = option(1024, "The largest max_tokens that a request may ask for.", at_least=1)
+    max_concurrent: int = option(16, "The most replies that are written at once. Further requests wait.", at_least=1)
+    max_queue: int = option(64, "The most requests that may wait. The next one gets status 429.", at_least=1)
+    drain_seconds: float = option(30.0, "How long accepted requests may take after SIGTERM.", at_least=0)

@@ -1,0 +1,1 @@
+"""DialogGeneration: writing the next turn, with UnifiedTransformer or Plato."""

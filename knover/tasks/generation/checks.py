@@ -1,0 +1,51 @@
+"""Options of DialogGeneration that are fine alone, but not together."""
+
+from knover.checkpoint.base import Checkpoint
+from knover.common.errors import Findings
+from knover.config.model_config import ModelConfig
+from knover.config.options import Options
+
+
+def check_context_attention(options: Options, checkpoint: Checkpoint | None, findings: Findings) -> None:
+    wanted = options.model.context_attention
+    trained_with = checkpoint.options.get("context_attention", "bidirectional") if checkpoint else None
+    if options.step.train_on_inputs and not options.why_unused("train_on_inputs"):
+        if "bidirectional" in (trained_with, wanted):
+            culprit = f"the weights in {checkpoint} attend" if checkpoint else "context_attention=bidirectional attends"
+            findings.problems.append(
+                f"train_on_inputs needs a causal context, but {culprit} both ways, so each context token sees the one "
+                "that it should predict. Unset train_on_inputs, or train a new model with context_attention=causal."
+            )
+    elif trained_with and trained_with != wanted:
+        findings.warnings.append(f"context_attention is {wanted}, but the weights learnt {trained_with}.")
+
+
+def check_decoding(options: Options, config: ModelConfig | None, findings: Findings) -> None:
+    ranking, decoding, records = options.ranking, options.decoding, options.records
+    if ranking.ranking_score == "nsp_score" and not ranking.nsp_init_params:
+        findings.problems.append("ranking_score=nsp_score needs a reranker. Set nsp_init_params.")
+    if ranking.nsp_init_params and ranking.ranking_score != "nsp_score":
+        findings.warnings.append("The reranker scores the candidates but does not choose. Set ranking_score=nsp_score.")
+    has_one_candidate = decoding.num_samples == 1 and decoding.decoding_strategy != "beam_search"
+    if ranking.ranking_score == "consensus_score" and has_one_candidate and not options.is_a("model", "Plato"):
+        findings.warnings.append("consensus_score has one candidate to choose from. Raise num_samples.")
+
+    if decoding.min_dec_len >= decoding.max_dec_len:
+        findings.warnings.append(
+            "min_dec_len is not below max_dec_len, so every reply is cut off and counts as unfinished."
+        )
+    longest_prompt = records.max_src_len + records.max_knowledge_len
+    if 0 < decoding.max_total_len <= longest_prompt:
+        findings.warnings.append(
+            f"max_total_len={decoding.max_total_len} leaves no room for a reply after a long context. "
+            "Raise it, or lower max_src_len."
+        )
+    if config and not decoding.max_total_len:
+        room = config.max_position_embeddings
+        if records.position_style != "relative":  # with relative positions, a reply counts from 0
+            room -= longest_prompt
+        if 0 < room < decoding.max_dec_len:
+            findings.warnings.append(
+                f"max_dec_len is {decoding.max_dec_len}, but after the longest context the position table has room for "
+                f"{room} tokens. A reply that reaches its end stops there, and counts as unfinished."
+            )

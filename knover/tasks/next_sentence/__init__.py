@@ -1,0 +1,1 @@
+"""NextSentencePrediction: judging whether a reply fits its context, with NSPModel."""

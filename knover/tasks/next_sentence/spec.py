@@ -1,0 +1,54 @@
+"""What planning knows of NextSentencePrediction and its model."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from knover.config.jobs import EVALUATE, SCORED_JOBS
+from knover.config.schema import option
+from knover.models.options import NSPOptions
+from knover.tasks.spec import Metric, ModelSpec, TaskSpec
+
+
+@dataclass(frozen=True)
+class NextSentenceOptions:
+    """Training and evaluating a reranker"""
+
+    WHEN: ClassVar[dict[str, Any]] = {"task": "NextSentencePrediction"}
+
+    mix_negative_sample: bool = option(
+        False,
+        "Give rows labelled 1 a negative too: the same context with another row's reply. "
+        "Rows without a label always get one.",
+        jobs=SCORED_JOBS,
+    )
+    ranking_metrics: bool = option(True, "Rank each reply among nine replies from other rows.", jobs=EVALUATE)
+
+
+TASK = TaskSpec(
+    name="NextSentencePrediction",
+    implementation="knover.tasks.next_sentence.task:NextSentencePrediction",
+    options=NextSentenceOptions,
+    scored_fields=("score",),
+    uses_labels=True,
+)
+
+MODELS = (
+    ModelSpec(
+        name="NSPModel",
+        implementation="knover.models.nsp_model:NSPModel",
+        task=TASK.name,
+        options=NSPOptions,
+        record_styles=("knover", "pair"),
+        needs_mask="use_mlm",
+        onnx_work=("score",),
+        training_heads=("use_mlm",),
+        own_weight="nsp_head.classifier.weight",
+        trained_beside_lora=("nsp_head.",),
+        is_reranker=True,
+        metrics=(
+            Metric("nsp_loss", "lower"),
+            Metric("nsp_acc", "higher"),
+            Metric("mlm_loss", "lower", when={"use_mlm": True}),
+        ),
+    ),
+)

@@ -1,0 +1,1 @@
+"""Chatting in a terminal, or through pipes."""
