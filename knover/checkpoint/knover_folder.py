@@ -28,6 +28,7 @@ _LINEARS = {
     "latent.pooler": "recognition_fc",
     "nsp_head.pooler": "pooled_fc",
     "nsp_head.classifier": "next_sent_fc",
+    "cls_head": "cls_fc",
 }
 _NORMS = {
     "transformer.before_layers": "pre_encoder",
