@@ -4,7 +4,6 @@ import shutil
 import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
-from playwright.sync_api import expect, sync_playwright
 
 from knover.runtime import device
 from tests.support import EXAMPLE, MODELS, TOKENIZER, run, write_architecture, write_rows
@@ -16,6 +15,8 @@ providers._get_local_constants = providers.Constants
 
 # Tests run side by side, so each takes one core.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Or each process that a test starts would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 device.start()
 
 
@@ -77,6 +78,8 @@ def page():
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not browser:
         pytest.skip("Chromium is not installed")
+    from playwright.sync_api import expect, sync_playwright
+
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser) as running:
         tab = running.new_page()
         tab.set_default_timeout(120_000)

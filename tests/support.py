@@ -3,14 +3,17 @@
 import io
 import json
 import os
+import runpy
 import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file
@@ -103,12 +106,45 @@ def flags(**options):
     return [word for name, value in options.items() for word in (f"--{name}", as_text(value))]
 
 
-def run(job, *words, **options):
-    """Through the real entry point, in this process, which saves loading Paddle each time."""
+def _in_this_process(entry_point, stdin):
     out, err = io.StringIO(), io.StringIO()
-    with redirect_stdout(out), redirect_stderr(err):
-        status = main(job, [*words, *flags(**options)])
+    with redirect_stdout(out), redirect_stderr(err), mock.patch("sys.stdin", io.StringIO(stdin)):
+        status = entry_point()
     return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def run(job, *words, stdin="", **options):
+    """Through the real entry point, in this process, which saves loading Paddle each time."""
+    return _in_this_process(lambda: main(job, [*words, *flags(**options)]), stdin)
+
+
+def run_conf(conf, stdin="", cwd=None, **overrides):
+    """Like `job_sh`, but quick: the real scripts read the conf, and the Python that they would start runs here."""
+    with tempfile.TemporaryDirectory() as folder:
+        handover = Path(folder, "handover")
+        python = write(Path(folder, "python"), f"#!/bin/sh\n{{ printf '%s\\0' \"$1\"; env -0; }} >'{handover}'\n")
+        python.chmod(0o755)
+        scripts = shell(*job_command(conf, **overrides), cwd=cwd, KNOVER_PYTHON=str(python))
+        if scripts.status != 0:
+            return scripts
+        entry, *assignments = os.fsdecode(handover.read_bytes()).split("\0")[:-1]
+    variables = dict(assignment.split("=", 1) for assignment in assignments) | {"KNOVER_PYTHON": sys.executable}
+    job = _in_this_process(lambda: _run_as_program(entry, variables), stdin)
+    return Outcome(job.status, scripts.out + job.out, scripts.err + job.err)
+
+
+def _run_as_program(entry, variables):
+    """Run an entry script with this environment, undo what it does to the process, and return its exit status."""
+    with ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            undo.callback(signal.signal, number, signal.getsignal(number))
+        undo.callback(os.chdir, os.getcwd())
+        undo.enter_context(mock.patch.dict(os.environ, variables, clear=True))
+        undo.enter_context(mock.patch.multiple(sys, argv=[entry], path=list(sys.path)))
+        os.chdir(variables["PWD"])
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(entry, run_name="__main__")
+    return ending.value.code
 
 
 def plan(job, *words, **options):
@@ -141,6 +177,7 @@ def job_command(conf, **overrides):
 
 
 def job_sh(conf, stdin="", cwd=None, **overrides):
+    """In a process of its own, which takes a second or two. Where the process is not the subject, use `run_conf`."""
     return shell(*job_command(conf, **overrides), stdin=stdin, cwd=cwd)
 
 

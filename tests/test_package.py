@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import ROOT, shell, write
 
+pytestmark = pytest.mark.slow
+
 ALONE = {"KNOVER_PYTHON": "", "KNOVER_ROOT": "", "PYTHONPATH": ""}
 SHORT = ("max_steps=2", "warmup_steps=1", "max_dec_len=3", "num_turn=1")
 

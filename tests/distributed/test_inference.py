@@ -7,7 +7,7 @@ import pytest
 
 from knover.common.errors import Interrupted
 from knover.tasks.generation.task import DialogGeneration
-from tests.support import evaluation, job_sh, output_rows, run, write, write_conf, write_rows
+from tests.support import evaluation, job_sh, output_rows, run, run_conf, write, write_conf, write_rows
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def on_two_ranks(job, stdin="", **options):
     return job_sh(write_conf(Path("job.conf"), job, folder="distributed", **options), stdin, nproc_per_node=2).ok()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "degrees"), [("NSPModel", {}), ("Plato", {"use_sharding": True})])
 def test_evaluation_counts_every_row_once(model, degrees, trained, rows):
     options = {"init_params": trained[model], "eval_file": rows, "in_tokens": False, "batch_size": 11}
@@ -48,6 +49,7 @@ def test_merged_samples_are_those_of_one_process(sampling):
     assert len(output_rows("ranks")) == 75
 
 
+@pytest.mark.slow
 def test_knovers_use_sharding_splits_the_model(sampling, tmp_path):
     sampling["infer_file"] = write_rows(tmp_path / "few.tsv", 5)
     assert "mp_degree=2" in on_two_ranks("infer", **sampling, infer_args="--use_sharding true", save_path="ranks").out
@@ -56,10 +58,11 @@ def test_knovers_use_sharding_splits_the_model(sampling, tmp_path):
         assert (ours[:2], float(ours[2])) == (expected[:2], pytest.approx(float(expected[2]), abs=1e-4))
 
 
+@pytest.mark.slow
 def test_chat_and_self_chat_with_a_split_model(trained):
     options = {"init_params": trained["UnifiedTransformer"], "max_dec_len": 8}
     typed = "Hi!\nHow are you?\n[NEXT]\nTea?\n"
-    alone = job_sh(write_conf(Path("alone.conf"), "interact", **options), typed).ok().out
+    alone = run_conf(write_conf(Path("alone.conf"), "interact", **options), typed).ok().out
     assert on_two_ranks("interact", typed, **options, mp_degree=2).out == alone
     options |= {"num_episode": 2, "num_turn": 1}
     assert json.loads(on_two_ranks("self_chat", **options, mp_degree=2).out) == json.loads(

@@ -20,10 +20,10 @@ from tests.support import (
     environment,
     flags,
     job_command,
-    job_sh,
     losses,
     restore_sigint,
     run,
+    run_conf,
     shell,
     until,
     write,
@@ -112,6 +112,7 @@ def test_ranks_listen_on_loopback_and_a_killed_one_ends_the_job(start, tmp_path)
     assert all(map(is_gone, ranks.values()))
 
 
+@pytest.mark.slow
 def test_a_ranks_own_error_reaches_the_terminal(conf, tmp_path):
     fault = "import os, knover.data.batching as b\n"
     fault += "if os.environ.get('PADDLE_TRAINER_ID') == '1': b.batches = lambda *_: 1 / 0\n"
@@ -122,6 +123,7 @@ def test_a_ranks_own_error_reaches_the_terminal(conf, tmp_path):
     assert "ZeroDivisionError" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_restart_goes_on_from_the_last_checkpoint(start, training):
     job = start(nproc_per_node=2, max_steps=60, save_steps=2, max_restarts=1)
     os.kill(ranks_at_work(job)[0], signal.SIGKILL)
@@ -132,6 +134,7 @@ def test_a_restart_goes_on_from_the_last_checkpoint(start, training):
     assert losses("out") == [(step, pytest.approx(loss, rel=5e-3)) for step, loss in losses("alone")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["the job", "one rank", "the job, by SIGKILL"])
 def test_a_signal_saves_first_and_leaves_no_process(victim, start):
     job = start(nproc_per_node=2, max_steps=10**6, validation_steps=0, use_sharding=True, max_restarts=1)
@@ -142,6 +145,7 @@ def test_a_signal_saves_first_and_leaves_no_process(victim, start):
     assert f'"step": {losses("out")[-1][0]},' in Path("out/latest/checkpoint.json").read_text()
 
 
+@pytest.mark.slow
 def test_two_launchers_are_two_machines(start, expected):
     for job in two_machines(start):
         assert job.wait(timeout=300) == 0, job.stderr.read()
@@ -149,6 +153,7 @@ def test_two_launchers_are_two_machines(start, expected):
     assert sorted(os.listdir("log")) == ["workerlog.0", "workerlog.1"]
 
 
+@pytest.mark.slow
 def test_a_death_on_one_machine_ends_both(start):
     first, second = two_machines(start, max_steps=10**6)
     os.kill(ranks_at_work(second)[1], signal.SIGKILL)
@@ -157,6 +162,7 @@ def test_a_death_on_one_machine_ends_both(start):
         assert job.returncode == 137
 
 
+@pytest.mark.slow
 def test_a_machine_that_loses_its_supervisor_saves_with_the_others(start):
     first, second = two_machines(start, max_steps=10**6, validation_steps=0)
     ranks = ranks_at_work(first) | ranks_at_work(second)
@@ -166,6 +172,7 @@ def test_a_machine_that_loses_its_supervisor_saves_with_the_others(start):
     assert f'"step": {losses("out")[-1][0]},' in Path("out/latest/checkpoint.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
 def test_no_rank_of_paddles_launcher_outlives_the_job(number, start):
     job = start(distributed_args="--nproc_per_node 2", max_steps=10**6, validation_steps=0)
@@ -184,6 +191,7 @@ def assert_no_secret_is_left(folder):
     assert not [path for path in Path(folder).rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_distributed_args_go_to_paddles_launcher(conf, expected):
     shell(*job_command(conf, distributed_args="--nproc_per_node 2"), **SECRET).ok()
     assert losses("out") == expected
@@ -191,6 +199,7 @@ def test_distributed_args_go_to_paddles_launcher(conf, expected):
     assert_no_secret_is_left(".")
 
 
+@pytest.mark.slow
 def test_fleetrun_on_an_entry_point(training, expected):
     launcher = [
         Path(sys.executable).with_name("fleetrun"),
@@ -224,7 +233,7 @@ def test_what_does_not_fit_is_refused_at_the_start(options, words, training):
 
 
 def test_knovers_gpu_list_is_one_process_on_a_cpu(conf):
-    assert "runs in one process" in job_sh(conf, CUDA_VISIBLE_DEVICES="0,1,2,3", max_steps=1).ok().out
+    assert "runs in one process" in run_conf(conf, CUDA_VISIBLE_DEVICES="0,1,2,3", max_steps=1).ok().out
 
 
 @pytest.mark.parametrize(

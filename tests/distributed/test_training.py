@@ -67,18 +67,22 @@ def optimizer_mb(text):
     return float(re.search(r"Optimiser state: ([\d.]+) MB", text)[1])
 
 
+QUICK_CASES = [("sharded", "UnifiedTransformer"), ("tensor parallel", "Plato")]
+CASES = [
+    *((layout, work) for layout in ("data parallel", "tensor parallel") for work in WORK if work != "Muon"),
+    ("data parallel", "Muon"),
+    ("sharded", "UnifiedTransformer"),
+    ("sharded", "NSPModel"),
+    ("sharded weights", "Plato"),
+    ("sharded weights", "LoRA"),
+    ("hybrid", "Plato"),
+    ("replicas of shards", "NSPModel"),
+]
+
+
 @pytest.mark.parametrize(
     ("layout", "work"),
-    [
-        *((layout, work) for layout in ("data parallel", "tensor parallel") for work in WORK if work != "Muon"),
-        ("data parallel", "Muon"),
-        ("sharded", "UnifiedTransformer"),
-        ("sharded", "NSPModel"),
-        ("sharded weights", "Plato"),
-        ("sharded weights", "LoRA"),
-        ("hybrid", "Plato"),
-        ("replicas of shards", "NSPModel"),
-    ],
+    [case if case in QUICK_CASES else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
 )
 def test_ranks_follow_one_process(layout, work, uneven, trained, tmp_path):
     data_ranks, parts, degrees = LAYOUTS[layout]
@@ -96,6 +100,7 @@ def test_ranks_follow_one_process(layout, work, uneven, trained, tmp_path):
         assert optimizer_mb(ranks.out) < 0.6 * optimizer_mb(alone.out)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_exactly_on_two_ranks_and_continues_on_one_or_four(uneven, tmp_path):
     options = uneven | {"train_file": write_rows(tmp_path / "train.tsv", 50), "save_steps": 2, "validation_steps": 0}
     on_ranks(options, 2, tmp_path, **SHARDED)
@@ -116,6 +121,7 @@ def test_a_checkpoint_resumes_exactly_on_two_ranks_and_continues_on_one_or_four(
     assert positions[0] == positions[1]  # two steps of four batches, and four of two
 
 
+@pytest.mark.slow
 def test_skipping_stopping_and_saving_by_the_clock_are_decided_together(uneven, tmp_path):
     options = uneven | {
         "use_skip_data_by_global_norm": True,
@@ -133,6 +139,7 @@ def test_skipping_stopping_and_saving_by_the_clock_are_decided_together(uneven, 
     assert list((tmp_path / "out").glob("step_*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["data parallel", "sharded", "tensor parallel"])
 def test_a_mixture_of_experts(uneven, layout, tmp_path):
     """With so many experts, some get no token on one rank, or on both."""

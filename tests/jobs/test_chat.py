@@ -12,7 +12,7 @@ import knover
 from knover.commands.building import build_task
 from knover.data.live import chat_dialogue
 from knover.evaluation.episodes import episode_figures
-from tests.support import environment, job_command, job_sh, output_rows, plan, run, shell, write, write_conf
+from tests.support import environment, job_command, job_sh, output_rows, plan, run, run_conf, shell, write, write_conf
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_chat_on_a_pipe(talking, tmp_path):
 
 
 def test_chat_ends_with_its_input_and_survives_odd_turns(talking, tmp_path):
-    outcome = job_sh(
+    outcome = run_conf(
         write_conf(tmp_path / "chat.conf", "interact", **talking), stdin="a " * 5000 + "\n[SEP]\n你好"
     ).ok()
     assert len(replies(outcome)) == 3
@@ -86,7 +86,7 @@ def test_an_ascii_locale_does_not_mangle_text(talking, tmp_path):
 
 
 def test_a_huge_turn_is_left_out(talking, tmp_path):
-    outcome = job_sh(write_conf(tmp_path / "a.conf", "interact", **talking), stdin="a" * 9_000_000 + "\nHi!\n").ok()
+    outcome = run_conf(write_conf(tmp_path / "a.conf", "interact", **talking), stdin="a" * 9_000_000 + "\nHi!\n").ok()
     assert len(replies(outcome)) == 1 and "100,000 characters" in outcome.err and len(outcome.out) < 5000
 
 
@@ -148,7 +148,7 @@ def test_a_killed_self_chat_continues(trained, tmp_path, name):
         run("self_chat", **options, out_file=name).refused("Another job")
         job.kill()
     assert not Path(name).exists()
-    assert "Continuing an interrupted job" in job_sh(conf, batch_size=7).ok().err
+    assert "Continuing an interrupted job" in run_conf(conf, batch_size=7).ok().err
     run("self_chat", **options, out_file=f"whole/{name}").ok()
     assert Path(name).read_bytes() == Path("whole", name).read_bytes() and not list(tmp_path.glob(".chats*"))
 
@@ -170,5 +170,5 @@ def test_the_reranker_keeps_the_persona_too(talking, monkeypatch):
 
 def test_slips_at_the_prompt_lose_nothing(talking, tmp_path):
     lines = "Hi!\n/quit\n/undo 1\n/save ~nobody-at-all/a.txt\n/save\n"
-    outcome = job_sh(write_conf(tmp_path / "a.conf", "interact", **talking), stdin=lines).ok()
+    outcome = run_conf(write_conf(tmp_path / "a.conf", "interact", **talking), stdin=lines).ok()
     assert len(replies(outcome)) == 1 and outcome.err.count("/help") == 2 and "Added 2 turns" in outcome.out

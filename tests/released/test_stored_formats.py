@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import evaluation, job_sh, losses, run, write
+from tests.support import evaluation, losses, run, run_conf, write
 
 SAMPLES = Path(__file__).with_name("format_1")
 ROWS = SAMPLES / "rows.tsv"
@@ -59,7 +59,7 @@ def losses_of_the_resolved_conf():
     """The conf has absolute paths, of the folder in which the samples were made."""
     here = shutil.copytree(SAMPLES, Path("sample").absolute())
     conf = (SAMPLES / "resolved_train.conf").read_text().replace("/tmp/sample", str(here))
-    job_sh(write(Path("a.conf"), conf), save_path="repeated").ok()
+    run_conf(write(Path("a.conf"), conf), save_path="repeated").ok()
     return [loss for _, loss in losses("repeated")]
 
 

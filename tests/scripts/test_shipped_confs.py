@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from tests.serving.servers import serving
-from tests.support import EXAMPLE, ROOT, evaluation, job_sh, output_rows, shell, write, write_architecture
+from tests.support import EXAMPLE, ROOT, evaluation, job_sh, output_rows, run_conf, shell, write, write_architecture
 
 PACKAGE = ROOT / "package"
 SHORT = {"max_steps": 3, "warmup_steps": 1, "max_dec_len": 4, "num_turn": 1}
@@ -40,12 +40,13 @@ def test_no_conf_is_left_out():
     assert {path.stem for path in PACKAGE.glob("dailydialog/*.conf")} == set(DAILYDIALOG)
 
 
+@pytest.mark.slow
 def test_the_demos(tmp_path):
     out = job_sh(PACKAGE / "demo" / "quickstart.conf", save_path="my demo", **SHORT).ok().out
     assert '"Hi!"' in out
     assert "[Bot]: " in shell(*shlex.split(out.splitlines()[-1]), stdin="Hi!\n").ok().out
     for name in OTHER_DEMOS:
-        outcome = job_sh(PACKAGE / "demo" / f"{name}.conf", stdin="Hi!\n", demo_dir="my demo", **SHORT).ok()
+        outcome = run_conf(PACKAGE / "demo" / f"{name}.conf", stdin="Hi!\n", demo_dir="my demo", **SHORT).ok()
         assert "warning" not in outcome.err
     assert answers(PACKAGE / "demo" / "server.conf", tmp_path, demo_dir="my demo")
     demo = tmp_path / "my demo"
@@ -59,7 +60,7 @@ def test_the_24_layer_confs_in_a_row_on_a_small_model(tmp_path):
     keys = json.loads((PACKAGE / "dialog_en" / "24L.json").read_text()) | {"hidden_size": 16, "num_hidden_layers": 1}
     small = write_architecture(tmp_path / "small.json", **keys)
     outcomes = [
-        job_sh(PACKAGE / "dialog_en" / f"{name}.conf", stdin="Hi!\n", config_path=small, max_dec_len=3).ok()
+        run_conf(PACKAGE / "dialog_en" / f"{name}.conf", stdin="Hi!\n", config_path=small, max_dec_len=3).ok()
         for name in LARGE
     ]
     assert evaluation("output")["examples_num"] == len(output_rows("output")) == 70
@@ -68,6 +69,7 @@ def test_the_24_layer_confs_in_a_row_on_a_small_model(tmp_path):
     assert answers(PACKAGE / "dialog_en" / "24L_server.conf", tmp_path, config_path=small, max_dec_len=3)
 
 
+@pytest.mark.slow
 def test_the_dailydialog_recipes_on_a_corpus_in_its_layout(tmp_path):
     oracle = pytest.importorskip("tests.pretrained.oracle")
     dialogues = [
@@ -80,9 +82,9 @@ def test_the_dailydialog_recipes_on_a_corpus_in_its_layout(tmp_path):
         "nsp_train": {"init_params": oracle.save_tiny(tmp_path / "bert", "cross-encoder")},
         "lora_train": {"init_params": oracle.save_tiny(tmp_path / "llama", "llama")},
     }
-    job_sh(PACKAGE / "dailydialog" / "train.conf").refused("corpus=")
+    run_conf(PACKAGE / "dailydialog" / "train.conf").refused("corpus=")
     for name in DAILYDIALOG:
-        job_sh(
+        run_conf(
             PACKAGE / "dailydialog" / f"{name}.conf",
             corpus="my corpus",
             **SHORT | {"max_steps": 2},

@@ -14,7 +14,7 @@ import knover
 from knover.commands.building import build_task
 from knover.serving.server import exposure_warning
 from tests.serving.servers import messages, serving
-from tests.support import job_sh, output_rows, run, until, write, write_conf
+from tests.support import output_rows, run, run_conf, until, write, write_conf
 
 CHAT = ["Is it raining?", "Not yet.", "Shall we walk?"]
 KEY = "s3cret-key"
@@ -50,7 +50,7 @@ def test_every_way_in_gives_the_same_reply(server, options, bot, tmp_path):
     assert text(ask(server, seed=5)) == bot.reply(CHAT, seed=5) == expected != text(ask(server))
     assert server.post("/api/chitchat", json={"context": CHAT}).json()["reply"] == text(ask(server))
     first = text(ask(server, ["Hi!"]))
-    assert f"[Bot]: {first}\n" in job_sh(write_conf(tmp_path / "a.conf", "interact", **options), stdin="Hi!\n").out
+    assert f"[Bot]: {first}\n" in run_conf(write_conf(tmp_path / "a.conf", "interact", **options), stdin="Hi!\n").out
     assert json.loads(run("self_chat", **options, num_episode=1, num_turn=1).out)[0][1] == first
 
 
@@ -162,6 +162,7 @@ def test_knovers_route_with_roles_knowledge_and_a_reranker(training, trained, tm
         assert server.post("/api/chitchat", json=request).status_code == 404
 
 
+@pytest.mark.slow
 def test_a_system_message_beyond_the_context(tmp_path):
     save_tiny = pytest.importorskip("tests.pretrained.oracle").save_tiny
     turns = [{"role": "system", "content": "Be brief. " * 200}, *messages("Hi!")]
@@ -263,6 +264,7 @@ def test_draining_has_a_limit(endless, tmp_path):
         assert server.process.wait(120) == 0
 
 
+@pytest.mark.slow
 def test_a_model_split_over_two_ranks(options, bot, tmp_path):
     with serving(tmp_path, "distributed", **options, nproc_per_node=2, mp_degree=2) as server:
         with ThreadPoolExecutor(3) as pool:
@@ -274,7 +276,7 @@ def test_a_model_split_over_two_ranks(options, bot, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_at_any_moment_of_the_shutdown_leaves_the_status_at_0(number, ranks, options, tmp_path):
     with serving(tmp_path, "distributed", **options, nproc_per_node=ranks, mp_degree=ranks) as server:
         server.process.terminate()

@@ -15,10 +15,10 @@ from tests.support import (
     checkpoint_names,
     environment,
     job_command,
-    job_sh,
     losses,
     metrics,
     run,
+    run_conf,
     same_bits,
     write,
     write_conf,
@@ -39,7 +39,7 @@ def test_going_back_does_not_replace_a_better_best(training, tmp_path):
     conf = write_conf(tmp_path / "a.conf", "train", **options)
     run("train", **options).ok()
     best = NativeCheckpoint(Path("out/best")).step
-    assert "after step 5" in job_sh(conf, init_checkpoint="out/step_5", lr=1e-4, max_steps=10).ok().out
+    assert "after step 5" in run_conf(conf, init_checkpoint="out/step_5", lr=1e-4, max_steps=10).ok().out
     assert NativeCheckpoint(Path("out/best")).step == best > 10
 
 
@@ -144,6 +144,6 @@ def test_a_rate_that_has_decayed_to_nothing_gets_a_warning(training):
 def test_a_shuffled_run_on_a_pattern_beside_its_conf_repeats(training, tmp_path):
     write_rows(tmp_path / "project" / "parts" / "1.tsv", 60)
     data = {"file_format": "glob", "train_file": "parts/*.tsv", "valid_file": "parts/1*", "group_by_length": False}
-    job_sh(write_conf(tmp_path / "project" / "a.conf", "train", **training | data, shuffle_pool_size=8)).ok()
-    job_sh("out/resolved_train.conf", save_path="again").ok()
+    run_conf(write_conf(tmp_path / "project" / "a.conf", "train", **training | data, shuffle_pool_size=8)).ok()
+    run_conf("out/resolved_train.conf", save_path="again").ok()
     assert same_bits("out/latest", "again/latest")

@@ -7,7 +7,7 @@ import pytest
 from knover.config.training_options import StepOptions
 from knover.training.adamw import Trained
 from knover.training.muon import Muon, orthogonalised
-from tests.support import EXPERTS, job_sh, losses, run, weights, write_architecture, write_conf, write_rows
+from tests.support import EXPERTS, losses, run, run_conf, weights, write_architecture, write_conf, write_rows
 
 SHAPES = [(12, 40), (40, 12), (16, 16)]
 
@@ -81,4 +81,4 @@ def test_a_run_is_resumed_with_the_optimiser_that_it_had(training):
 @pytest.mark.parametrize("layout", [{"use_sharding": True}, {"mp_degree": 2}], ids=str)
 def test_divided_matrices_are_refused(layout, training, tmp_path):
     conf = write_conf(tmp_path / "a.conf", "train", folder="distributed", **training, **layout, optimizer="Muon")
-    job_sh(conf, nproc_per_node=2).refused("optimizer=Muon needs each matrix whole")
+    run_conf(conf, nproc_per_node=2).refused("optimizer=Muon needs each matrix whole")

@@ -23,6 +23,7 @@ from tests.support import (
     metrics,
     restore_sigint,
     run,
+    run_conf,
     same_bits,
     write,
     write_architecture,
@@ -61,8 +62,9 @@ def read_until(job, text):
 def test_40_steps_equal_20_and_20_through_job_sh(model, training, tmp_path):
     options = training | RANDOM_IN_EVERY_WAY | {"model": model, "use_nsp": True, "resume_training": True}
     conf = write_conf(tmp_path / "a.conf", "train", **options)
-    job_sh(conf, save_path="whole").ok()
-    assert "nothing to resume" in job_sh(conf, save_path="halves", max_steps=20).ok().out
+    run_conf(conf, save_path="whole").ok()
+    assert "nothing to resume" in run_conf(conf, save_path="halves", max_steps=20).ok().out
+    # A new process, so that nothing but the checkpoint can carry the state over.
     assert "after step 20" in job_sh(conf, save_path="halves").ok().out
     assert same_bits("whole/latest", "halves/latest")
     assert same_bits("whole/best", "halves/best")
@@ -98,6 +100,7 @@ def test_init_checkpoint_continues_exactly_from_the_middle(options, training):
     assert history("out") == whole
 
 
+@pytest.mark.slow
 def test_20_kills_at_random_moments(training, tmp_path):
     options = training | RANDOM_IN_EVERY_WAY | {"model": "Plato", "max_steps": 150, "validation_steps": 3}
     saving = {"save_steps": 1, "keep_checkpoint_max": 2, "resume_training": True}
@@ -116,7 +119,7 @@ def test_20_kills_at_random_moments(training, tmp_path):
         for name in checkpoint_names("out"):
             if not name.startswith("."):  # one that was being deleted is no checkpoint; the next run tidies it away
                 NativeCheckpoint(tmp_path / "out" / name).verify(for_resuming=True)
-    assert "Resuming" in job_sh(conf).ok().out
+    assert "Resuming" in run_conf(conf).ok().out
     assert killed_while_saving
     assert same_bits("whole/latest", "out/latest")
     assert same_bits("whole/best", "out/best")
@@ -198,7 +201,7 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint(async_save, training, t
     Outcome(done.returncode, done.stdout, done.stderr).refused("Cannot save", "Earlier checkpoints are intact")
     assert same_bits("before", "out/latest")
     assert not any((tmp_path / "out").glob(".*.partial"))
-    assert "after step 6" in job_sh(conf).ok().out
+    assert "after step 6" in run_conf(conf).ok().out
 
 
 def test_a_bad_row_saves_first_and_the_mended_file_goes_on(training, tmp_path):

@@ -8,7 +8,20 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from tests.support import EXAMPLE, evaluation, job_sh, losses, metrics, plan, run, same_bits, weights, write, write_conf
+from tests.support import (
+    EXAMPLE,
+    evaluation,
+    job_sh,
+    losses,
+    metrics,
+    plan,
+    run,
+    run_conf,
+    same_bits,
+    weights,
+    write,
+    write_conf,
+)
 
 
 def saved_step(checkpoint):
@@ -115,15 +128,15 @@ def test_a_run_repeats_from_its_resolved_conf_in_another_folder(training, tmp_pa
     conf = tmp_path / "out" / "resolved_train.conf"
     assert "paddlepaddle 3.3" in conf.read_text()
     (tmp_path / "elsewhere").mkdir()
-    job_sh(conf, cwd="elsewhere").refused("earlier run")
-    assert "warning" not in job_sh(conf, cwd="elsewhere", save_path="again").ok().err
+    run_conf(conf, cwd="elsewhere").refused("earlier run")
+    assert "warning" not in run_conf(conf, cwd="elsewhere", save_path="again").ok().err
     assert same_bits("out/latest", "elsewhere/again/latest")
     assert (tmp_path / "elsewhere" / "again" / "log" / "workerlog.0").exists()
 
 
 def test_an_evaluation_repeats_from_its_resolved_conf(trained):
     run("evaluate", init_params=trained["NSPModel"], eval_file=EXAMPLE / "test.tsv", seed=3).ok()
-    job_sh("output/resolved_evaluate.conf", save_path="again").ok()
+    run_conf("output/resolved_evaluate.conf", save_path="again").ok()
     assert evaluation("again") == evaluation("output")
 
 
