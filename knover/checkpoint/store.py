@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -59,20 +58,23 @@ class CheckpointStore:
             shutil.rmtree(partial, ignore_errors=True)
 
     def set_aside_best(self, step: int) -> None:
-        """If it does not say how good it is, as Knover's does not, it may be better than what is to replace it."""
+        """Rename a `best` that records no score, such as Knover's: it may be better than the one that replaces it."""
         folder = self.root / BEST
         with suppress(UserError):
             if not folder.exists() or NativeCheckpoint(folder).can_resume:
                 return
-        names = (f"{BEST}.before_step_{step}" + f".{number}" * bool(number) for number in count())
-        kept = folder.rename(next(self.root / name for name in names if not (self.root / name).exists()))
+        kept, number = self.root / f"{BEST}.before_step_{step}", 0
+        while kept.exists():
+            number += 1
+            kept = self.root / f"{BEST}.before_step_{step}.{number}"
+        folder.rename(kept)
         logger.warning(f"{folder} has no score to compare with, so it is kept as {kept.name}.")
 
     def delete(self, folder: Path) -> None:
         _remove(folder.rename(self._scratch(folder.name, "deleted")))
 
     def recover(self) -> None:
-        """Tidy up after a process that was killed. Only for the holder of the folder's lock."""
+        """Tidy up after a process that was killed. Call it only while holding the folder's lock."""
         for path in sorted(self.root.iterdir()):
             if match := _SCRATCH.fullmatch(path.name):
                 if match[2] == "replaced" and not (self.root / match[1]).exists():
@@ -96,7 +98,7 @@ class CheckpointStore:
                 self.delete(folder)
 
     def newest_sound(self, findings: Findings) -> NativeCheckpoint | None:
-        """The last one saved that training can continue from. Those passed over are named."""
+        """The newest checkpoint that training can resume from. Each that is passed over gets a warning."""
         opened = []
         for folder in self.folders():
             try:
@@ -119,7 +121,7 @@ class CheckpointStore:
         return None
 
     def _spare_if_healthy(self, folder: Path) -> None:
-        """It may be the only checkpoint that is worth resuming from, so it becomes a step_N."""
+        """Before an unhealthy checkpoint replaces a healthy one, keep that as step_N: it may be the only good one."""
         manifest = _manifest_or_none(folder)
         if manifest and manifest["healthy"] and not (self.root / step_name(manifest["step"])).exists():
             folder.rename(self.root / step_name(manifest["step"]))

@@ -189,6 +189,12 @@ class PrecisionOptions:
     )
     fp16: bool | None = option(None, "float16 with loss scaling. true is refused on a CPU; false beats use_amp.")
     tf32: bool | None = option(None, "TensorFloat-32 products on Ampere and later GPUs. Unset: Paddle's default.")
+    deterministic: bool = option(
+        False,
+        "On a GPU, use Paddle's slower kernels that sum gradients in a fixed order, so that a run repeats exactly. "
+        "A CPU always does.",
+        jobs=TRAIN,
+    )
     amp_level: str = option("O1", "Knover's level of mixed precision. O2 runs as O1.", choices=("O1", "O2"))
     use_dynamic_loss_scaling: bool = option(True, "Adapt the float16 loss scale.", jobs=TRAIN)
     amp_loss_scaling: float = option(

@@ -15,6 +15,7 @@ from knover.models.heads import VocabularyHead
 from knover.models.layers import Linear, Module, zeros
 from knover.models.lora import LoraLinear
 from knover.models.narrow_products import QuantizedMatrix
+from knover.runtime.dist_tensors import local_value, shard_array
 from knover.runtime.quantization import is_quantizable
 from knover.runtime.tensors import Floats
 
@@ -75,12 +76,15 @@ def fill_weight(weight: Any, values: Floats) -> None:
         weight.set_value(values)
         return
     weight.initialize()
-    if weight.dtype == paddle.bfloat16:
-        weight.set_value(values.astype(ml_dtypes.bfloat16).view(np.uint16))  # how Paddle takes bfloat16 from NumPy
-    elif weight.dtype == paddle.float16:
-        weight.set_value(values.astype(np.float16))
-    else:
+    if weight.dtype == paddle.float32:
         weight.set_value(values)
+        return
+    # Paddle cannot shard a float16 tensor itself, so each rank fills its own part.
+    local, values = local_value(weight), shard_array(weight, values)
+    if weight.dtype == paddle.bfloat16:
+        local.set_value(values.astype(ml_dtypes.bfloat16).view(np.uint16))  # how Paddle takes bfloat16 from NumPy
+    else:
+        local.set_value(values.astype(np.float16))
 
 
 def _declare_weight(layer: Any, dtype: str, quantization: str | None = None) -> None:

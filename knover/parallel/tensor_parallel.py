@@ -15,7 +15,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from knover.models.base import DialogueModel
-from knover.parallel.pieces import WHOLE, off_mesh, on_mesh
+from knover.runtime.dist_tensors import REPLICATED, from_local, to_local
 from knover.runtime.ranks import Ranks
 
 _BY_ROWS = ("output", "down")
@@ -46,18 +46,18 @@ def _split_block(block: Any, mesh: Any) -> None:
         adapter, axis = ("lora_a", 0) if is_by_rows else ("lora_b", 1)
         if hasattr(linear, adapter):
             setattr(linear, adapter, dist.shard_tensor(getattr(linear, adapter), mesh, [dist.Shard(axis)]))
-        linear.register_forward_pre_hook(partial(_enter, mesh, dist.Shard(1) if is_by_rows else WHOLE))
-        linear.register_forward_post_hook(partial(_leave, WHOLE if is_by_rows else dist.Shard(1)))
+        linear.register_forward_pre_hook(partial(_enter, mesh, dist.Shard(1) if is_by_rows else REPLICATED))
+        linear.register_forward_post_hook(partial(_leave, REPLICATED if is_by_rows else dist.Shard(1)))
     with _quietly():
         dist.parallelize(block, mesh=mesh, config={"mp_config": {"parallelize_plan": plan}})
 
 
 def _enter(mesh: Any, placement: Any, _layer: object, inputs: tuple[Tensor]) -> Tensor:
-    return on_mesh(inputs[0], mesh, placement)
+    return from_local(inputs[0], mesh, placement)
 
 
 def _leave(placement: Any, _layer: object, _inputs: object, output: Tensor) -> Tensor:
-    return off_mesh(output, placement)
+    return to_local(output, placement)
 
 
 @contextmanager

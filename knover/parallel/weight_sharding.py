@@ -6,12 +6,12 @@ import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_to_local
 
 from knover.models.base import DialogueModel
-from knover.parallel.pieces import ADDENDS, WHOLE
+from knover.runtime.dist_tensors import PARTIAL_SUM, REPLICATED
 from knover.runtime.ranks import Ranks
 
 
 def shard_layers(model: DialogueModel, ranks: Ranks) -> None:
-    """Before the weights are filled. A matrix whose rows do not divide evenly stays whole."""
+    """Call it before the weights are loaded. A matrix whose rows do not divide evenly stays whole."""
     mesh = ranks.mesh("sharding")
     modules: list[Any] = model.transformer.layers.sublayers()
     for module in modules:
@@ -24,10 +24,11 @@ def shard_layers(model: DialogueModel, ranks: Ranks) -> None:
 
 def _gather(module: Any, _inputs: object) -> None:
     mesh = module.weight.process_mesh
-    whole = dist.reshard(module.weight, mesh, [WHOLE])
-    # Backwards, this sums the ranks' gradients before the line above shards them: gloo cannot do both at once.
-    whole = dist.reshard(whole, mesh, [WHOLE])
-    vars(module)["weight"] = dtensor_to_local(whole, mesh, [ADDENDS])  # it hides the parameter
+    whole = dist.reshard(module.weight, mesh, [REPLICATED])
+    # This does nothing in the forward pass. In the backward pass it all-reduces the gradient before the call above
+    # shards it, since gloo has no reduce-scatter.
+    whole = dist.reshard(whole, mesh, [REPLICATED])
+    vars(module)["weight"] = dtensor_to_local(whole, mesh, [PARTIAL_SUM])  # hides the parameter until _release
 
 
 def _release(module: Any, _inputs: object, _output: object) -> None:

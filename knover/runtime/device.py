@@ -25,12 +25,12 @@ _threads = 1
 
 
 def threads() -> int:
-    """How many this process computes with."""
+    """How many threads this process computes with."""
     return _threads
 
 
 def start() -> None:
-    """The environment, logging and signals of a program that calls this are left as they were."""
+    """Import Paddle and choose the device. The caller's environment, logging and signals are left as they were."""
     global _threads
     _threads = max(usable_cores() // rank_environment.local_size(), 1)
     if needs_mkl_override(_read("/proc/cpuinfo")):
@@ -49,7 +49,12 @@ def start() -> None:
     if gpus and rank_environment.is_launched():
         device, advice = f"gpu:{paddle.distributed.ParallelEnv().device_id}", None
     paddle.set_device(device)
-    logger.info(f"Device: {device}" + (f", {_threads} thread{'s' * (_threads > 1)}." if device == "cpu" else "."))
+    if device != "cpu":
+        logger.info(f"Device: {device}.")
+    elif _threads == 1:
+        logger.info("Device: cpu, 1 thread.")
+    else:
+        logger.info(f"Device: cpu, {_threads} threads.")
     if advice:
         logger.warning(advice)
 
@@ -64,7 +69,8 @@ def _undoing_paddles_changes() -> Iterator[None]:
         yield
     finally:
         del os.environ["OMP_NUM_THREADS"]
-        os.environ.update({"OMP_NUM_THREADS": requested} if requested else {})
+        if requested:
+            os.environ["OMP_NUM_THREADS"] = requested
         root.setLevel(level)
         root.handlers[:] = handlers
         if threading.current_thread() is threading.main_thread():
@@ -72,7 +78,7 @@ def _undoing_paddles_changes() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Each step frees its activations and asks for as much again. glibc would hand the pages back in between."""
+    """Stop glibc from returning freed pages to the system: each step frees its activations, and needs them again."""
     if platform.libc_ver()[0] == "glibc":
         set_option = ctypes.CDLL(None).mallopt
         set_option(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it takes
@@ -112,7 +118,23 @@ def usable_cores() -> int:
 def cores_within_quota(cores: int, quota: str) -> int:
     """`quota` is a cgroup's allowance and period, such as `150000 100000` or `max 100000`."""
     numbers = [int(word) for word in quota.split() if word.isdecimal()]
-    return min(cores, math.ceil(numbers[0] / numbers[1])) if len(numbers) == 2 and all(numbers) else cores
+    if len(numbers) != 2 or not all(numbers):  # there is no limit
+        return cores
+    allowance, period = numbers
+    return min(cores, math.ceil(allowance / period))
+
+
+def total_memory_bytes() -> int:
+    """Of the GPU where one is in use. Otherwise this rank's share of the machine's memory, or of its container's."""
+    import paddle
+
+    if paddle.get_device() != "cpu":
+        return int(paddle.device.cuda.get_device_properties().total_memory)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = _read("/sys/fs/cgroup/memory.max").strip()
+    if container_limit.isdecimal():
+        total = min(total, int(container_limit))
+    return total // rank_environment.local_size()
 
 
 def peak_memory_mb() -> float:

@@ -1,4 +1,4 @@
-"""bf16, fp16, tf32 and use_amp, resolved in one place."""
+"""bf16, fp16, tf32, use_amp and deterministic, resolved in one place."""
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
@@ -10,9 +10,18 @@ from knover.config.job_options import PrecisionOptions
 
 logger = logging.getLogger(__name__)
 
+# Paddle's older set_cublas_switch no longer reaches matrix products. Only GPU builds have these flags.
+_TF32_FLAGS = ("FLAGS_cublas_allow_tf32", "FLAGS_cudnn_allow_tf32")
+_DETERMINISM_FLAGS = {
+    "FLAGS_embedding_deterministic": 1,  # the gradient of a table is otherwise summed by atomic adds
+    "FLAGS_cudnn_deterministic": True,  # this also reaches the backward pass of flash attention
+}
+
 
 @dataclass(frozen=True)
 class Abilities:
+    """What a device can compute in."""
+
     float16: bool = False
     bfloat16: bool = False
     tf32: bool = False
@@ -20,7 +29,7 @@ class Abilities:
 
 @dataclass(frozen=True)
 class Precision:
-    """Weights and optimiser state are always float32; `dtype` is what the products run in."""
+    """Trained weights and optimiser state are always float32; `dtype` is what the products run in."""
 
     dtype: str = "float32"
     tf32: bool | None = None
@@ -51,25 +60,46 @@ def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision
     else:
         dtype = "float32"
         if wants_half:
-            remarks.append(f"{'bf16=auto' if options.bf16 == 'auto' else 'use_amp'} falls back to it on this device")
-    if options.tf32 is not None:
-        remarks.append(f"tf32 is {'on' if options.tf32 else 'off'}" if device.tf32 else "tf32 does not apply here")
+            asked_by = "bf16=auto" if options.bf16 == "auto" else "use_amp"
+            remarks.append(f"{asked_by} falls back to it on this device")
+    if options.tf32 is not None and not device.tf32:
+        remarks.append("tf32 does not apply here")
+    elif options.tf32 is not None:
+        remarks.append("tf32 is on" if options.tf32 else "tf32 is off")
     if options.amp_level == "O2" and dtype != "float32":
         # Paddle's O2 also casts norms, sums and the loss, which overflow, and recomputation does not repeat its casts.
         remarks.append("amp_level=O2 runs as O1, which keeps norms and the loss in float32")
     return Precision(dtype, options.tf32 if device.tf32 else None, tuple(remarks))
 
 
-def start_precision(options: PrecisionOptions) -> Precision:
+def gpu_flags(precision: Precision, deterministic: bool) -> dict[str, Any]:
+    """The Paddle flags that a job sets on a GPU. Those that the user has no wish about keep Paddle's defaults."""
+    flags: dict[str, Any] = {}
+    if precision.tf32 is not None:
+        flags |= dict.fromkeys(_TF32_FLAGS, precision.tf32)
+    if deterministic:
+        flags |= _DETERMINISM_FLAGS
+    return flags
+
+
+def device_abilities() -> Abilities:
     import paddle
 
-    abilities = Abilities()
+    if paddle.get_device() == "cpu":
+        return Abilities()
+    is_ampere_or_later = paddle.device.cuda.get_device_capability()[0] >= 8
+    has_tf32_flags = all(flag in paddle.base.core.globals() for flag in _TF32_FLAGS)
+    return Abilities(
+        paddle.amp.is_float16_supported(), paddle.amp.is_bfloat16_supported(), is_ampere_or_later and has_tf32_flags
+    )
+
+
+def start_precision(options: PrecisionOptions) -> Precision:
+    """Resolve the options for the current device, and set its flags."""
+    import paddle
+
+    precision = resolve_precision(options, device_abilities())
     if paddle.get_device() != "cpu":
-        is_ampere_or_later = paddle.device.cuda.get_device_capability()[0] >= 8
-        abilities = Abilities(paddle.amp.is_float16_supported(), paddle.amp.is_bfloat16_supported(), is_ampere_or_later)
-    precision = resolve_precision(options, abilities)
-    if precision.tf32 is not None:
-        paddle.base.core.set_cublas_switch(precision.tf32)
-        paddle.base.core.set_cudnn_switch(precision.tf32)
+        paddle.set_flags(gpu_flags(precision, options.deterministic))
     logger.info(f"Precision: {'; '.join([precision.dtype, *precision.remarks])}.")
     return precision

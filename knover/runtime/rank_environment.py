@@ -3,7 +3,6 @@
 import os
 import re
 from importlib import metadata
-from itertools import takewhile
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
@@ -38,20 +37,26 @@ def usable_gpus() -> int:
 def count_gpus(visible_devices: str | None, device_files: list[str]) -> int:
     if visible_devices is None:
         return sum(bool(re.fullmatch(r"nvidia\d+", name)) for name in device_files)
-    return len(list(takewhile(lambda name: name != "-1", visible_devices.replace(",", " ").split())))
+    names = visible_devices.replace(",", " ").split()
+    if "-1" in names:  # CUDA ignores it and all that follow
+        return names.index("-1")
+    return len(names)
 
 
-def environment_of_rank(index: int, ranks: int, per_node: int, meeting_place: str, on_gpus: bool) -> dict[str, str]:
+def environment_of_rank(index: int, ranks: int, per_node: int, master: str, on_gpus: bool) -> dict[str, str]:
+    """The variables that make a process rank `index` of `ranks`. `master` is host:port."""
+    host, port = master.split(":")
     variables = {
         "PADDLE_TRAINER_ID": index,
         "PADDLE_TRAINERS_NUM": ranks,
         "PADDLE_LOCAL_SIZE": per_node,
-        "PADDLE_MASTER": meeting_place,
+        "PADDLE_MASTER": master,
         # Paddle wants these two to exist. It connects through the master alone.
-        "PADDLE_CURRENT_ENDPOINT": meeting_place,
-        "PADDLE_TRAINER_ENDPOINTS": ",".join([meeting_place] * ranks),
+        "PADDLE_CURRENT_ENDPOINT": master,
+        "PADDLE_TRAINER_ENDPOINTS": ",".join([master] * ranks),
         "PADDLE_DISTRI_BACKEND": "nccl" if on_gpus else "gloo",
-        **dict(zip(("MASTER_ADDR", "MASTER_PORT"), meeting_place.split(":"), strict=True)),
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
     }
     if on_gpus:
         variables["FLAGS_selected_gpus"] = index % per_node

@@ -1,6 +1,7 @@
 """This process among the job's ranks. With one rank, everything here is a plain call."""
 
 import io
+import math
 import os
 import socket
 import time
@@ -21,7 +22,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 
 
 class Ranks:
-    """Rank numbers count through the parts of a model first, then the shards, then the replicas."""
+    """The collective operations that jobs use. All ranks must call each of them, and in the same order.
+
+    In a rank's number the tensor-parallel index varies fastest, then the sharding index, then the replica.
+    """
 
     def __init__(self, degrees: Degrees) -> None:
         self.degrees = degrees
@@ -35,7 +39,7 @@ class Ranks:
 
     @property
     def is_first(self) -> bool:
-        """The one that writes files."""
+        """Whether this is rank 0, which writes the files."""
         return self.index == 0
 
     def mesh(self, axis: str) -> Any:
@@ -47,7 +51,7 @@ class Ranks:
         return dist.ProcessMesh(list(range(first, first + size * stride, stride)), dim_names=[axis])
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. All ranks must call this, and the others here, in the same order."""
+        """Every rank's value, on every rank."""
         if self.degrees.ranks == 1:
             return [value]
         self.barrier()
@@ -56,7 +60,7 @@ class Ranks:
         return values
 
     def gather_data(self, value: T) -> list[T]:
-        """One value for each batch: the parts of a model all have the same."""
+        """One value for each data-parallel rank. The ranks that split one model have the same batch, and count once."""
         return self.gather(value)[:: self.degrees.mp]
 
     def broadcast(self, value: T) -> T:
@@ -64,24 +68,25 @@ class Ranks:
         return self.gather(value if self.is_first else None)[0]  # type: ignore[return-value]
 
     def scatter(self, items: Sequence[T]) -> tuple[list[T], int]:
-        """This rank's items, and how many at their end are spares.
+        """This rank's items, and how many at their end are padding.
 
-        A rank that is one short gets a spare, whose result must not count, so that all make the same collective calls.
+        A rank that is one item short repeats an item, so that all make the same collective calls. Its result must not
+        be counted.
         """
         own = list(items[self.data_index :: self.degrees.data])
-        spares = -(-len(items) // self.degrees.data) - len(own)
-        return [*own, *items[:spares]], spares
+        num_padding = math.ceil(len(items) / self.degrees.data) - len(own)
+        return [*own, *items[:num_padding]], num_padding
 
     def map(self, items: Sequence[T], work: Callable[[T], Result]) -> list[Result]:
         """Every item's result, on every rank. Ranks that need each other's weights all do all the work."""
         if self.degrees.shards_weights:
             return list(map(work, items))
-        ways = self.degrees.data
-        parts = self.gather_data(list(map(work, items[self.data_index :: ways])))
-        return [parts[index % ways][index // ways] for index in range(len(items))]
+        num_ranks = self.degrees.data
+        by_rank = self.gather_data(list(map(work, items[self.data_index :: num_ranks])))
+        return [by_rank[index % num_ranks][index // num_ranks] for index in range(len(items))]
 
     def barrier(self) -> None:
-        """Wait for all, however long one of them loads, saves or waits for a person. gloo gives up after 30 seconds."""
+        """Wait for every rank, however long it loads, saves or waits for input. gloo's own gives up after 30 s."""
         if self.degrees.ranks == 1:
             return
         store = paddle.base.core.create_or_get_global_tcp_store()
@@ -102,13 +107,16 @@ def _connect() -> None:
 
 
 def _adjust_store_sockets() -> None:
-    """Once every rank has connected. Paddle has no setting for either of these."""
+    """Close the listening socket of Paddle's store, and turn off Nagle's algorithm on its connections.
+
+    Call it once every rank has connected. Paddle has no setting for either.
+    """
     port = os.environ.get("MASTER_PORT") or os.environ.get("PADDLE_MASTER", "").rpartition(":")[2]
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as found:
             listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
             found.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)  # fails for any other kind of socket
-            if listens and str(found.getsockname()[1]) == port:  # on every interface
+            if listens and str(found.getsockname()[1]) == port:  # it listens on every interface
                 with socket.socket() as idle:
                     os.dup2(idle.fileno(), descriptor)  # Paddle still has a descriptor to close
             elif not listens and port in (str(found.getsockname()[1]), str(found.getpeername()[1])):

@@ -10,7 +10,7 @@ from paddle.base.framework import EagerParamBase
 
 from knover.checkpoint.base import OPTIMIZER_SLOTS
 from knover.config.training_options import StepOptions
-from knover.parallel.pieces import WHOLE, off_mesh, on_mesh, own_array, piece_of
+from knover.runtime.dist_tensors import REPLICATED, from_local, local_value, shard_array, to_local
 from knover.runtime.tensors import Floats
 
 
@@ -55,12 +55,12 @@ class AdamW:
 
     def set_slot(self, kind: str, name: str, values: Floats) -> None:
         stored = self._stored(kind, name)
-        piece_of(stored).set_value(own_array(stored, values.reshape(stored.shape)))
+        local_value(stored).set_value(shard_array(stored, values.reshape(stored.shape)))
 
     def state_bytes(self) -> int:
         """On this rank."""
         return sum(
-            4 * int(piece_of(slot).size) for slots in self._adamw._accumulators.values() for slot in slots.values()
+            4 * int(local_value(slot).size) for slots in self._adamw._accumulators.values() for slot in slots.values()
         )
 
     def _stored(self, kind: str, name: str) -> Tensor:
@@ -91,19 +91,19 @@ class ShardedAdamW(AdamW):
         super().step(learning_rate, {self._name: self._flat_on_mesh(gradients[self._name])})
         parameter = self._parameters[self._name]
         values: Any = self._values.detach()
-        values.copy_(piece_of(parameter).reshape(values.shape), True)
+        values.copy_(local_value(parameter).reshape(values.shape), True)
         alias = self._flat_on_mesh(values)  # it must outlive what get_tensor returns
         parameter.get_tensor()._share_data_with(alias.get_tensor())
 
     def slot(self, kind: str, name: str) -> Tensor:
-        whole = off_mesh(self._stored(kind, name), WHOLE)
+        whole = to_local(self._stored(kind, name), REPLICATED)
         return whole.reshape(self._values.shape) if kind.startswith("moment") else whole
 
     def _flat_on_mesh(self, values: Tensor) -> Any:
-        return on_mesh(values.detach().reshape([-1]), self._mesh, WHOLE)
+        return from_local(values.detach().reshape([-1]), self._mesh, REPLICATED)
 
     def _parameter(self, values: Tensor) -> Any:
-        return dist.shard_tensor(super()._parameter(values.detach().reshape([-1])), self._mesh, [WHOLE])
+        return dist.shard_tensor(super()._parameter(values.detach().reshape([-1])), self._mesh, [REPLICATED])
 
     def _wrapped(self, adamw: Any) -> Any:
         dist.set_mesh(self._mesh)  # shard_optimizer prefers the global mesh to the one that it is given

@@ -11,7 +11,7 @@ from knover.checkpoint.base import Checkpoint
 from knover.common.errors import UserError
 from knover.config.training_options import StepOptions
 from knover.models.base import DialogueModel
-from knover.parallel.pieces import is_split, own_array, piece_of, summed, whole_array
+from knover.runtime.dist_tensors import all_reduce_sum, gather_array, is_sharded, local_value, shard_array
 from knover.runtime.ranks import Ranks
 from knover.runtime.tensors import Floats
 from knover.training.adamw import AdamW, ShardedAdamW, Trained
@@ -23,22 +23,22 @@ _BELOW_THE_LAYERS = ("transformer.embeddings.", "transformer.mapping.", "transfo
 
 
 class Optimizer:
-    """Its tensors are plain: of a weight that is split, they are this rank's piece."""
+    """Its tensors are plain: of a weight that is split, they are this rank's shard."""
 
     def __init__(self, model: DialogueModel, options: StepOptions, ranks: Ranks) -> None:
         self._weights: dict[str, Any] = model.trainable()
-        self.parameters = {name: piece_of(weight) for name, weight in self._weights.items()}
+        self.parameters = {name: local_value(weight) for name, weight in self._weights.items()}
         decay = 1.0 if options.layer_scale is False else options.layer_decay
         shards = ranks.degrees.sharding
         self._rules: dict[str, AdamW | Muon] = {}
         unsharded, matrices = {}, {}
-        for name, piece in self.parameters.items():
+        for name, local in self.parameters.items():
             rate_factor = decay ** _depth_from_top(name, len(model.transformer.layers))
-            trained = Trained(piece, rate_factor, is_decayed=piece.ndim > 1 or name in _DECAYED_BIASES)
-            is_a_shard = ranks.degrees.shards_weights and is_split(self._weights[name])
-            if options.optimizer == "Muon" and piece.ndim == 2 and name.startswith("transformer.layers."):
+            trained = Trained(local, rate_factor, is_decayed=local.ndim > 1 or name in _DECAYED_BIASES)
+            is_a_shard = ranks.degrees.shards_weights and is_sharded(self._weights[name])
+            if options.optimizer == "Muon" and local.ndim == 2 and name.startswith("transformer.layers."):
                 matrices[name] = trained
-            elif shards > 1 and piece.ndim > 1 and piece.size % shards == 0 and not is_a_shard:
+            elif shards > 1 and local.ndim > 1 and local.size % shards == 0 and not is_a_shard:
                 self._rules[name] = ShardedAdamW(name, trained, options, ranks.mesh("sharding"))
             else:
                 unsharded[name] = trained
@@ -63,19 +63,19 @@ class Optimizer:
     def state_bytes(self) -> int:
         return sum(rule.state_bytes() for rule in self._distinct)
 
-    def whole(self, name: str, piece: Tensor) -> Floats:
+    def whole(self, name: str, local: Tensor) -> Floats:
         """Of something that is shaped like the named weight. Every rank must call this, and `norms`."""
-        return whole_array(self._weights[name], piece)
+        return gather_array(self._weights[name], local)
 
-    def norms(self, pieces: Mapping[str, Tensor]) -> dict[str, float]:
-        if not pieces:
+    def norms(self, local_tensors: Mapping[str, Tensor]) -> dict[str, float]:
+        if not local_tensors:
             return {}
         with paddle.no_grad():
-            squares = paddle.stack([flat @ flat for flat in (piece.flatten() for piece in pieces.values())])
-            if split := [self._weights[name] for name in pieces if is_split(self._weights[name])]:
-                are_split = paddle.to_tensor([is_split(self._weights[name]) for name in pieces])
-                squares = paddle.where(are_split, summed(squares.clone(), split[0].process_mesh), squares)
-        return dict(zip(pieces, squares.sqrt().numpy().tolist(), strict=True))
+            squares = paddle.stack([flat @ flat for flat in (local.flatten() for local in local_tensors.values())])
+            if split := [self._weights[name] for name in local_tensors if is_sharded(self._weights[name])]:
+                are_split = paddle.to_tensor([is_sharded(self._weights[name]) for name in local_tensors])
+                squares = paddle.where(are_split, all_reduce_sum(squares.clone(), split[0].process_mesh), squares)
+        return dict(zip(local_tensors, squares.sqrt().numpy().tolist(), strict=True))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, weight in self._weights.items():
@@ -92,9 +92,9 @@ class Optimizer:
                         f"{checkpoint.path} has no usable {kind} for {checkpoint.stored_name(name)}. {hint}"
                         "To start from its weights alone, set init_params."
                     )
-                self._rules[name].set_slot(kind, name, own_array(weight, stored) if is_moment else stored)
+                self._rules[name].set_slot(kind, name, shard_array(weight, stored) if is_moment else stored)
             if (unaveraged := checkpoint.training_tensor("weight", name)) is not None:
-                self.parameters[name].set_value(own_array(weight, unaveraged))
+                self.parameters[name].set_value(shard_array(weight, unaveraged))
 
 
 def _depth_from_top(name: str, num_layers: int) -> int:

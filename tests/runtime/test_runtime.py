@@ -5,7 +5,7 @@ import pytest
 from knover.common.errors import UserError
 from knover.config.job_options import PrecisionOptions
 from knover.runtime.device import choose_device, cores_within_quota, needs_mkl_override
-from knover.runtime.precision import Abilities, resolve_precision
+from knover.runtime.precision import Abilities, gpu_flags, resolve_precision
 from tests.support import losses, run
 
 CPU, VOLTA, AMPERE = Abilities(), Abilities(float16=True), Abilities(True, True, True)
@@ -57,6 +57,17 @@ def test_pure_half_precision_is_said_to_run_as_mixed():
 
 def test_tf32_is_set_only_where_it_exists():
     assert [resolve_precision(PrecisionOptions(tf32=True), device).tf32 for device in (VOLTA, AMPERE)] == [None, True]
+
+
+def test_the_flags_of_a_gpu():
+    def flags(device, **options):
+        options = PrecisionOptions(**options)
+        return gpu_flags(resolve_precision(options, device), options.deterministic)
+
+    assert flags(AMPERE) == flags(VOLTA, tf32=True) == {}
+    for tf32 in (True, False):
+        assert flags(AMPERE, tf32=tf32) == {"FLAGS_cublas_allow_tf32": tf32, "FLAGS_cudnn_allow_tf32": tf32}
+    assert flags(VOLTA, deterministic=True) == {"FLAGS_embedding_deterministic": 1, "FLAGS_cudnn_deterministic": True}
 
 
 def test_a_cpu_falls_back_and_says_so(training):

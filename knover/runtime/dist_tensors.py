@@ -1,0 +1,60 @@
+"""Conversions between distributed tensors, on a mesh of one axis, and the local tensor that this rank holds."""
+
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
+
+from knover.runtime.tensors import Floats
+
+REPLICATED: Any = dist.Replicate()
+"""Every rank holds the whole tensor."""
+PARTIAL_SUM: Any = dist.Partial(dist.ReduceType.kRedSum)
+"""The tensor is the sum of what the ranks hold."""
+
+
+def from_local(local: Tensor, mesh: Any, placement: Any) -> Tensor:
+    """The distributed tensor of which `local` is this rank's part. Nothing is communicated."""
+    distributed: Tensor = dtensor_from_local(local, mesh, [placement])
+    return distributed
+
+
+def to_local(distributed: Any, placement: Any) -> Tensor:
+    """Reshard to `placement`, and return this rank's part. Gradients flow back through it."""
+    mesh = distributed.process_mesh
+    local: Tensor = dtensor_to_local(dist.reshard(distributed, mesh, [placement]), mesh, [placement])
+    return local
+
+
+def local_value(weight: Any) -> Tensor:
+    """This rank's part of a weight, which is all of it if it is not distributed. It shares the weight's memory."""
+    local: Tensor = weight._local_value() if weight.is_dist() else weight
+    return local
+
+
+def all_reduce_sum(local: Tensor, mesh: Any) -> Tensor:
+    if len(mesh.process_ids) == 1:
+        return local
+    return to_local(from_local(local, mesh, PARTIAL_SUM), REPLICATED)
+
+
+def is_sharded(weight: Any) -> bool:
+    return bool(weight.is_dist() and weight.placements[0].is_shard())
+
+
+def gather_array(weight: Any, local: Tensor) -> Floats:
+    """The whole of something that is sharded as `weight` is, such as its gradient. Every rank must call this."""
+    if is_sharded(weight):
+        local = to_local(from_local(local.detach(), weight.process_mesh, weight.placements[0]), REPLICATED)
+    return np.ascontiguousarray(local.numpy())
+
+
+def shard_array(weight: Any, whole: Floats) -> Floats:
+    """This rank's shard of an array that is shaped like `weight`: the inverse of gather_array."""
+    if not is_sharded(weight):
+        return whole
+    ranks = weight.process_mesh.process_ids
+    shards = np.split(whole, len(ranks), axis=weight.placements[0].get_dim())
+    return np.ascontiguousarray(shards[ranks.index(dist.get_rank())])
