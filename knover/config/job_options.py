@@ -35,7 +35,7 @@ class RunOptions:
         is_output_path=True,
     )
     log_dir: str = option("", "Folder for each rank's log, workerlog.N.", is_output_path=True)
-    log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, at_least=1)
+    log_steps: int = option(100, "Steps between log lines.", jobs=FILE_JOBS, when={"log_steps_ratio": 0}, at_least=1)
     random_seed: int = option(
         11,
         "Seeds initialisation, dropout, data order, negatives and masking.",

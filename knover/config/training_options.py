@@ -16,31 +16,46 @@ class LoopOptions:
 
     JOBS = TRAIN
 
-    num_epochs: int = option(
-        20, "Passes over the data. 0: as many as max_steps takes, which is also the default with max_steps.", at_least=0
+    num_epochs: float = option(
+        20,
+        "Passes over the data, such as 3 or 0.5. 0: as many as max_steps takes, which is also the default with "
+        "max_steps.",
+        at_least=0,
     )
-    max_steps: int = option(0, "Stop when the step counter gets here. 0: no limit.", at_least=0)
-    start_step: int = option(0, "Where the step counter starts. A checkpoint replaces it.", at_least=0)
-    do_eval: bool = option(True, "Validate. false needs no valid_file, and saves no best.")
+    max_steps: int = option(0, "Stop after this step. 0: no limit.", at_least=0)
+    start_step: int = option(0, "The step counter's first value. Resuming uses the checkpoint's instead.", at_least=0)
+    do_eval: bool = option(
+        True, "Validate during training. With false, valid_file is not needed and best is not saved."
+    )
     val_set_size: float = option(
         0.0,
-        "In place of valid_file, hold out this share of train_file, or from 1 up about this many of its records.",
+        "Validate on a part of train_file, in place of valid_file: a share below 1, or a number of records.",
         when={"do_eval": True},
         at_least=0,
     )
-    evals_per_epoch: int = option(
-        0, "Set validation_steps from the length of an epoch. 0: off.", when={"do_eval": True}, at_least=0
+    evals_per_epoch: float = option(
+        0,
+        "Validate this many times in each epoch, in place of validation_steps. 0: off.",
+        when={"do_eval": True},
+        at_least=0,
+    )
+    validation_steps_ratio: float = option(
+        0.0,
+        "Steps between validations, as a share of the whole run, in place of validation_steps. 0: off.",
+        when={"do_eval": True, "evals_per_epoch": 0},
+        at_least=0,
+        at_most=1,
     )
     validation_steps: int = option(
         1000,
-        "Steps between validations. 0: none by steps.",
+        "Steps between validations. 0: off.",
         aliases=("eval_step_interval",),
-        when={"do_eval": True, "evals_per_epoch": 0},
+        when={"do_eval": True, "evals_per_epoch": 0, "validation_steps_ratio": 0},
         at_least=0,
         words={"-1": 0},
     )
     eval_epoch_interval: int = option(
-        0, "Epochs between validations. 0: none by epochs.", when={"do_eval": True}, at_least=0, words={"-1": 0}
+        0, "Epochs between validations. 0: off.", when={"do_eval": True}, at_least=0, words={"-1": 0}
     )
     eval_metric: str = option(
         "-loss",
@@ -58,12 +73,12 @@ class StepOptions:
     JOBS = TRAIN
 
     optimizer: str = option(
-        "AdamW", "Muon takes the matrices of the layers, and leaves the rest to AdamW.", choices=("AdamW", "Muon")
+        "AdamW", "With Muon, the layers' matrices use Muon and all other weights use AdamW.", choices=("AdamW", "Muon")
     )
-    muon_momentum: float = option(0.95, "Decay of Muon's moment.", when={"optimizer": "Muon"}, at_least=0, below=1)
+    muon_momentum: float = option(0.95, "Muon's momentum.", when={"optimizer": "Muon"}, at_least=0, below=1)
     beta1: float = option(0.9, "Decay of Adam's first moment.", at_least=0, below=1)
     beta2: float = option(0.999, "Decay of Adam's second moment.", at_least=0, below=1)
-    adam_epsilon: float = option(1e-8, "Added to Adam's divisor.", above=0)
+    adam_epsilon: float = option(1e-8, "Adam's epsilon, which is added to its denominator.", above=0)
     weight_decay: float = option(0.0, "Decoupled weight decay. It skips biases and layer norms.", at_least=0)
     dropout: float | None = option(
         None,
@@ -72,8 +87,12 @@ class StepOptions:
         below=1,
     )
     max_grad_norm: float = option(0.1, "Clip the global gradient norm to this. 0: off.", at_least=0)
-    gradient_accumulation_steps: int = option(1, "Batches in a step. They act as one large batch.", at_least=1)
-    use_recompute: bool = option(False, "Recompute activations in the backward pass: less memory, the same result.")
+    gradient_accumulation_steps: int = option(
+        1, "Batches whose gradients are summed into one optimiser step, as if they were one batch.", at_least=1
+    )
+    use_recompute: bool = option(
+        False, "Gradient checkpointing: recompute activations in the backward pass, to save memory."
+    )
     checkpointing_every_n_layers: int = option(
         1, "Layers in each recomputed segment.", when={"use_recompute": True}, at_least=1
     )
@@ -85,7 +104,7 @@ class StepOptions:
     )
     layer_decay: float = option(
         1.0,
-        "Each layer's rate is this times the rate of the layer above it.",
+        "Layer-wise decay: each layer's learning rate is this times that of the layer above it.",
         when={"layer_scale": (None, True)},
         above=0,
         at_most=1,
@@ -137,13 +156,13 @@ class ScheduleOptions:
 
     JOBS = TRAIN
 
-    learning_rate: float = option(1e-5, "The peak rate.", aliases=("lr",), at_least=0)
+    learning_rate: float = option(1e-5, "The peak learning rate.", aliases=("lr",), at_least=0)
     lr_scheduler: str = option(
         "noam",
-        "The rate after warm-up. noam falls with the square root of the step, and is constant without warm-up.",
+        "The schedule after warm-up. noam falls with the square root of the step, and is constant without warm-up.",
         choices=("noam", "linear", "cosine", "constant"),
     )
-    warmup_steps: int = option(0, "Steps over which the rate rises linearly to its peak.", at_least=0)
+    warmup_steps: int = option(0, "Steps over which the learning rate rises linearly to its peak.", at_least=0)
     warmup_ratio: float = option(0.0, "The length of the warm-up as a share of the whole run.", at_least=0, at_most=1)
     max_decay_steps: int = option(
         2000,
@@ -155,7 +174,7 @@ class ScheduleOptions:
         words={"auto": FROM_THE_DATA, "-1": FROM_THE_DATA},
     )
     min_learning_rate: float = option(
-        0.0, "The rate at the end of the decay.", when={"lr_scheduler": ("linear", "cosine")}, at_least=0
+        0.0, "The learning rate at the end of the decay.", when={"lr_scheduler": ("linear", "cosine")}, at_least=0
     )
 
 
@@ -166,21 +185,31 @@ class SavingOptions:
     JOBS = TRAIN
 
     resume_training: bool = option(
-        False, "Continue from the newest sound checkpoint in save_path; start as usual if there is none."
+        False, "Continue from the newest intact checkpoint in save_path; start as usual if there is none."
     )
     overwrite_save_path: bool = option(False, "Delete an earlier run's checkpoints from save_path.")
     save_steps: int = option(
         0,
         "Steps between step_N checkpoints. 0: rewrite latest at each validation.",
         aliases=("save_checkpoint_steps",),
-        when={"save_checkpoint_seconds": 0, "saves_per_epoch": 0},
+        when={"save_checkpoint_seconds": 0, "saves_per_epoch": 0, "save_steps_ratio": 0},
         at_least=0,
     )
-    saves_per_epoch: int = option(
-        0, "Set save_steps from the length of an epoch. 0: off.", when={"save_checkpoint_seconds": 0}, at_least=0
+    saves_per_epoch: float = option(
+        0,
+        "Save this many step_N checkpoints in each epoch, in place of save_steps. 0: off.",
+        when={"save_checkpoint_seconds": 0},
+        at_least=0,
     )
-    save_checkpoint_seconds: float = option(0.0, "Seconds between step_N checkpoints. 0: go by save_steps.", at_least=0)
-    save_checkpoint: bool = option(True, "Save what resuming needs. false: weights only.")
+    save_steps_ratio: float = option(
+        0.0,
+        "Steps between step_N checkpoints, as a share of the whole run, in place of save_steps. 0: off.",
+        when={"save_checkpoint_seconds": 0, "saves_per_epoch": 0},
+        at_least=0,
+        at_most=1,
+    )
+    save_checkpoint_seconds: float = option(0.0, "Seconds between step_N checkpoints. 0: use save_steps.", at_least=0)
+    save_checkpoint: bool = option(True, "Also save the optimiser's state, for resuming. false: weights only.")
     save_network_params: bool = option(False, "true is the same as save_checkpoint=false.")
     keep_checkpoint_max: int = option(0, "Keep only this many of the newest step_N. 0: keep all.", at_least=0)
     keep_checkpoint_per_n_minutes: float = option(
@@ -211,6 +240,12 @@ class MonitorOptions:
 
     JOBS = TRAIN
 
+    log_steps_ratio: float = option(
+        0.0,
+        "Steps between log lines, as a share of the whole run, in place of log_steps. 0: off.",
+        at_least=0,
+        at_most=1,
+    )
     tensorboard_dir: str = option("", "Folder for TensorBoard events. Unset: none.", is_output_path=True)
     tensorboard_queue_size: int = option(
         10, "Events held before they are written.", when={"tensorboard_dir": True}, at_least=1
@@ -225,7 +260,7 @@ class MonitorOptions:
         False, "Write each expert's share of the tokens to TensorBoard.", when={"tensorboard_dir": True}
     )
     print_expert_load: bool = option(False, "Log each expert's share of the tokens.")
-    monitor_on: bool = option(False, "Record the norms of single parameters.")
+    monitor_on: bool = option(False, "Log each parameter's gradient, weight and optimiser norms.")
     monitor_target: str = option(
         ".*",
         "Regular expression: watch the parameters whose names contain a match.",
@@ -236,7 +271,7 @@ class MonitorOptions:
         False, "Watch the parameters that monitor_target does not match.", aliases=("invert",), when=_MONITORED
     )
     monitor_step_interval: int = option(
-        1, "Steps between records.", aliases=("step_interval",), when=_MONITORED, at_least=1
+        1, "Steps between logs of the norms.", aliases=("step_interval",), when=_MONITORED, at_least=1
     )
     local_norm_format: str = option(
         "", "Where gradient norms go. Unset: tensorboard if it is on, else log.", when=_MONITORED, choices=_DESTINATIONS

@@ -47,7 +47,8 @@ def _check_length_and_validation(options: Options, findings: Findings) -> None:
         problems.append("num_epochs=0 needs max_steps, or training never ends.")
     if 0 < loop.max_steps <= loop.start_step:
         problems.append("max_steps is where the step counter stops, so it must be above start_step.")
-    validates = loop.do_eval and (loop.validation_steps or loop.eval_epoch_interval or loop.evals_per_epoch)
+    intervals = (loop.validation_steps, loop.validation_steps_ratio, loop.eval_epoch_interval, loop.evals_per_epoch)
+    validates = loop.do_eval and any(intervals)
     if loop.early_stopping_patience and not validates:
         problems.append("early_stopping_patience needs validation_steps or eval_epoch_interval.")
     if loop.val_set_size and options.files.valid_file:

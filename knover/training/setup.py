@@ -1,17 +1,12 @@
 """Putting a trainer together: its state, its schedule and its callbacks."""
 
 import logging
-import math
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 from knover.checkpoint.base import Checkpoint, Reference
 from knover.checkpoint.store import CheckpointStore
-from knover.common.progress import progress_bar
-from knover.config.options import Options
 from knover.data.dataset import DataSet
-from knover.data.stream import BatchStream, Position
 from knover.tasks.base import Task
 from knover.training.callbacks.expert_load import ExpertLoad
 from knover.training.callbacks.guard import SkipGuard
@@ -25,6 +20,7 @@ from knover.training.callbacks.tensorboard import TensorBoard
 from knover.training.callbacks.validation import Validation
 from knover.training.data_position import adopt_data
 from knover.training.recompute import enable_recompute
+from knover.training.run_length import RunLength
 from knover.training.schedule import fitted_to, needs_run_length
 from knover.training.state import TrainingState
 from knover.training.step import Stepper
@@ -54,16 +50,16 @@ def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | Non
         state.loss_scale = options.precision.amp_loss_scaling
     adopt_data(state, data.paths, options)
     stream = task.stream(data, shuffled=True)
+    length = RunLength(stream, state, options, data_ranks)
     if needs_run_length(options.schedule):
-        updates = _count_updates(stream, state, options, data_ranks)
-        stepper.schedule = fitted_to(options.schedule, updates)
-        logger.info(f"The run has {updates:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
-    for per_epoch, interval in (("evals_per_epoch", "validation_steps"), ("saves_per_epoch", "save_steps")):
-        if options[per_epoch] and not options.why_unused(per_epoch):
-            steps = math.ceil(_steps_per_epoch(stream, state, options, data_ranks) / options[per_epoch])
-            task.options = task.options.replace(**{interval: steps})
-            logger.info(f"{per_epoch}={options[per_epoch]} makes {interval}={steps}.")
-    return Trainer(task, stream, stepper, state)
+        total_steps = length.total_steps()
+        stepper.schedule = fitted_to(options.schedule, total_steps)
+        logger.info(f"The run has {total_steps:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
+    task.options = task.options.replace(**length.intervals())
+    trainer = Trainer(task, stream, stepper, state)
+    if options.loop.num_epochs % 1:
+        trainer.last_step = state.schedule_origin + length.total_steps()
+    return trainer
 
 
 def make_callbacks(
@@ -73,7 +69,7 @@ def make_callbacks(
     lora_base: Reference | None,
     continues_in_place: bool,
 ) -> list[Callback]:
-    """In the order in which they are told of each event."""
+    """The order matters: the trainer calls them in this order at each event."""
     monitor = trainer.task.options.monitor
     writes = trainer.task.ranks.is_first
     board = TensorBoard(trainer) if monitor.tensorboard_dir and writes else None
@@ -90,37 +86,3 @@ def make_callbacks(
         Saving(trainer, store, lora_base),
     ]
     return [callback for callback in in_order if callback]
-
-
-def _count_updates(stream: BatchStream, state: TrainingState, options: Options, data_ranks: int) -> int:
-    loop = options.loop
-    most = loop.max_steps - state.schedule_origin if loop.max_steps else None
-    if most and not loop.num_epochs:
-        return most
-    per_epoch = _steps_per_epoch(stream, state, options, data_ranks, most)
-    if state.steps_per_epoch != per_epoch:  # the steps so far were of another size, or on other data
-        position, left = state.position, per_epoch
-        if position != Position(position.epoch):
-            accumulated = options.step.gradient_accumulation_steps * data_ranks
-            is_counted = state.batches_per_epoch is not None  # or `most` ends the run, and the data may be vast
-            batches = islice(stream.epoch(position), None if is_counted else per_epoch * accumulated)
-            left = math.ceil(sum(1 for _ in batches) / accumulated)
-        state.extra_updates = state.step - state.schedule_origin + left - position.epoch * per_epoch
-        state.steps_per_epoch = per_epoch
-    updates = loop.num_epochs * per_epoch + state.extra_updates
-    return min(updates, most or updates)
-
-
-def _steps_per_epoch(
-    stream: BatchStream, state: TrainingState, options: Options, data_ranks: int, most: int | None = None
-) -> int:
-    """Batches are counted on the first epoch, once: a checkpoint keeps the count. Counting stops at `most` steps."""
-    accumulated = options.step.gradient_accumulation_steps * data_ranks
-    if state.batches_per_epoch is None:
-        limit = most and most * accumulated
-        with progress_bar("counting batches", islice(stream, limit)) as batches:
-            count = sum(1 for _ in batches)
-        if most and count == limit:
-            return most
-        state.batches_per_epoch = count
-    return math.ceil(state.batches_per_epoch / accumulated)

@@ -1,5 +1,6 @@
 """The training loop. Everything that is not the step itself is a callback."""
 
+import math
 import signal
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -15,7 +16,7 @@ from knover.training.step import Stepper, StepResult
 
 
 class Callback:
-    """Callbacks are told of each event in the order in which the trainer was given them."""
+    """At each event, the trainer calls its callbacks in the order of its list."""
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
@@ -30,18 +31,20 @@ class Callback:
     def after_step(self, result: StepResult) -> None: ...
 
     def on_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        """A callback has published the figures of a step or of a validation."""
+        """Called with the metrics of a logged step (split `train`) or of a validation set."""
 
     def after_validation(self) -> None: ...
 
     def on_end(self) -> None:
-        """The state is whole and worth saving, even if `trainer.is_cut_short`."""
+        """Called when the loop ends between two steps, so the state can be saved even if `trainer.is_cut_short`."""
 
 
 class _Step(NamedTuple):
     batches: list[TaskBatch]
-    spares: int
-    last: PlacedBatch
+    num_padding: int
+    """How many of the batches, at their end, only keep this rank in step with the others."""
+    last_batch: PlacedBatch
+    """Of all ranks. It gives the position in the data after the step."""
     ends_epoch: bool
 
 
@@ -55,12 +58,15 @@ class Trainer:
         self.epoch = state.position.epoch
         """The epoch of the last step. After an epoch's last step, `state.position` is in the next."""
         self.share_of_epoch = 0.0
+        self.last_step: int | None = None
+        """Set where num_epochs is a fraction, which ends the run within an epoch."""
         self.stop_reason: str | None = None
         self.is_cut_short = False
-        """By a signal or by bad data: save, and do nothing else that takes time."""
+        """A signal or bad data is stopping the run: callbacks should save, and skip anything else that is slow."""
         self.signal_received: int | None = None
-        """By this rank. It takes effect when the ranks next confer."""
+        """The signal that this rank has received. It takes effect at the next `sync_signals`."""
         self.stopped_by: int | None = None
+        """The signal that stops the run, whichever rank received it."""
         self._error: UserError | None = None
 
     def run(self) -> None:
@@ -68,26 +74,28 @@ class Trainer:
             self.notify("on_start", resources)
             for step in resources.enter_context(closing(self._steps())):
                 self.notify("before_step")
-                result = self.stepper(step.batches, self.state, step.spares)
-                self.confer()
-                self._advance(step.last, step.ends_epoch)
+                result = self.stepper(step.batches, self.state, step.num_padding)
+                self.sync_signals()
+                self._advance(step.last_batch, step.ends_epoch)
                 self.notify("after_step", result)
             self.notify("on_end")
-            self.confer()  # no rank leaves while the first is saving
+            self.sync_signals()  # no rank leaves while the first is saving
         if self._error:
             raise self._error
 
-    def confer(self) -> bool:
-        """Whether the run is cut short. A signal to any rank stops all at the same point."""
-        number = next(filter(None, self.task.ranks.gather(self.signal_received)), None)
-        if number and not self.stopped_by:
-            self.stopped_by, self.is_cut_short = number, True
-            self.stop_reason = f"{signal.Signals(number).name} was received"
+    def sync_signals(self) -> bool:
+        """Share any rank's signal with all, so that they stop at the same point. Returns `is_cut_short`."""
+        signals = [number for number in self.task.ranks.gather(self.signal_received) if number]
+        if signals and not self.stopped_by:
+            self.stopped_by = signals[0]
+            self.stop_reason = f"{signal.Signals(self.stopped_by).name} was received"
+            self.is_cut_short = True
         return self.is_cut_short
 
     def fail_after_saving(self, error: UserError) -> None:
         self._error = self._error or error
-        self.stop_reason, self.is_cut_short = self.stop_reason or "see the error below", True
+        self.stop_reason = self.stop_reason or "see the error below"
+        self.is_cut_short = True
 
     def notify(self, event: str, *details: Any) -> None:
         for callback in self.callbacks:
@@ -100,12 +108,14 @@ class Trainer:
         self.state.position = Position(self.epoch + 1) if ends_epoch else last.position_after
 
     def _is_over(self) -> bool:
-        self.confer()
+        self.sync_signals()
         loop = self.task.options.loop
         if not self.stop_reason and 0 < loop.max_steps <= self.state.step:
             self.stop_reason = f"max_steps={loop.max_steps} is reached"
-        if not self.stop_reason and 0 < loop.num_epochs < self.state.position.epoch:
-            self.stop_reason = f"num_epochs={loop.num_epochs} is reached"
+        is_past_last_epoch = 0 < math.ceil(loop.num_epochs) < self.state.position.epoch
+        is_at_last_step = self.last_step is not None and self.state.step >= self.last_step
+        if not self.stop_reason and (is_past_last_epoch or is_at_last_step):
+            self.stop_reason = f"num_epochs={loop.num_epochs:g} is reached"
         return self.stop_reason is not None
 
     def _steps(self) -> Generator[_Step, None, None]:
@@ -125,12 +135,11 @@ class Trainer:
     def _rest_of_epoch(self, start: Position) -> Iterator[_Step]:
         """Every rank reads the same stream, so its position does not depend on how many there are."""
         ranks = self.task.ranks
-        groups = chunks(
-            self.stream.epoch(start), self.task.options.step.gradient_accumulation_steps * ranks.degrees.data
-        )
-        upcoming = next(groups, None)
+        batches_per_step = self.task.options.step.gradient_accumulation_steps * ranks.degrees.data
+        groups = chunks(self.stream.epoch(start), batches_per_step)
+        upcoming = next(groups, None)  # reading one step ahead shows which step ends the epoch
         while upcoming:
             current, upcoming = upcoming, next(groups, None)
-            own, spares = ranks.scatter(current)
+            own, num_padding = ranks.scatter(current)
             batches = [self.task.batch(placed.examples, for_training=True) for placed in own]
-            yield _Step(batches, spares, current[-1], ends_epoch=upcoming is None)
+            yield _Step(batches, num_padding, current[-1], ends_epoch=upcoming is None)

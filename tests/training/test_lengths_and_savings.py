@@ -1,13 +1,14 @@
 """Holding out, going without validation, intervals by epoch, and recomputing parts."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from knover.models.attention import MaskedAttention
 from knover.models.layers import FeedForward
-from tests.support import checkpoint_names, losses, plan, run, same_bits, write
+from tests.support import checkpoint_names, losses, metrics, plan, run, same_bits, write
 
 
 @pytest.mark.parametrize(("size", "held_out"), [(0.25, 15), (20, 20), (0.001, 1)])
@@ -68,3 +69,41 @@ def test_only_the_chosen_parts_run_again(training, options, calls, monkeypatch):
     run("train", **training, **options).ok()
     assert (called.count(MaskedAttention), called.count(FeedForward)) == calls
     assert same_bits(Path("out/latest"), Path("plain/latest"))
+
+
+@pytest.mark.parametrize(
+    ("length", "steps"),
+    [
+        ({"num_epochs": 0.5}, 3),
+        ({"num_epochs": 1.2}, 8),
+        ({"num_epochs": 0.5, "max_steps": 4}, 3),
+        ({"num_epochs": 0.5, "max_steps": 2}, 2),
+        ({"num_epochs": 0.5, "start_step": 10}, 3),
+        ({"num_epochs": 2}, 12),
+        ({"max_steps": 2}, 2),
+        ({"max_steps": 8, "num_epochs": 5}, 8),
+        ({"max_steps": 12, "start_step": 10}, 2),
+    ],
+    ids=str,
+)
+def test_progress_and_the_schedule_end_with_the_run(training, length, steps):
+    training |= {"max_steps": 0, "batch_size": 10, "do_eval": False, "lr_scheduler": "linear"}  # 6 steps an epoch
+    log = run("train", **training | length, max_decay_steps="auto").ok().out
+    progress = [int(share) for share in re.findall(r"progress: (\d+)%", log)]
+    assert progress == pytest.approx([100 * (step + 1) / steps for step in range(steps)], abs=2)
+    assert progress[-1] == 100 and metrics("out")[-1]["lr"] == 0
+
+
+def test_a_fraction_of_an_epoch_resumes_to_the_same_end(training):
+    training |= {"max_steps": 0, "batch_size": 10, "num_epochs": 1.5, "do_eval": False, "save_steps": 4}
+    run("train", **training).ok()
+    run("train", **training | {"save_path": "again"}, init_checkpoint="out/step_4").ok()
+    assert losses("again")[-1][0] == 9 and same_bits("again/latest", "out/latest")
+
+
+def test_intervals_as_shares_of_the_run(training):
+    training |= {"max_steps": 0, "batch_size": 12, "num_epochs": 2, "log_steps": ""}  # 10 steps
+    run("train", **training, validation_steps_ratio=0.3, save_steps_ratio=0.45, log_steps_ratio=0.2).ok()
+    assert [step for step, _ in losses("out", "valid")] == [3, 6, 9, 10]
+    assert [step for step, _ in losses("out")] == [2, 4, 6, 8, 10]
+    assert checkpoint_names("out") == ["best", "latest", "step_10", "step_5"]

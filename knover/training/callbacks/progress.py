@@ -5,7 +5,7 @@ import math
 import time
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from knover.common.progress import progress_bar
 from knover.runtime.device import peak_memory_mb
@@ -16,14 +16,19 @@ from knover.training.trainer import Callback
 logger = logging.getLogger(__name__)
 
 
+class _Mark(NamedTuple):
+    time: float
+    step: int
+    epochs_done: float
+
+
 class Progress(Callback):
     """A line has its own step's loss and norm, and the speed of the steps since the line before."""
 
     def on_start(self, resources: ExitStack) -> None:
-        self._bar = resources.enter_context(
-            progress_bar("train", total=self.options.loop.max_steps, initial=self.state.step)
-        )
-        self._first: tuple[float, int, float] | None = None
+        self._last_step = self.trainer.last_step or self.options.loop.max_steps  # 0 where it is not known
+        self._bar = resources.enter_context(progress_bar("train", total=self._last_step, initial=self.state.step))
+        self._first: _Mark | None = None
         self._total_seconds, self._total_tokens = 0.0, 0
         self._has_warned = False
         self._start_window()
@@ -60,7 +65,7 @@ class Progress(Callback):
         logger.info(f"Training ends at step {self.state.step}: {self.trainer.stop_reason}.{speed}")
 
     def _publish(self, result: StepResult, seconds_left: float) -> None:
-        figures: dict[str, Any] = {
+        metrics: dict[str, Any] = {
             "epoch": self.trainer.epoch,
             **result.metrics,
             "lr": result.learning_rate,
@@ -72,28 +77,46 @@ class Progress(Callback):
             "seconds_left": seconds_left,
         }
         if self.state.loss_scale:
-            figures["loss_scale"] = self.state.loss_scale
+            metrics["loss_scale"] = self.state.loss_scale
         if result.skipped:
-            figures["skipped"] = result.skipped
+            metrics["skipped"] = result.skipped
         logger.info(
-            f"[train][{self.trainer.epoch}] progress: {self.trainer.share_of_epoch:.0%} step: {self.state.step}, "
+            f"[train][{self.trainer.epoch}] progress: {self._share_done():.0%} step: {self.state.step}, "
             f"{format_metrics(result.metrics)}, lr: {result.learning_rate:.3e}, grad_norm: {result.global_norm:.3f}, "
-            f"speed: {self._steps / self._seconds:.2f} steps/s, tokens/s: {figures['tokens_per_second']:.0f}, "
-            f"padding: {figures['padding_share']:.0%}, memory: {figures['peak_memory_mb']:.0f} MB, "
+            f"speed: {self._steps / self._seconds:.2f} steps/s, tokens/s: {metrics['tokens_per_second']:.0f}, "
+            f"padding: {metrics['padding_share']:.0%}, memory: {metrics['peak_memory_mb']:.0f} MB, "
             f"left: {timedelta(seconds=round(seconds_left)) if math.isfinite(seconds_left) else '?'}"
         )
-        self.trainer.notify("on_metrics", "train", figures)
+        self.trainer.notify("on_metrics", "train", metrics)
+
+    def _epochs_done(self) -> float:
+        return self.trainer.epoch - 1 + self.trainer.share_of_epoch
+
+    def _share_done(self) -> float:
+        """Of the whole run, which ends at max_steps or num_epochs, whichever comes first."""
+        origin, num_epochs = self.state.schedule_origin, self.options.loop.num_epochs
+        share = 0.0
+        if self._last_step:
+            share = (self.state.step - origin) / (self._last_step - origin)
+        if num_epochs and not self.trainer.last_step:
+            share = max(share, self._epochs_done() / num_epochs)
+        return share
 
     def _seconds_left(self, step_seconds: float) -> float:
-        """Until max_steps or num_epochs, whichever comes first, at the pace so far."""
-        now, loop = time.monotonic(), self.options.loop
-        epochs_done = self.trainer.epoch - 1 + self.trainer.share_of_epoch
-        self._first = self._first or (now, self.state.step, epochs_done)
-        began, first_step, first_epochs_done = self._first
-        steps = self.state.step - first_step
-        steps_left = loop.max_steps - self.state.step if loop.max_steps else math.inf
-        if loop.num_epochs:
-            updates = self.state.step - self.state.schedule_origin
-            covered = (epochs_done - first_epochs_done) / steps if steps else epochs_done / updates
-            steps_left = min(steps_left, (loop.num_epochs - epochs_done) / covered if covered > 0 else math.inf)
-        return max(steps_left, 0) * ((now - began) / steps if steps else step_seconds)
+        """At the pace since this process's first step, validation and saving included."""
+        now, epochs_done = time.monotonic(), self._epochs_done()
+        if self._first is None:
+            self._first = _Mark(now, self.state.step, epochs_done)
+        num_steps = self.state.step - self._first.step
+        if num_steps:
+            seconds_per_step = (now - self._first.time) / num_steps
+            epochs_per_step = (epochs_done - self._first.epochs_done) / num_steps
+        else:
+            seconds_per_step = step_seconds
+            epochs_per_step = epochs_done / (self.state.step - self.state.schedule_origin)
+
+        steps_left = self._last_step - self.state.step if self._last_step else math.inf
+        num_epochs = self.options.loop.num_epochs
+        if num_epochs and epochs_per_step > 0:
+            steps_left = min(steps_left, (num_epochs - epochs_done) / epochs_per_step)
+        return max(steps_left, 0) * seconds_per_step

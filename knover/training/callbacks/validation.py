@@ -94,5 +94,5 @@ class Validation(Callback):
         totals = Totals()
         task = self.trainer.task
         with progress_bar(tag, task.stream(data, shuffled=False)) as batches:
-            task.evaluate(takewhile(lambda _: not self.trainer.confer(), batches), totals)
+            task.evaluate(takewhile(lambda _: not self.trainer.sync_signals(), batches), totals)
         return task.metrics(totals)
