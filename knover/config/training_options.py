@@ -164,6 +164,9 @@ class ScheduleOptions:
     )
     warmup_steps: int = option(0, "Steps over which the learning rate rises linearly to its peak.", at_least=0)
     warmup_ratio: float = option(0.0, "The length of the warm-up as a share of the whole run.", at_least=0, at_most=1)
+    max_warmup_steps: int = option(
+        0, "The most steps that warmup_ratio may give. 0: no limit.", when={"warmup_ratio": True}, at_least=0
+    )
     max_decay_steps: int = option(
         2000,
         "The step where the decay ends, warm-up included. auto or -1: the run's last step, "

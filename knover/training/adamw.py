@@ -15,19 +15,24 @@ from knover.runtime.tensors import Floats
 
 
 class Trained(NamedTuple):
+    """A weight as an update rule sees it."""
+
     values: Tensor
     """Updated in place."""
-    rate_factor: float
+    lr_scale: float
+    """Its learning rate over the schedule's."""
     is_decayed: bool
 
 
 class AdamW:
+    """A slot is one part of a weight's optimiser state, such as moment1."""
+
     SLOTS: tuple[str, ...] = OPTIMIZER_SLOTS
 
     def __init__(self, tensors: Mapping[str, Trained], options: StepOptions) -> None:
         self._parameters = {name: self._parameter(item.values) for name, item in tensors.items()}
         for name, item in tensors.items():
-            self._parameters[name].optimize_attr = {"learning_rate": item.rate_factor}
+            self._parameters[name].optimize_attr = {"learning_rate": item.lr_scale}
         decayed = {self._parameters[name].name for name, item in tensors.items() if item.is_decayed}
         parameters = list(self._parameters.values())
         self._adamw: Any = paddle.optimizer.AdamW(
@@ -44,10 +49,10 @@ class AdamW:
         # public state_dict names them by a counter that differs from process to process.
         self._stepped._create_accumulators(paddle.pir.core.default_main_program().global_block(), parameters)
 
-    def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:
+    def step(self, learning_rate: float, grads: Mapping[str, Tensor]) -> None:
         self._adamw.set_lr(learning_rate)
-        # What `step` calls. Setting each parameter's `grad` for it would copy all the gradients.
-        pairs = [(parameter, gradients[name]) for name, parameter in self._parameters.items() if name in gradients]
+        # Paddle's own `step` calls this. It reads each parameter's `grad`, and setting those would copy them all.
+        pairs = [(parameter, grads[name]) for name, parameter in self._parameters.items() if name in grads]
         self._stepped._apply_optimize(loss=None, startup_program=None, params_grads=pairs)
 
     def slot(self, kind: str, name: str) -> Tensor:
@@ -77,18 +82,19 @@ class AdamW:
 class ShardedAdamW(AdamW):
     """Each rank keeps the moments of its shard and updates it; then the ranks exchange their shards.
 
-    It is for one tensor, because the exchange makes a copy of all that an optimiser has. The tensor is flattened, so
-    that any shape divides.
+    There is one of these for each weight, because Paddle's exchange copies all the weights of its optimiser at once.
+    The weight is flattened, so that any shape can be sharded.
     """
 
     def __init__(self, name: str, trained: Trained, options: StepOptions, mesh: Any) -> None:
         self._name, self._values, self._mesh = name, trained.values, mesh
         super().__init__({name: trained}, options)
 
-    def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:
-        if self._name not in gradients:
+    def step(self, learning_rate: float, grads: Mapping[str, Tensor]) -> None:
+        if self._name not in grads:
             return
-        super().step(learning_rate, {self._name: self._flat_on_mesh(gradients[self._name])})
+        super().step(learning_rate, {self._name: self._flat_on_mesh(grads[self._name])})
+        # The exchange gave the parameter new memory. Copy it into the model's weight, and share that memory again.
         parameter = self._parameters[self._name]
         values: Any = self._values.detach()
         values.copy_(local_value(parameter).reshape(values.shape), True)

@@ -22,6 +22,7 @@ class WeightAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Put the average into the model, and afterwards the weights that are being trained."""
         self._swap()
         try:
             yield

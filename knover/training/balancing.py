@@ -22,8 +22,8 @@ class Balancer:
         self._calls: dict[int, list[Routed]] = {}
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Around a forward pass, and not the backward one, in which recomputation calls the layers again."""
+    def recording(self) -> Iterator[None]:
+        """Record the routers' choices. Enter it for the forward pass only: recomputation would record them twice."""
         self._calls = {index: [] for index in self._mixtures}
         for index, mixture in self._mixtures.items():
             mixture.calls = self._calls[index]
@@ -34,7 +34,7 @@ class Balancer:
                 mixture.calls = None
 
     def take(self, examples: int) -> tuple[dict[str, Term], dict[int, Ints]]:
-        """The terms of that pass, which count by its examples, and each layer's load."""
+        """The recorded pass's balance loss, weighted by its number of examples, and each layer's load, [experts]."""
         by_layer, self._calls = self._calls, {}
         calls = [call for own in by_layer.values() for call in own]
         if not calls:
@@ -46,15 +46,17 @@ class Balancer:
             terms["dropped_share"] = Term(paddle.to_tensor(share * examples), "examples")
         return terms, {index: np.sum([call.load for call in own], axis=0) for index, own in by_layer.items()}
 
-    def move_biases(self, loads: dict[int, Ints]) -> None:
-        """Up for the experts with less than the mean load of the whole step, and down for those with more."""
+    def update_biases(self, loads: dict[int, Ints]) -> None:
+        """Raise the routing bias of each expert whose load in this step was below the mean, and lower the others."""
         for index, load in loads.items():
             bias = self._mixtures[index].router_bias
             if bias is not None and not bias.stop_gradient:
-                change = self._config.expert_bias_update_rate * np.sign(load.mean() - load)
-                bias.set_value(bias.detach() + tensor(change.astype(np.float32)))
+                update = self._config.expert_bias_update_rate * np.sign(load.mean() - load)
+                bias.set_value(bias.detach() + tensor(update.astype(np.float32)))
 
 
 def imbalance(loads: dict[int, Ints]) -> dict[str, float]:
     """The busiest expert's load over the mean load, in the layer where that is highest."""
-    return {"expert_imbalance": max(float(load.max() / load.mean()) for load in loads.values())} if loads else {}
+    if not loads:
+        return {}
+    return {"expert_imbalance": max(float(load.max() / load.mean()) for load in loads.values())}

@@ -22,12 +22,15 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """The same singular vectors, with values of about 1, by Newton-Schulz iterations."""
     is_tall = matrix.shape[0] > matrix.shape[1]
     flat = matrix.flatten()
-    matrix = matrix * (flat @ flat + 1e-30).rsqrt()
+    matrix = matrix * (flat @ flat + 1e-30).rsqrt()  # divide by the Frobenius norm
     for _ in range(_ITERATIONS):
-        gram = paddle.matmul(matrix, matrix, transpose_x=is_tall, transpose_y=not is_tall)  # the smaller square
+        # X <- aX + (bA + cA^2)X, where A is the smaller of X X^T and X^T X.
+        gram = paddle.matmul(matrix, matrix, transpose_x=is_tall, transpose_y=not is_tall)
         factor = paddle.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-        left, right = (matrix, factor) if is_tall else (factor, matrix)
-        matrix = paddle.addmm(matrix, left, right, beta=_LINEAR)
+        if is_tall:
+            matrix = paddle.addmm(matrix, matrix, factor, beta=_LINEAR)
+        else:
+            matrix = paddle.addmm(matrix, factor, matrix, beta=_LINEAR)
     return matrix
 
 
@@ -39,17 +42,19 @@ class Muon:
         self._options = options
         self._moments = {name: paddle.zeros_like(item.values) for name, item in matrices.items()}
 
-    def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:
-        kept = self._options.muon_momentum
-        for name, item in self._matrices.items():
-            if name not in gradients:
+    def step(self, learning_rate: float, grads: Mapping[str, Tensor]) -> None:
+        beta = self._options.muon_momentum
+        for name, matrix in self._matrices.items():
+            if name not in grads:
                 continue
-            fresh = gradients[name] * (1 - kept)
-            moment = self._moments[name].scale_(kept).add_(fresh)
-            direction = orthogonalised(fresh.add_(moment * kept))  # Nesterov's look ahead
-            rate = learning_rate * item.rate_factor
-            size = _RMS_OF_AN_ADAM_STEP * max(direction.shape) ** 0.5
-            item.values.detach().scale_(1 - rate * self._options.weight_decay).add_(direction.scale_(-rate * size))
+            weighted_grad = grads[name] * (1 - beta)  # [inputs, outputs]
+            momentum = self._moments[name].scale_(beta).add_(weighted_grad)
+            update = orthogonalised(weighted_grad.add_(momentum * beta))  # Nesterov momentum
+            lr = learning_rate * matrix.lr_scale
+            update_scale = _RMS_OF_AN_ADAM_STEP * max(update.shape) ** 0.5
+            weight = matrix.values.detach()
+            weight.scale_(1 - lr * self._options.weight_decay)
+            weight.add_(update.scale_(-lr * update_scale))
 
     def slot(self, kind: str, name: str) -> Tensor:
         return self._moments[name]

@@ -17,13 +17,13 @@ from knover.runtime.tensors import Floats
 from knover.training.adamw import AdamW, ShardedAdamW, Trained
 from knover.training.muon import Muon
 
-# Knover tells biases by their names, and these two slipped through. Its runs are reproduced as they were.
+# Knover exempts biases from weight decay by name, and misses these two. Decaying them reproduces its runs.
 _DECAYED_BIASES = ("latent.bias", "transformer.mapping.bias")
 _BELOW_THE_LAYERS = ("transformer.embeddings.", "transformer.mapping.", "transformer.before_layers.")
 
 
 class Optimizer:
-    """Its tensors are plain: of a weight that is split, they are this rank's shard."""
+    """Gives each weight an update rule. Where a weight is split over ranks, `parameters` has this rank's shard."""
 
     def __init__(self, model: DialogueModel, options: StepOptions, ranks: Ranks) -> None:
         self._weights: dict[str, Any] = model.trainable()
@@ -33,8 +33,8 @@ class Optimizer:
         self._rules: dict[str, AdamW | Muon] = {}
         unsharded, matrices = {}, {}
         for name, local in self.parameters.items():
-            rate_factor = decay ** _depth_from_top(name, len(model.transformer.layers))
-            trained = Trained(local, rate_factor, is_decayed=local.ndim > 1 or name in _DECAYED_BIASES)
+            lr_scale = decay ** _depth_from_top(name, len(model.transformer.layers))
+            trained = Trained(local, lr_scale, is_decayed=local.ndim > 1 or name in _DECAYED_BIASES)
             is_a_shard = ranks.degrees.shards_weights and is_sharded(self._weights[name])
             if options.optimizer == "Muon" and local.ndim == 2 and name.startswith("transformer.layers."):
                 matrices[name] = trained
@@ -46,35 +46,41 @@ class Optimizer:
             self._rules |= dict.fromkeys(unsharded, AdamW(unsharded, options))
         if matrices:
             self._rules |= dict.fromkeys(matrices, Muon(matrices, options))
-        self._distinct = list(dict.fromkeys(self._rules.values()))
+        self._distinct_rules = list(dict.fromkeys(self._rules.values()))
 
-    def step(self, learning_rate: float, gradients: Mapping[str, Tensor], gradient_factor: float) -> None:
+    def step(self, learning_rate: float, grads: Mapping[str, Tensor], grad_scale: float) -> None:
+        """Multiply `grads` by `grad_scale`, in place, and update the weights."""
         with paddle.no_grad():
-            if gradient_factor != 1:
-                for gradient in gradients.values():
-                    gradient.scale_(gradient_factor)
-            for rule in self._distinct:
-                rule.step(learning_rate, gradients)
+            if grad_scale != 1:
+                for grad in grads.values():
+                    grad.scale_(grad_scale)
+            for rule in self._distinct_rules:
+                rule.step(learning_rate, grads)
 
     def slots(self, kind: str) -> Iterator[tuple[str, Tensor]]:
-        names = (name for name in self.parameters if kind in self._rules[name].SLOTS)
-        return ((name, self._rules[name].slot(kind, name)) for name in names)
+        """One kind of optimiser state, such as moment1, for each weight that has it."""
+        for name in self.parameters:
+            if kind in self._rules[name].SLOTS:
+                yield name, self._rules[name].slot(kind, name)
 
     def state_bytes(self) -> int:
-        return sum(rule.state_bytes() for rule in self._distinct)
+        return sum(rule.state_bytes() for rule in self._distinct_rules)
 
-    def whole(self, name: str, local: Tensor) -> Floats:
-        """Of something that is shaped like the named weight. Every rank must call this, and `norms`."""
+    def gather(self, name: str, local: Tensor) -> Floats:
+        """The whole of a tensor that is sharded like the named weight. Every rank must call this."""
         return gather_array(self._weights[name], local)
 
     def norms(self, local_tensors: Mapping[str, Tensor]) -> dict[str, float]:
+        """The L2 norms of tensors that are sharded like the weights of the same names. Every rank must call this."""
         if not local_tensors:
             return {}
+        weights = [self._weights[name] for name in local_tensors]
         with paddle.no_grad():
-            squares = paddle.stack([flat @ flat for flat in (local.flatten() for local in local_tensors.values())])
-            if split := [self._weights[name] for name in local_tensors if is_sharded(self._weights[name])]:
-                are_split = paddle.to_tensor([is_sharded(self._weights[name]) for name in local_tensors])
-                squares = paddle.where(are_split, all_reduce_sum(squares.clone(), split[0].process_mesh), squares)
+            flat_tensors = (local.flatten() for local in local_tensors.values())
+            squares = paddle.stack([flat @ flat for flat in flat_tensors])  # [tensors]
+            if sharded := [weight for weight in weights if is_sharded(weight)]:
+                summed = all_reduce_sum(squares.clone(), sharded[0].process_mesh)
+                squares = paddle.where(paddle.to_tensor([is_sharded(weight) for weight in weights]), summed, squares)
         return dict(zip(local_tensors, squares.sqrt().numpy().tolist(), strict=True))
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -85,9 +91,10 @@ class Optimizer:
                     "alone with init_params."
                 )
             for kind in self._rules[name].SLOTS:
-                stored, is_moment = checkpoint.training_tensor(kind, name), kind.startswith("moment")
+                stored = checkpoint.training_tensor(kind, name)
+                is_moment = kind.startswith("moment")  # the other slots are scalars
                 if stored is None or list(stored.shape) != (list(weight.shape) if is_moment else [1]):
-                    hint = "If it was trained with optimizer=Muon, set that again. " * (kind == "moment2")
+                    hint = "If it was trained with optimizer=Muon, set that again. " if kind == "moment2" else ""
                     raise UserError(
                         f"{checkpoint.path} has no usable {kind} for {checkpoint.stored_name(name)}. {hint}"
                         "To start from its weights alone, set init_params."
@@ -101,4 +108,6 @@ def _depth_from_top(name: str, num_layers: int) -> int:
     """0 for the heads, 1 for the last layer, and one more than the first layer for the embeddings."""
     if layer := re.match(r"transformer\.layers\.(\d+)\.", name):
         return num_layers - int(layer[1])
-    return num_layers + 1 if name.startswith(_BELOW_THE_LAYERS) else 0
+    if name.startswith(_BELOW_THE_LAYERS):
+        return num_layers + 1
+    return 0

@@ -12,11 +12,12 @@ def needs_run_length(options: ScheduleOptions) -> bool:
 
 
 def fitted_to(options: ScheduleOptions, total_updates: int) -> ScheduleOptions:
-    return dataclasses.replace(
-        options,
-        warmup_steps=math.ceil(round(options.warmup_ratio * total_updates, 6)) or options.warmup_steps,
-        max_decay_steps=total_updates if options.max_decay_steps == FROM_THE_DATA else options.max_decay_steps,
-    )
+    """The options with warmup_ratio and max_decay_steps=auto turned into steps."""
+    warmup_steps = math.ceil(round(options.warmup_ratio * total_updates, 6)) or options.warmup_steps
+    if options.warmup_ratio and options.max_warmup_steps:
+        warmup_steps = min(warmup_steps, options.max_warmup_steps)
+    max_decay_steps = total_updates if options.max_decay_steps == FROM_THE_DATA else options.max_decay_steps
+    return dataclasses.replace(options, warmup_steps=warmup_steps, max_decay_steps=max_decay_steps)
 
 
 def learning_rate(options: ScheduleOptions, update: int) -> float:

@@ -23,7 +23,7 @@ class TrainingState:
     batches_per_epoch: int | None = None
     steps_per_epoch: int | None = None
     extra_updates: int = 0
-    """What the run's length has beyond whole epochs of that many steps, once the data or the batching has changed."""
+    """Added to num_epochs x steps_per_epoch to give the run's length. It is 0 until the data or batching changes."""
 
     best_of: str = ""
     """The eval_metric that `best_metric` is a value of."""
@@ -32,10 +32,11 @@ class TrainingState:
     best_metric: float | None = None
     best_step: int | None = None
     best_on_schedule: float | None = None
-    """What patience is measured against. It leaves out the extra validation at the end of a run."""
+    """The best metric for early stopping. It leaves out the extra validation at the end of a run."""
     validations_since_best: int = 0
     validated_step: int | None = None
     owes_validation: bool = False
+    """A validation was due at this step, and a signal cut it short."""
     validation_is_finite: bool = True
 
     loss_scale: float | None = None

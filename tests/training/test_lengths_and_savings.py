@@ -107,3 +107,10 @@ def test_intervals_as_shares_of_the_run(training):
     assert [step for step, _ in losses("out", "valid")] == [3, 6, 9, 10]
     assert [step for step, _ in losses("out")] == [2, 4, 6, 8, 10]
     assert checkpoint_names("out") == ["best", "latest", "step_10", "step_5"]
+
+
+@pytest.mark.parametrize(("cap", "rates"), [(2, [0.5, 1, 1, 1]), (100, [1 / 3, 2 / 3, 1, 1])])
+def test_max_warmup_steps_caps_the_ratio(training, cap, rates):
+    training |= {"max_steps": 4, "do_eval": False, "lr_scheduler": "constant"}
+    run("train", **training, warmup_ratio=0.75, max_warmup_steps=cap).ok()
+    assert [line["lr"] / training["lr"] for line in metrics("out")] == pytest.approx(rates)

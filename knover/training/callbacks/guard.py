@@ -13,7 +13,7 @@ class SkipGuard(Callback):
     """Giving up saves nothing: a run that has diverged must not replace its last good checkpoint."""
 
     def after_step(self, result: StepResult) -> None:
-        state, options = self.state, self.options.step
+        state = self.state
         if not result.skipped:
             state.nonfinite_in_a_row = state.spikes_in_a_row = 0
             return
@@ -22,20 +22,33 @@ class SkipGuard(Callback):
             return
         figures = f"loss {result.metrics['loss']:.4g}, gradient norm {result.global_norm:.4g}"
         logger.warning(f"Step {state.step} is skipped ({result.skipped}): {figures}.")
-        state.nonfinite_in_a_row += result.skipped == NOT_FINITE
-        state.spikes_in_a_row += result.skipped == SPIKE
-        if state.nonfinite_in_a_row >= (1 if options.check_for_nan_in_loss_and_grad else options.max_nonfinite_steps):
-            option = (
-                "check_for_nan_in_loss_and_grad" if options.check_for_nan_in_loss_and_grad else "max_nonfinite_steps"
-            )
+        if result.skipped == NOT_FINITE:
+            state.nonfinite_in_a_row += 1
+            self._check_nonfinite_steps()
+        elif result.skipped == SPIKE:
+            state.spikes_in_a_row += 1
+            self._check_spikes()
+
+    def _check_nonfinite_steps(self) -> None:
+        state, options = self.state, self.options.step
+        if options.check_for_nan_in_loss_and_grad:
+            option, limit = "check_for_nan_in_loss_and_grad", 1
+        else:
+            option, limit = "max_nonfinite_steps", options.max_nonfinite_steps
+        if state.nonfinite_in_a_row >= limit:
             raise UserError(
                 f"Stopped at step {state.step}: the loss or the gradient was not finite for "
                 f"{state.nonfinite_in_a_row} step(s) in a row ({option}). None of them reached the weights. "
                 "Lower learning_rate or raise warmup_steps, and resume from the last checkpoint."
             )
-        may_skip = options.use_skip_data_by_global_norm
-        if state.spikes_in_a_row >= (options.global_norm_spike_count_threshold if may_skip else 1):
-            option = "global_norm_spike_count_threshold" if may_skip else "check_for_global_norm"
+
+    def _check_spikes(self) -> None:
+        state, options = self.state, self.options.step
+        if options.use_skip_data_by_global_norm:
+            option, limit = "global_norm_spike_count_threshold", options.global_norm_spike_count_threshold
+        else:
+            option, limit = "check_for_global_norm", 1
+        if state.spikes_in_a_row >= limit:
             raise UserError(
                 f"Stopped at step {state.step}: the gradient norm was above global_norm_spike_threshold="
                 f"{options.global_norm_spike_threshold:g} for {state.spikes_in_a_row} step(s) in a row ({option}). "

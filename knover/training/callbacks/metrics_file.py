@@ -21,13 +21,14 @@ class MetricsFile(Callback):
         with replacing(self._path) as kept:
             if self._continues and self._path.exists():
                 with self._path.open(encoding="utf-8", errors="replace") as lines:
-                    kept.writelines(filter(self._is_behind, lines))
+                    kept.writelines(filter(self._is_already_done, lines))
 
     def on_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         with explaining_write_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(metrics_json({"step": self.state.step, "split": split, **metrics}) + "\n")
 
-    def _is_behind(self, line: str) -> bool:
+    def _is_already_done(self, line: str) -> bool:
+        """Whether the line is of a step or a validation that the resumed run will not repeat."""
         try:
             entry = json.loads(line)
             step, split = int(entry["step"]), entry["split"]

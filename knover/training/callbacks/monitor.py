@@ -30,8 +30,8 @@ class NormMonitor(Callback):
         options = self.options.monitor
         if self.state.step % options.monitor_step_interval:
             return
-        gradients = {name: norm for name, norm in result.gradient_norms.items() if name in self._watched}
-        self._record("grad_norm", options.local_norm_format, lambda: gradients)
+        grad_norms = {name: norm for name, norm in result.grad_norms.items() if name in self._watched}
+        self._record("grad_norm", options.local_norm_format, lambda: grad_norms)
         self._record(
             "weight_norm", options.weight_state_format, lambda: self.trainer.stepper.optimizer.norms(self._watched)
         )
@@ -39,13 +39,12 @@ class NormMonitor(Callback):
 
     def _moment_norms(self) -> dict[str, float]:
         optimizer = self.trainer.stepper.optimizer
-        return {
-            f"{name}/{kind}": norm
-            for kind in ("moment1", "moment2")
-            for name, norm in optimizer.norms(
-                {name: value for name, value in optimizer.slots(kind) if name in self._watched}
-            ).items()
-        }
+        norms = {}
+        for kind in ("moment1", "moment2"):
+            moments = {name: moment for name, moment in optimizer.slots(kind) if name in self._watched}
+            for name, norm in optimizer.norms(moments).items():
+                norms[f"{name}/{kind}"] = norm
+        return norms
 
     def _record(self, group: str, destinations: str, measure: Callable[[], dict[str, float]]) -> None:
         destinations = destinations or ("tensorboard" if self._board else "log")

@@ -56,7 +56,7 @@ class Saving(Callback):
             self._due.append(LATEST)
 
     def _is_beaten_on_disk(self) -> bool:
-        """A run that went back to an earlier step finds the `best` of a later one."""
+        """Whether save_path has a better `best`, as it may when a run is resumed from an earlier step."""
         try:
             stored = NativeCheckpoint(self._store.root / BEST).training_state()
         except UserError:
@@ -67,9 +67,9 @@ class Saving(Callback):
     def after_step(self, result: StepResult) -> None:
         options = self.options.saving
         if options.use_checkpoint_health_monitor:
-            # Under LoRA the embeddings are frozen, and the whole gradient stands in.
+            # Under LoRA the embeddings have no gradient, so the global norm is used.
             self._has_small_gradient = (
-                result.gradient_norms.get(_EMBEDDINGS, result.global_norm) <= options.embedding_local_norm_threshold
+                result.grad_norms.get(_EMBEDDINGS, result.global_norm) <= options.embedding_local_norm_threshold
             )
         if options.save_checkpoint_seconds:
             is_due = self._ranks.broadcast(time.monotonic() - self._last_timed_save >= options.save_checkpoint_seconds)
@@ -82,12 +82,9 @@ class Saving(Callback):
             self._last_timed_save = time.monotonic()
 
     def on_end(self) -> None:
-        has_learnt = self.state.step > self.state.schedule_origin  # or there is nothing to lose
-        if (
-            has_learnt
-            and LATEST not in self._due
-            and self._latest_holds != (self.state.step, self.state.validated_step)
-        ):
+        has_learnt = self.state.step > self.state.schedule_origin
+        latest_is_current = self._latest_holds == (self.state.step, self.state.validated_step)
+        if has_learnt and not latest_is_current and LATEST not in self._due:
             self._due.append(LATEST)
         self._save_what_is_due()
         self._wait()
@@ -114,7 +111,7 @@ class Saving(Callback):
 
     def _snapshot(self) -> Snapshot:
         task, optimizer, average = self.trainer.task, self.trainer.stepper.optimizer, self.trainer.stepper.average
-        weights = self._copied((average.weights if average else optimizer.parameters).items())
+        weights = self._gather((average.weights if average else optimizer.parameters).items())
         if not all(np.isfinite(weight).all() for weight in weights.values()):
             raise UserError(
                 f"Stopped at step {self.state.step}: the weights are not finite, and were not saved. "
@@ -122,10 +119,12 @@ class Saving(Callback):
             )
         resumable = not self.options.saving.weights_only
         tensors: dict[str, Array] = {}
-        for slot in OPTIMIZER_SLOTS if resumable else ():
-            tensors |= self._copied(optimizer.slots(slot), f"{slot}/", is_scalar=not slot.startswith("moment"))
-        if average and resumable:
-            tensors |= self._copied(optimizer.parameters.items(), "weight/")
+        if resumable:
+            for slot in OPTIMIZER_SLOTS:
+                tensors |= self._gather(optimizer.slots(slot), f"{slot}/", is_scalar=not slot.startswith("moment"))
+            if average:  # the checkpoint's weights are the average, and training goes on from these
+                tensors |= self._gather(optimizer.parameters.items(), "weight/")
+        is_healthy = self._has_small_gradient and self.state.validation_is_finite and not self.state.nonfinite_in_a_row
         return Snapshot(
             self.options.recorded(),
             task.model.config.to_json(),
@@ -133,9 +132,7 @@ class Saving(Callback):
             weights,
             step=self.state.step,
             saved_at=time.time(),
-            is_healthy=self._has_small_gradient
-            and self.state.validation_is_finite
-            and not self.state.nonfinite_in_a_row,
+            is_healthy=is_healthy,
             base=self._base,
             base_quantization=self.options.weights.quantization,
             training_state=self.state.to_json() if resumable else None,
@@ -155,10 +152,13 @@ class Saving(Callback):
         if options.keep_checkpoint_max:
             self._store.rotate(options.keep_checkpoint_max, 60 * options.keep_checkpoint_per_n_minutes)
 
-    def _copied(
-        self, pieces: Iterable[tuple[str, Tensor]], prefix: str = "", is_scalar: bool = False
+    def _gather(
+        self, tensors: Iterable[tuple[str, Tensor]], prefix: str = "", is_scalar: bool = False
     ) -> dict[str, Array]:
-        """Whole, whatever the layout. All ranks take part, and the first keeps the result."""
-        optimizer = self.trainer.stepper.optimizer
-        arrays = ((name, piece.numpy() if is_scalar else optimizer.whole(name, piece)) for name, piece in pieces)
-        return {prefix + name: array for name, array in arrays if self._ranks.is_first}
+        """Whole copies of tensors that may be sharded. Every rank takes part, and only rank 0 keeps the result."""
+        arrays = {}
+        for name, local in tensors:
+            array = local.numpy() if is_scalar else self.trainer.stepper.optimizer.gather(name, local)
+            if self._ranks.is_first:
+                arrays[prefix + name] = array
+        return arrays

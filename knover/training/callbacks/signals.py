@@ -14,9 +14,12 @@ class StopOnSignal(Callback):
     _received_at = 0.0
 
     def on_start(self, resources: ExitStack) -> None:
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
-        for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
-            resources.callback(signal.signal, number, signal.signal(number, self._handle))
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            previous_handler = signal.signal(number, self._handle)
+            resources.callback(signal.signal, number, previous_handler)
             signal.siginterrupt(number, False)  # Paddle takes an interrupted read for a lost rank
 
     def _handle(self, number: int, _frame: object) -> None:

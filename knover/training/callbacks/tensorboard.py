@@ -25,8 +25,10 @@ class TensorBoard(Callback):
 
         options = self.options.monitor
         self._left_out = {"skipped"}
-        self._left_out |= set() if options.log_timers_to_tensorboard else _TIMERS
-        self._left_out |= set() if options.log_loss_scale_to_tensorboard else {"loss_scale"}
+        if not options.log_timers_to_tensorboard:
+            self._left_out |= _TIMERS
+        if not options.log_loss_scale_to_tensorboard:
+            self._left_out.add("loss_scale")
         self._event = event_pb2.Event
         folder = Path(options.tensorboard_dir)
         with explaining_write_errors(folder):

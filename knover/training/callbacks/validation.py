@@ -43,14 +43,13 @@ class Validation(Callback):
     def after_step(self, result: StepResult) -> None:
         steps, epochs = self.options.loop.validation_steps, self.options.loop.eval_epoch_interval
         epoch_has_ended = self.state.position.epoch > self.trainer.epoch
-        self.state.owes_validation = bool(
-            (steps and self.state.step % steps == 0)
-            or (epochs and epoch_has_ended and self.trainer.epoch % epochs == 0)
-        )
+        is_due_by_steps = steps > 0 and self.state.step % steps == 0
+        is_due_by_epochs = epochs > 0 and epoch_has_ended and self.trainer.epoch % epochs == 0
+        self.state.owes_validation = is_due_by_steps or is_due_by_epochs
         self._validate_if_owed()
 
     def on_end(self) -> None:
-        """The last weights get their chance to be `best`. This does not use up any patience."""
+        """Validate the final weights, which may become `best`. This does not count towards early stopping."""
         if self.state.validated_step != self.state.step:
             self._validate(counts_against_patience=False)
         if not self.state.validation_is_finite and not self.trainer.is_cut_short:
@@ -73,7 +72,7 @@ class Validation(Callback):
         except UserError as error:
             self.trainer.fail_after_saving(error)
         if self.trainer.is_cut_short:
-            return  # the figures are partial; a resumed run owes this validation
+            return  # the metrics are of part of the data, so a resumed run validates this step again
         state = self.state
         state.owes_validation, state.validated_step = False, state.step
         for tag, metrics in results.items():
@@ -84,10 +83,11 @@ class Validation(Callback):
         state.validation_is_finite = math.isfinite(results[self._deciding_tag]["loss"])
         if state.beats(value, state.best_metric):
             state.best_metric, state.best_step = value, state.step
-        if counts_against_patience and state.beats(value, state.best_on_schedule):
-            state.best_on_schedule, state.validations_since_best = value, 0
-        else:
-            state.validations_since_best += counts_against_patience
+        if counts_against_patience:
+            if state.beats(value, state.best_on_schedule):
+                state.best_on_schedule, state.validations_since_best = value, 0
+            else:
+                state.validations_since_best += 1
         self.trainer.notify("after_validation")
 
     def _evaluate(self, tag: str, data: DataSet) -> dict[str, float]:
