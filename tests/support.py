@@ -21,9 +21,9 @@ from safetensors.numpy import load_file
 from knover.common.errors import Findings
 from knover.common.lock import FolderLock
 from knover.config.schema import as_text
-from knover.config.sources import read_sources
 from knover.launch.main import main
 from knover.planning.plan import make_plan
+from knover.planning.sources import read_sources
 
 ROOT = Path(__file__).resolve().parents[1]
 JOB_SH = ROOT / "scripts" / "local" / "job.sh"

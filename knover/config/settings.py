@@ -1,6 +1,7 @@
 """What the user wrote, before it is parsed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 COMMAND_LINE = "the command line"
@@ -12,7 +13,7 @@ class Setting(NamedTuple):
     text: str
     origin: str
     is_implied: bool = False
-    """A YAML dialect's default, or a by-product of another key. Nobody needs telling where it does not apply."""
+    """The user did not write it: a YAML dialect's default, say. It is not reported where it has no effect."""
 
 
 class InlineArchitecture(NamedTuple):
@@ -21,3 +22,14 @@ class InlineArchitecture(NamedTuple):
     source: str
     keys: Mapping[str, Setting]
     defaults: Mapping[str, Any]
+
+
+class YamlSettings(NamedTuple):
+    """A YAML file, translated into our names."""
+
+    path: Path
+    settings: Sequence[Setting]
+    architecture: InlineArchitecture | None
+    outcomes: Sequence[tuple[str, str]]
+    """For the dry run: each key's line and name, and what became of it."""
+    has_problems: bool

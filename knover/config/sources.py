@@ -3,17 +3,14 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from knover.common.errors import Findings, UserError, did_you_mean, excerpt, nearest
-from knover.common.paths import locate, search_folders
+from knover.common.errors import Findings, did_you_mean, excerpt, nearest
+from knover.common.paths import search_folders
 from knover.config.jobs import REPLY_JOBS, Job, all_jobs
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
-from knover.config.settings import COMMAND_LINE, Setting
-from knover.config.yaml_dialects.dialects import translate
-from knover.config.yaml_dialects.translation import Translation
+from knover.config.settings import COMMAND_LINE, Setting, YamlSettings
 
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
 _RERANKERS_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_config_path"}
@@ -27,7 +24,7 @@ class Sources:
     """Lowest precedence first."""
     from_script: bool = False
     conf: Path | None = None
-    yaml: Translation | None = None
+    yaml: YamlSettings | None = None
 
     @property
     def input_folders(self) -> list[Path]:
@@ -38,25 +35,8 @@ class Sources:
         return next((setting.text for setting in reversed(self.settings) if setting.name == name), "")
 
 
-def read_sources(
-    job_name: str,
-    arguments: Sequence[str],
-    environment: Mapping[str, str],
-    findings: Findings,
-    origin: str = COMMAND_LINE,
-) -> Sources:
-    """Without a `job_name`, only what every job would read."""
-    sources = read_settings(job_name, arguments, environment, findings, origin)
-    if yaml_config := sources.last("yaml_config"):
-        path = locate(yaml_config, sources.input_folders)
-        sources.yaml = translate(_job(job_name), path, search_folders(path.parent), findings)
-        sources.settings[:0] = sources.yaml.settings
-        if sources.yaml.has_problems and job_name:  # what follows from a key that was not read would only mislead
-            findings.raise_problems()
-    return sources
-
-
-def _job(name: str) -> Job:
+def job_named(name: str) -> Job:
+    """Before the job is known, its name is empty. That gives a job that reads only what all jobs read."""
     job: Job = all_jobs().get(name, Job(name=""))
     return job
 
@@ -69,7 +49,7 @@ def read_settings(
     origin: str = COMMAND_LINE,
 ) -> Sources:
     """The conf and the flags, without the YAML file that they may name."""
-    job = _job(job_name)
+    job = job_named(job_name)
     sources = Sources()
     # scripts/lib/launch.sh sets this, to an empty string if the environment stands in for a conf.
     if "KNOVER_CONF" in environment:
@@ -79,15 +59,6 @@ def read_settings(
         sources.settings.append(Setting(job.secret_variable, secret, "the environment"))
     sources.settings += parse_flags(arguments, origin, findings)
     return sources
-
-
-def choose_job(arguments: Sequence[str], environment: Mapping[str, str]) -> str:
-    """By run_mode. Whatever is wrong with the settings is left for the job to find."""
-    with suppress(UserError, ValueError):
-        return str(
-            SPECS_BY_ANY_NAME["run_mode"].parse(read_sources("", arguments, environment, Findings()).last("run_mode"))
-        )
-    return "train"
 
 
 def parse_flags(words: Sequence[str], origin: str, findings: Findings) -> list[Setting]:

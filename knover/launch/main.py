@@ -18,13 +18,14 @@ from knover.common.lock import FolderLock
 from knover.common.signals import handling_signals
 from knover.config.describe import help_text
 from knover.config.jobs import FILE_JOBS, MODEL_JOBS
-from knover.config.sources import Sources, choose_job
+from knover.config.sources import Sources
 from knover.launch.logs import log_to_folder, log_to_terminal, logger
 from knover.launch.supervisor import Supervisor, follow_the_supervisor
 from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan, ToolPlan, make_plan, make_tool_plan
 from knover.planning.plugins import read_with_plugins
 from knover.planning.rank_plan import needs_supervisor
+from knover.planning.sources import choose_job
 from knover.planning.starting_point import is_owner
 from knover.runtime import device, rank_environment
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from knover.common.errors import Findings, UserError
 from knover.common.paths import locate
 from knover.config.settings import COMMAND_LINE
-from knover.config.sources import Sources, read_settings, read_sources
+from knover.config.sources import Sources, read_settings
+from knover.planning.sources import read_sources
 from knover.runtime import device
 
 

@@ -7,13 +7,13 @@ import pytest
 
 from knover.common.errors import Findings
 from knover.config.resolve import resolve
-from knover.config.sources import read_sources
 from knover.data.builders.base import LAST_TURN_CUT
 from knover.data.builders.choice import make_builder
 from knover.data.dialogue import RowError
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
 from knover.data.tokenizers.base import load_tokenizer
+from knover.planning.sources import read_sources
 from tests.support import REFERENCE, needs_reference, run
 
 pytestmark = needs_reference

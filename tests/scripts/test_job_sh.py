@@ -43,7 +43,7 @@ def resolved(tmp_path):
         "from knover.common.errors import Findings\n"
         "from knover.config.options import SPECS\n"
         "from knover.config.resolve import resolve\n"
-        "from knover.config.sources import read_sources\n"
+        "from knover.planning.sources import read_sources\n"
         "job, findings = os.path.basename(sys.argv[1])[:-3], Findings()\n"
         "options = resolve(job, read_sources(job, [], os.environ, findings), findings)\n"
         "print(json.dumps({name: options[name] for name in SPECS} | vars(findings)))\n",

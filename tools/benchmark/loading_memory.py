@@ -8,8 +8,8 @@ import sys
 
 from knover.common.errors import Findings
 from knover.common.lock import FolderLock
-from knover.config.sources import read_sources
 from knover.planning.plan import make_plan
+from knover.planning.sources import read_sources
 from knover.runtime import device
 
 MOST_RATIO = 1.5

@@ -9,12 +9,12 @@ from typing import Any
 from knover.common.errors import Findings
 from knover.common.lock import FolderLock
 from knover.config.schema import as_text
-from knover.config.sources import read_sources
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.record import Record
 from knover.launch.main import main
 from knover.planning.plan import Plan, make_plan
+from knover.planning.sources import read_sources
 from knover.runtime import device
 from tools.benchmark import workloads as w
 

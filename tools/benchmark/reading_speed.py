@@ -11,10 +11,10 @@ from pathlib import Path
 
 from knover.common.errors import Findings
 from knover.common.lock import FolderLock
-from knover.config.sources import read_sources
 from knover.data.batch import Sequences
 from knover.data.stream import BatchStream
 from knover.planning.plan import make_plan
+from knover.planning.sources import read_sources
 
 LEAST_ROWS_A_SECOND = 20_000
 REPEATS = 3

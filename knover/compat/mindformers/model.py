@@ -1,11 +1,12 @@
 """The rules that turn MindSpore Transformers' model keys into an architecture and decoding options."""
 
+import math
 import re
 
+from knover.compat.key_rules import one_of
+from knover.compat.mindformers.model_keys import FAMILIES, GENERATING, MODEL
+from knover.compat.translation import Translation
 from knover.config.model_config import CAUSAL_DECODER
-from knover.config.yaml_dialects.fates import one_of
-from knover.config.yaml_dialects.mindformers_model_keys import FAMILIES, GENERATING, MODEL
-from knover.config.yaml_dialects.translation import Translation
 
 _FAMILY_KEYS = ("model.arch.type", *(MODEL + name for name in ("type", "model_type", "architectures")))
 _DECODER = {
@@ -27,15 +28,15 @@ _LLAMA = {
 _MCORE = {"vocab_size": 128000, "position_type": "rotary", "router_pre_softmax": False}
 
 
-def apply_model_rules(file: Translation, has_weights: bool) -> None:
+def translate_model(file: Translation, has_weights: bool) -> None:
     if MODEL + "seq_length" in file.nodes:
         file.set_length(MODEL + "seq_length")
     if name := file.first(MODEL + "add_qkv_bias", MODEL + "qkv_has_bias"):
-        file.set_key("qkv_bias", file.get(name, False) or file.get(MODEL + "add_bias_linear", False), name)
+        file.set_config_key("qkv_bias", file.get(name, False) or file.get(MODEL + "add_bias_linear", False), name)
     if (name := MODEL + "moe_router_load_balancing_type") in file.nodes:
         with file.reading(name):
             if one_of({"aux_loss": "", "none": "none"})(file.nodes[name]):
-                file.set_key("expert_aux_loss_coef", 0, name)
+                file.set_config_key("expert_aux_loss_coef", 0, name)
     if (name := MODEL + "compute_dtype") in file.nodes:
         with file.reading(name):
             dtype = one_of({word: word for word in ("bfloat16", "float16", "float32")})(file.nodes[name])
@@ -53,25 +54,30 @@ def apply_model_rules(file: Translation, has_weights: bool) -> None:
             file.skip(name, "the weights bring their architecture")
     else:
         _new_model(file)
-    experts = file.key_text("num_experts") or str(file.architecture_defaults.get("num_experts", ""))
+    experts = file.config_value("num_experts") or str(file.architecture_defaults.get("num_experts", ""))
     if experts == "0" or not (has_weights or experts):
-        file.drop_keys(lambda key: bool(re.search("expert|router|dense", key)), "the model has no experts")
+        file.drop_config_keys(lambda key: bool(re.search("expert|router|dense", key)), "the model has no experts")
     _generation(file)
+
+
+def _family(names: list[str]) -> str | None:
+    """The family in lower-case names such as llama, llamaconfig or llamaforcausallm."""
+    for family in FAMILIES:
+        if any(re.match(rf"\W*{family}(for|lm|config|$)", name) for name in names):
+            return family
+    return None
 
 
 def _new_model(file: Translation) -> None:
     named = {name: str(file.nodes[name].plain()).lower() for name in _FAMILY_KEYS if name in file.nodes}
-    family = next(
-        (family for family in FAMILIES for text in named.values() if re.match(rf"\W*{family}(for|lm|config|$)", text)),
-        None,
-    )
+    family = _family(list(named.values()))
     if named and not family:
         file.problem(next(iter(named)), f"refused, because only these families are implemented: {', '.join(FAMILIES)}.")
     is_legacy = "model.arch.type" in file.nodes or MODEL + "type" in file.nodes
     defaults = _DECODER | {"max_position_embeddings": file.get(MODEL + "seq_length", 4096)}
     if not is_legacy:
         defaults |= _MCORE | {"max_position_embeddings": max(4096, file.get(MODEL + "seq_length", 0))}
-    if family == "mixtral" and not file.key_text("num_experts"):
+    if family == "mixtral" and not file.config_value("num_experts"):
         defaults |= {"num_experts": 8}
     if family == "gpt2":
         defaults |= {"hidden_act": "gelu_new", "position_type": "learned"}
@@ -80,7 +86,7 @@ def _new_model(file: Translation) -> None:
     if is_legacy and family != "gpt2":
         multiple = max(file.get(MODEL + "multiple_of", 256), 1)
         width = int(8 * file.get(MODEL + "hidden_size", 0) * file.get(MODEL + "ffn_dim_multiplier", 1.0) / 3)
-        defaults |= {"inner_hidden_size": width + -width % multiple, "weight_sharing": False}
+        defaults |= {"inner_hidden_size": math.ceil(width / multiple) * multiple, "weight_sharing": False}
     if file.get("moe_config.expert_num", 0) > 1:
         defaults |= {"num_dense_layers": 1}
     file.architecture_defaults = defaults

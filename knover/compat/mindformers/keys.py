@@ -1,9 +1,8 @@
-"""The fates of MindSpore Transformers' keys, other than the model's."""
+"""The rules for MindSpore Transformers' keys, other than the model's."""
 
-from knover.config.yaml_dialects import mindformers_model_keys
-from knover.config.yaml_dialects.fates import (
+from knover.compat.key_rules import (
     SPEED,
-    by_rule,
+    in_code,
     joined,
     not_applicable,
     one_of,
@@ -12,7 +11,8 @@ from knover.config.yaml_dialects.fates import (
     same_names,
     table,
 )
-from knover.config.yaml_dialects.mindformers_model_keys import ASCEND, PIPELINE
+from knover.compat.mindformers import model_keys
+from knover.compat.mindformers.model_keys import ASCEND, PIPELINE
 
 _SCHEDULES = {"CosineWithWarmUpLR": "cosine", "LinearWithWarmUpLR": "linear", "ConstantWarmUpLR": "constant"}
 _OPTIMIZERS = ("AdamW", "AdamWeightDecay", "FP32StateAdamWeightDecay", "FusedAdamWeightDecay", "PmaAdamW")
@@ -28,11 +28,11 @@ _BASIC = {
     **same_names("run_mode use_skip_data_by_global_norm use_checkpoint_health_monitor layer_scale layer_decay"),
     "seed": option("random_seed"),
     "output_dir": option("save_path"),
-    "load_checkpoint pretrained_model_dir resume_training": by_rule(
+    "load_checkpoint pretrained_model_dir resume_training": in_code(
         "`init_params`; when resuming, `init_checkpoint` or `resume_training`. MindSpore's .ckpt is refused"
     ),
     "auto_trans_ckpt load_ckpt_format remove_redundancy src_strategy_path_or_dir only_save_strategy": _FORMAT,
-    "train_precision_sync infer_precision_sync": not_applicable("a job on a CPU always repeats exactly"),
+    "train_precision_sync infer_precision_sync": option("deterministic"),
     "use_legacy": not_applicable("the model's keys say so"),
     "remote_save_url": ASCEND,
 }
@@ -43,12 +43,12 @@ _CONTEXT = {
 }
 _TRAINING = {
     "trainer.type trainer.model_name runner_wrapper.type": _CLASS,
-    "runner_config.epochs": by_rule("`num_epochs`, times the data set's `repeat`"),
-    "runner_config.batch_size": by_rule("`batch_size`, in examples"),
+    "runner_config.epochs": in_code("`num_epochs`, times the data set's `repeat`"),
+    "runner_config.batch_size": in_code("`batch_size`, in examples"),
     "runner_config.gradient_accumulation_steps": option("gradient_accumulation_steps"),
     "runner_config.sink_mode runner_config.sink_size": ASCEND,
-    "runner_wrapper.local_norm": by_rule("`monitor_on`, with `local_norm_format=log`"),
-    "runner_wrapper.scale_sense": by_rule("a number is a fixed `amp_loss_scaling`"),
+    "runner_wrapper.local_norm": in_code("`monitor_on`, with `local_norm_format=log`"),
+    "runner_wrapper.scale_sense": in_code("a number is a fixed `amp_loss_scaling`"),
     "runner_wrapper.scale_sense.type": option(
         "use_dynamic_loss_scaling",
         convert=one_of({"DynamicLossScaleUpdateCell": "true", "FixedLossScaleUpdateCell": "false"}),
@@ -56,20 +56,22 @@ _TRAINING = {
     "runner_wrapper.scale_sense.loss_scale_value": option("amp_loss_scaling"),
     "runner_wrapper.scale_sense.scale_window": option("incr_every_n_steps"),
     "runner_wrapper.scale_sense.scale_factor": refused("the loss scale doubles and halves", "2"),
-    "runner_wrapper.use_clip_grad runner_wrapper.max_grad_norm": by_rule("`max_grad_norm`: 1 unless it is given, or 0"),
+    "runner_wrapper.use_clip_grad runner_wrapper.max_grad_norm": in_code(
+        "`max_grad_norm`: the number, or 1, with clipping; 0 without"
+    ),
     "lr_schedule.type": option("lr_scheduler", convert=one_of(_SCHEDULES), note=", ".join(_SCHEDULES)),
-    "lr_schedule.learning_rate optimizer.learning_rate": by_rule("`learning_rate`; the schedule's wins"),
-    "lr_schedule.warmup_steps lr_schedule.warmup_ratio": by_rule("the same options; the ratio wins"),
+    "lr_schedule.learning_rate optimizer.learning_rate": in_code("`learning_rate`; the schedule's wins"),
+    "lr_schedule.warmup_steps lr_schedule.warmup_ratio": in_code("the same options; the ratio wins"),
     "lr_schedule.total_steps": option("max_decay_steps"),
     "lr_schedule.lr_end": option("min_learning_rate"),
     "lr_schedule.warmup_lr_init": refused("the warm-up starts at 0", "0"),
-    "lr_scale lr_scale_factor": by_rule("the rate times the batch size and the ranks, over the factor"),
+    "lr_scale lr_scale_factor": in_code("the rate times the batch size and the ranks, over the factor (256 if unset)"),
     "optimizer.type": option(
         "optimizer",
         convert=one_of(dict.fromkeys(_OPTIMIZERS, "AdamW") | {"Muon": "Muon"}),
         note="the kinds of AdamW, or our Muon",
     ),
-    "optimizer.betas": by_rule("`beta1` and `beta2`"),
+    "optimizer.betas": in_code("`beta1` and `beta2`"),
     "optimizer.beta1": option("beta1"),
     "optimizer.beta2": option("beta2"),
     "optimizer.eps": option("adam_epsilon"),
@@ -80,29 +82,29 @@ _TRAINING = {
     "optimizer.interleave_step": refused("the average takes in every step", "1"),
     "auto_tune filepath_prefix autotune_per_step": SPEED,
     "train_dataset_task.type eval_dataset_task.type": _CLASS,
-    "train_dataset_task.dataset_config eval_dataset_task.dataset_config": by_rule(
+    "train_dataset_task.dataset_config eval_dataset_task.dataset_config": in_code(
         "as the data set, where that is not given"
     ),
 }
 _DATASET = {
-    "batch_size": by_rule("`batch_size`, unless the runner has one"),
-    "data_loader.type": by_rule("any loader of dialogue text; MindDataset and Megatron's are refused"),
-    "data_loader.dataset_dir data_loader.data_files": by_rule("the data: a file, or a folder of them"),
-    "data_loader.shuffle": by_rule("in training, a shuffled pool or the files' order"),
-    "drop_remainder": by_rule("`drop_remainder`, in training"),
-    "repeat": by_rule("multiplies `num_epochs`"),
+    "batch_size": in_code("`batch_size`, unless the runner has one"),
+    "data_loader.type": in_code("any loader of dialogue text; MindDataset and Megatron's are refused"),
+    "data_loader.dataset_dir data_loader.data_files": in_code("the data: a file, or a folder of them"),
+    "data_loader.shuffle": in_code("in training, a shuffled pool or the files' order"),
+    "drop_remainder": in_code("`drop_remainder`, in training"),
+    "repeat": in_code("multiplies `num_epochs`"),
     "transforms": refused("data is not augmented"),
     "input_columns output_columns construct_args_key column_order": _COLUMNS,
     "num_parallel_workers python_multiprocessing numa_enable prefetch_size": SPEED,
 }
 _PARALLEL = {
-    "use_parallel parallel_config.data_parallel parallel_config.model_parallel": by_rule(
+    "use_parallel parallel_config.data_parallel parallel_config.model_parallel": in_code(
         "`dp_degree`, `mp_degree`, and their product as `nproc_per_node`"
     ),
-    "parallel.enable_parallel_optimizer parallel.parallel_optimizer_config.optimizer_weight_shard_size": by_rule(
+    "parallel.enable_parallel_optimizer parallel.parallel_optimizer_config.optimizer_weight_shard_size": in_code(
         "`use_sharding` and `sharding_degree`"
     ),
-    " ".join(OTHER_DEGREES): by_rule("with `use_parallel`, refused unless 1"),
+    " ".join(OTHER_DEGREES): in_code("with `use_parallel`, refused unless 1"),
     "parallel_config.micro_batch_num parallel_config.seq_split_num parallel_config.context_parallel_algo "
     "parallel_config.ulysses_degree_in_cp parallel.pipeline_config.pipeline_interleave "
     "parallel.pipeline_config.pipeline_scheduler": PIPELINE,
@@ -112,8 +114,8 @@ _PARALLEL = {
     "parallel.parallel_mode parallel.gradients_mean parallel.enable_alltoall parallel.full_batch "
     "parallel.dataset_strategy parallel.search_mode parallel.strategy_ckpt_save_file "
     "parallel.strategy_ckpt_config.only_trainable_params parallel.strategy_ckpt_config.save_file": ASCEND,
-    "recompute_config.recompute": by_rule("`use_recompute`; a list of one number is `recompute_layers`"),
-    "recompute_config.select_recompute": by_rule("`recompute_attention`; a list of operators is refused"),
+    "recompute_config.recompute": in_code("`use_recompute`; a list of one number is `recompute_layers`"),
+    "recompute_config.select_recompute": in_code("`recompute_attention`; a list of operators is refused"),
     "recompute_config.parallel_optimizer_comm_recompute recompute_config.mp_comm_recompute "
     "recompute_config.recompute_slice_activation recompute_config.select_recompute_exclude "
     "recompute_config.select_comm_recompute_exclude recompute_config.select_comm_recompute": SPEED,
@@ -121,8 +123,8 @@ _PARALLEL = {
     "swap_config.default_prefetch swap_config.layer_swap swap_config.op_swap": not_applicable("nothing is swapped"),
 }
 _CALLBACKS = {
-    "MFLossMonitor CheckpointMonitor": by_rule("the log and checkpoints"),
-    "SummaryMonitor": by_rule("`tensorboard_dir`, in `output_dir`/summary"),
+    "MFLossMonitor CheckpointMonitor": in_code("the log and checkpoints"),
+    "SummaryMonitor": in_code("`tensorboard_dir`, in `output_dir`/summary"),
     "ObsMonitor SummaryMonitor.keep_default_action": ASCEND,
     **table(
         {
@@ -147,16 +149,16 @@ _CALLBACKS = {
         prefix="CheckpointMonitor.",
     ),
 }
-_WATCHING = {
-    "callbacks": by_rule("each by its `type`, as below"),
+_CALLBACKS_AND_MONITORING = {
+    "callbacks": in_code("each by its `type`, as below"),
     "processor.type processor.return_tensors processor.tokenizer.type": _CLASS,
     "processor.tokenizer.bos_token processor.tokenizer.eos_token processor.tokenizer.unk_token "
     "processor.tokenizer.pad_token": not_applicable("the tokenizer says so"),
     "processor.image_processor.type": refused("the models read text only"),
-    "processor.tokenizer.vocab_file": by_rule(
+    "processor.tokenizer.vocab_file": in_code(
         "the tokenizer.json, or the vocab.txt and spm.model, in that file's folder"
     ),
-    "metric.type": by_rule(
+    "metric.type": in_code(
         "PerplexityMetric or Accuracy is `eval_metric`; ADGENMetric or EmF1Metric is `generation_metrics`"
     ),
     "do_eval": option("do_eval"),
@@ -193,14 +195,14 @@ _WATCHING = {
         prefix="tensorboard.",
     ),
 }
-FATES = table(
+KEY_RULES = table(
     _BASIC,
     table(_CONTEXT, prefix="context."),
-    mindformers_model_keys.FATES,
+    model_keys.KEY_RULES,
     _TRAINING,
     table(_DATASET, prefix="train_dataset."),
     table(_DATASET, prefix="eval_dataset."),
     _PARALLEL,
-    _WATCHING,
+    _CALLBACKS_AND_MONITORING,
     table(_CALLBACKS, prefix="callbacks[]."),
 )

@@ -30,7 +30,9 @@ class Node:
     @property
     def items(self) -> "list[Node]":
         """A single value is a list of one."""
-        return self.value if isinstance(self.value, list) else [self] * bool(self.value)
+        if isinstance(self.value, list):
+            return self.value
+        return [self] if self.value else []
 
     @property
     def children(self) -> "dict[str, Node]":
@@ -44,11 +46,15 @@ class Node:
         return self.value
 
     def plain(self) -> object:
+        """The value without line numbers, for comparing."""
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
-        return self.value if isinstance(self.value, str) else [item.plain() for item in self.value]
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        return self.value
 
     def keys_below(self, path: str) -> "Iterator[tuple[str, Node]]":
+        """Each child, with its dotted name."""
         return ((f"{path}.{key}".lstrip("."), child) for key, child in self.children.items())
 
 
@@ -105,7 +111,7 @@ class _Reader:
             return Node([self.node(item, depth + 1) for item in source.value], line)
         if isinstance(source, yaml.MappingNode):
             return Node(self._mapping(source, depth), line)
-        is_null = source.tag == _TAG + "null" or source.value == "None"  # as Python's dumps have it
+        is_null = source.tag == _TAG + "null" or source.value == "None"  # files written by Python's str() have None
         return Node("" if is_null else source.value, line)
 
     def _mapping(self, source: yaml.MappingNode, depth: int) -> dict[str, Node]:

@@ -1,29 +1,35 @@
-"""MindSpore Transformers' dialect: telling it, and the rules for keys that depend on each other."""
+"""MindSpore Transformers' keys that depend on each other, and its defaults."""
 
 from knover.common.paths import locate
-from knover.config.yaml_dialects.document import Node
-from knover.config.yaml_dialects.fates import (
-    one_of,
-)
-from knover.config.yaml_dialects.mindformers_keys import FATES, OTHER_DEGREES
-from knover.config.yaml_dialects.mindformers_model import apply_model_rules
-from knover.config.yaml_dialects.mindformers_model_keys import MODEL
-from knover.config.yaml_dialects.translation import Translation
+from knover.compat.key_rules import one_of
+from knover.compat.mindformers.keys import KEY_RULES, OTHER_DEGREES
+from knover.compat.mindformers.model import translate_model
+from knover.compat.mindformers.model_keys import MODEL
+from knover.compat.translation import Translation
+from knover.compat.yaml_file import Node
 
-_SIGNS = {"runner_config", "trainer", "context", "train_dataset", "lr_schedule", "load_checkpoint", "parallel_config"}
+_TYPICAL_SECTIONS = {
+    "runner_config",
+    "trainer",
+    "context",
+    "train_dataset",
+    "lr_schedule",
+    "load_checkpoint",
+    "parallel_config",
+}
 TRAINING_KEYS = ("train_dataset", "optimizer", "lr_schedule", "runner_wrapper", "callbacks", "recompute", "swap_config")
 _METRICS = {"PerplexityMetric": "-ppl", "Accuracy": "acc", "ADGENMetric": "", "EmF1Metric": ""}
 
 
-def is_it(root: Node) -> bool:
+def matches(root: Node) -> bool:
     sections = {name.partition(".")[0] for name in root.children}
-    return bool(sections & _SIGNS or root.children.get("model", Node("", 0)).children)
+    return bool(sections & _TYPICAL_SECTIONS or root.children.get("model", Node("", 0)).children)
 
 
-def apply_rules(file: Translation) -> None:
+def translate(file: Translation) -> None:
     _callbacks(file)
     has_weights = _weights(file)
-    apply_model_rules(file, has_weights)
+    translate_model(file, has_weights)
     batch_size = _data(file)
     _optimizer(file, examples_at_once=batch_size * _ranks(file))
     _recompute(file)
@@ -40,14 +46,16 @@ def apply_rules(file: Translation) -> None:
     if file.get("runner_wrapper.local_norm", False):
         file.set("monitor_on", True, "runner_wrapper.local_norm")
         file.default(local_norm_format="log", weight_state_format="none", optimizer_state_format="none")
-    file.default(
-        random_seed=0, in_tokens=False, use_amp=False, do_eval="valid_file" in file.nodes, validation_steps=100
-    )
-    file.default(max_grad_norm=0, num_epochs=1, lr_scheduler="constant", max_decay_steps="auto", group_by_length=False)
+    # These are the defaults in mindformers/tools/register/template.py.
+    file.default(random_seed=1, num_epochs=1, in_tokens=False, group_by_length=False, use_amp=False, log_steps=1)
+    file.default(learning_rate=5e-5, lr_scheduler="cosine", max_decay_steps="auto")
+    file.default(do_eval="valid_file" in file.nodes, validation_steps=100)
 
 
 def _callbacks(file: Translation) -> None:
-    for callback in file.nodes["callbacks"].items if "callbacks" in file.nodes else ():
+    if "callbacks" not in file.nodes:
+        return
+    for callback in file.nodes["callbacks"].items:
         keys = dict(callback.children)
         kind = keys.pop("type", None)
         if not kind or not isinstance(kind.value, str):
@@ -55,10 +63,9 @@ def _callbacks(file: Translation) -> None:
             continue
         name = f"callbacks[].{kind.text}"
         file.read(name, kind)
-        for key, node in keys.items() if name in FATES else ():
-            file.read(f"{name}.{key}", node)
-    if "callbacks[].MFLossMonitor" in file.nodes:
-        file.default(log_steps=1)
+        if name in KEY_RULES:
+            for key, node in keys.items():
+                file.read(f"{name}.{key}", node)
     if "callbacks[].CheckpointMonitor" in file.nodes:
         file.default(keep_checkpoint_max=5)
     if "callbacks[].SummaryMonitor" in file.nodes:
@@ -66,11 +73,11 @@ def _callbacks(file: Translation) -> None:
 
 
 def _weights(file: Translation) -> bool:
-    """Whether they bring their architecture. A run that resumes in place may find nothing yet."""
+    """Returns whether the file names weights, which then bring their architecture."""
     names = ["load_checkpoint", "pretrained_model_dir", MODEL + "checkpoint_name_or_path"]
     resumes = file.get("resume_training", False)
     output = locate(file.get("output_dir", "output"), file.folders).resolve()
-    if resumes:
+    if resumes:  # a run that resumes from its own output_dir may have saved nothing yet
         names = [name for name in names if locate(file.get(name, ""), file.folders).resolve() != output]
     name = file.first(*names)
     path = file.get(name, "")
@@ -103,7 +110,7 @@ def _data(file: Translation) -> int:
             )
         if name := file.first(loader + "dataset_dir", loader + "data_files"):
             with file.reading(name):
-                paths = [path for item in file.nodes[name].items for path in file.files(item.text, *splits)]
+                paths = [path for item in file.nodes[name].items for path in file.data_files(item.text, *splits)]
                 for target in targets:
                     file.set(target, "\n".join(paths), name, is_implied=True)
     for name in ("data_loader.shuffle", "drop_remainder", "repeat"):
@@ -112,10 +119,11 @@ def _data(file: Translation) -> int:
         file.set("sort_pool_size", 0, "train_dataset.data_loader.shuffle")
     file.copy("drop_remainder", "train_dataset.drop_remainder")
     epochs = file.get("runner_config.epochs", 1) * file.get("train_dataset.repeat", 1)
-    for name in filter(file.nodes.__contains__, ("train_dataset.repeat", "runner_config.epochs")):
-        file.set("num_epochs", epochs, name)
+    for name in ("train_dataset.repeat", "runner_config.epochs"):
+        if name in file.nodes:
+            file.set("num_epochs", epochs, name)
     size = file.first(
-        *(f"{section}.batch_size" for section in ("runner_config", "train_dataset", "eval_dataset", MODEL[:-1]))
+        "runner_config.batch_size", "train_dataset.batch_size", "eval_dataset.batch_size", MODEL + "batch_size"
     )
     file.copy("batch_size", size or "")
     file.default(batch_size=1)
@@ -123,11 +131,10 @@ def _data(file: Translation) -> int:
 
 
 def _ranks(file: Translation) -> int:
-    data, model, sharded = (
-        "parallel_config.data_parallel",
-        "parallel_config.model_parallel",
-        "parallel.enable_parallel_optimizer",
-    )
+    """Returns the number of ranks."""
+    data = "parallel_config.data_parallel"
+    model = "parallel_config.model_parallel"
+    sharded = "parallel.enable_parallel_optimizer"
     shard_size = "parallel.parallel_optimizer_config.optimizer_weight_shard_size"
     if not file.get("use_parallel", False):
         for name in (data, model, sharded, shard_size, *OTHER_DEGREES):
@@ -141,7 +148,9 @@ def _ranks(file: Translation) -> int:
     file.copy("mp_degree", model)
     file.copy("dp_degree", data)
     if file.get(sharded, False) and replicas > 1 and file.get("run_mode", "train") in ("train", "finetune"):
-        shards = size if (size := file.get(shard_size, 0)) > 0 else replicas
+        shards = file.get(shard_size, 0)
+        if shards <= 0:
+            shards = replicas
         file.set("use_sharding", True, sharded)
         file.set("sharding_degree", shards, sharded)
         file.set("dp_degree", max(replicas // shards, 1), sharded)
@@ -151,10 +160,8 @@ def _ranks(file: Translation) -> int:
 def _optimizer(file: Translation, examples_at_once: int) -> None:
     if rate := file.first("lr_schedule.learning_rate", "optimizer.learning_rate"):
         file.copy("learning_rate", rate)
-        if file.get("lr_scale", False) and not file.get("lr_scale_factor", 0.0):
-            file.skip("lr_scale", "lr_scale_factor is not set")
-        elif file.get("lr_scale", False):
-            factor = file.get("lr_scale_factor", 0.0)
+        if file.get("lr_scale", False):
+            factor = file.get("lr_scale_factor", 0.0) or 256
             file.set("learning_rate", file.get(rate, 0.0) * examples_at_once / factor, "lr_scale")
         else:
             file.skip("lr_scale_factor", "lr_scale is not set")
@@ -170,8 +177,12 @@ def _optimizer(file: Translation, examples_at_once: int) -> None:
                 file.set(target, item.text, name)
     if file.get(name := "runner_wrapper.use_clip_grad", False):
         file.set("max_grad_norm", file.get("runner_wrapper.max_grad_norm", 1.0), name)
-    else:
+    elif any(name.startswith("runner_wrapper.") for name in file.nodes):
+        # A file's own runner_wrapper replaces the whole default one, which clips.
         file.skip("runner_wrapper.max_grad_norm", "use_clip_grad is not set")
+        file.default(max_grad_norm=0)
+    else:
+        file.default(max_grad_norm=1.0, amp_loss_scaling=65536)
     if (name := "runner_wrapper.scale_sense") in file.nodes:
         file.copy("amp_loss_scaling", name)
         file.set("use_dynamic_loss_scaling", False, name)

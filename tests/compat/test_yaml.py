@@ -9,21 +9,22 @@ from pathlib import Path
 import pytest
 
 from knover.common.errors import Findings, UserError
+from knover.compat.axolotl import keys as axolotl_keys
+from knover.compat.mindformers import keys as mindformers_keys
 from knover.config.model_config import KEYS
 from knover.config.options import SPECS_BY_ANY_NAME
-from knover.config.sources import read_sources
-from knover.config.yaml_dialects import axolotl_keys, mindformers_keys
+from knover.planning.sources import read_sources
 from tests.support import (
     EXAMPLE,
     REFERENCE,
     ROOT,
     TOKENIZER,
-    job_sh,
     losses,
     needs_reference,
     output_rows,
     plan,
     run,
+    run_conf,
     shell,
     write,
     write_conf,
@@ -47,18 +48,18 @@ def documented_keys():
 
 
 @needs_reference
-def test_every_key_of_the_two_documents_has_a_fate():
+def test_every_key_of_the_two_documents_has_a_rule():
     keys = documented_keys()
     assert len(keys) > 240 and {"seed", "mstx", "swap_config.swap", "callbacks[].CheckpointMonitor.prefix"} <= keys
-    sections = {name.partition(".")[0] for name in mindformers_keys.FATES}
-    assert keys - set(mindformers_keys.FATES) == {"eval_dataset", "eval_dataset_task"} < sections
+    sections = {name.partition(".")[0] for name in mindformers_keys.KEY_RULES}
+    assert keys - set(mindformers_keys.KEY_RULES) == {"eval_dataset", "eval_dataset_task"} < sections
     keys = set(re.findall(r"^(\w+):", (SPECS / "axolotl-data-precision.txt").read_text(), re.MULTILINE))
-    assert len(keys) == 5 and all(axolotl_keys.FATES[key].kind == "honoured" for key in keys)
+    assert len(keys) == 5 and all(axolotl_keys.KEY_RULES[key].kind == "honoured" for key in keys)
 
 
-def test_fates_name_real_options_and_the_reference_is_current():
-    for fate in (*mindformers_keys.FATES.values(), *axolotl_keys.FATES.values()):
-        assert set(fate.options) <= set(KEYS if fate.is_architecture else SPECS_BY_ANY_NAME)
+def test_rules_name_real_options_and_the_reference_is_current():
+    for rule in (*mindformers_keys.KEY_RULES.values(), *axolotl_keys.KEY_RULES.values()):
+        assert set(rule.options) <= set(KEYS if rule.sets_model_config else SPECS_BY_ANY_NAME)
     page = shell(sys.executable, "-m", "tools.yaml_reference", cwd=ROOT).ok().out
     assert (ROOT / "docs" / "yaml-keys.md").read_text() == page, (
         "Run: python -m tools.yaml_reference > docs/yaml-keys.md"
@@ -67,11 +68,13 @@ def test_fates_name_real_options_and_the_reference_is_current():
 
 def trains_and_infers_as(example, training, decoding, **overrides):
     rows = write_rows(Path("rows.tsv"), 3, "test.tsv")
-    assert "warning" not in job_sh(EXAMPLES / example, save_path="yaml", log_steps=1, max_steps=4, **overrides).ok().err
+    assert (
+        "warning" not in run_conf(EXAMPLES / example, save_path="yaml", log_steps=1, max_steps=4, **overrides).ok().err
+    )
     run("train", **training | overrides, save_path="conf", log_steps=1, max_steps=4).ok()
     assert len(losses("yaml")) == 4
     assert (losses("yaml"), losses("yaml", "valid")) == (losses("conf"), losses("conf", "valid"))
-    job_sh(
+    run_conf(
         EXAMPLES / example,
         run_mode="predict",
         init_params="yaml/latest",
@@ -90,7 +93,7 @@ def test_our_own_example():
     options |= {"train_file": EXAMPLE / "train.tsv", "valid_file": EXAMPLE / "valid.tsv", "max_src_len": 32}
     options |= {"max_tgt_len": 48, "lr": 0.002, "lr_scheduler": "cosine", "warmup_ratio": 0.1, "max_grad_norm": 1}
     trains_and_infers_as("knover.yaml", options, ({"max_dec_len": 8}, {}))
-    job_sh("yaml/resolved_train.conf", save_path="again").ok()
+    run_conf("yaml/resolved_train.conf", save_path="again").ok()
     assert losses("again") == losses("yaml")
 
 
@@ -231,7 +234,7 @@ def test_a_file_with_weights_predicts_whatever_its_training_sections_ask(trained
     processor: {{tokenizer: {{vocab_file: /path/to/tokenizer.model}}}}
     generation_config: {{max_new_tokens: 5, do_sample: off}}
     """
-    out = job_sh(write(Path("a.yaml"), text), infer_file=EXAMPLE / "test.tsv", dry_run=True).ok().out
+    out = run_conf(write(Path("a.yaml"), text), infer_file=EXAMPLE / "test.tsv", dry_run=True).ok().out
     assert all(words in out for words in ("dry run of infer", "  max_dec_len=5 ", "  topk=1 "))
 
 
@@ -268,7 +271,7 @@ def test_what_axolotl_keys_become(trained, tmp_path):
         "min_learning_rate": 1e-4,
         "lora_rank": 0,
         "do_eval": False,
-        "group_by_length": None,
+        "group_by_length": False,
         "fp16": None,
     }
     assert {name: found.options[name] for name in expected} == expected
@@ -281,7 +284,7 @@ def test_precedence_origins_and_the_dry_run(training, tmp_path):
         Path("a.conf"), f"yaml_config='{yaml}'\nbeta1=0.2\nbeta2=0.2\nweight_decay=0.2\ntrain_args='--beta2 0.3'\n"
     )
     before = set(tmp_path.iterdir())
-    out = job_sh(conf, dry_run=True, weight_decay=0.4).ok().out
+    out = run_conf(conf, dry_run=True, weight_decay=0.4).ok().out
     for line in (
         r"learning_rate=1e-05 +my run.yaml, line 9, lr",
         r"beta1=0.2 +\S*a.conf",
@@ -294,9 +297,9 @@ def test_precedence_origins_and_the_dry_run(training, tmp_path):
         assert re.search(rf"^  {line}$", out, re.MULTILINE), line
     assert set(tmp_path.iterdir()) == before
     count = re.search(r"^  parameters +([\d,]+)$", out, re.MULTILINE)[1]
-    assert f"{count} parameters" in job_sh(conf).ok().out
+    assert f"{count} parameters" in run_conf(conf).ok().out
     conf = write_conf(tmp_path / "b.conf", "interact", init_params="out/latest")
-    assert re.search("max_src_len=128 +the checkpoint", job_sh(conf, dry_run=True).ok().out)
+    assert re.search("max_src_len=128 +the checkpoint", run_conf(conf, dry_run=True).ok().out)
 
 
 def test_keys_that_do_nothing_are_named_once():
@@ -329,7 +332,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
         (MINDFORMERS.replace("SFTDataLoader", "MindDataset"), ["data_loader.type", "refused"]),
         (MINDFORMERS.replace("''", "a.ckpt"), ["load_checkpoint", "Hugging Face"]),
         (
-            "base_model: a\nadapter: qlora\nload_in_4bit: true\noptimizer: adamw_bnb_8bit",
+            "base_model: a\nadapter: ia3\ngptq: true\noptimizer: lion_8bit",
             ["line 2", "line 3", "line 4"],
         ),
         ("datasets:\n  - path: tatsu-lab/alpaca\n    type: completion", ["line 2", "local file", "line 3", "alpaca"]),
@@ -342,8 +345,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
             ["families", "rope_scaling"],
         ),
         (
-            "datasets: [{path: ., split: 'train[:10%]', message_field_training: a}]\neval_steps: 0.1",
-            ["slice", "message_field_training", "evals_per_epoch"],
+            "datasets: [{path: ., split: 'train[:10%]', message_field_training: a}]",
+            ["slice", "message_field_training"],
         ),
         ("lr: 1\nlearning_rate: 2", ["line 2", "one option"]),
         ("lr: 1\nlr: 2", ["line 2", "line 1"]),

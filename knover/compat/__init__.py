@@ -1,0 +1,1 @@
+"""YAML files: ours, Axolotl's and MindSpore Transformers', translated into options."""

@@ -1,0 +1,1 @@
+"""MindSpore Transformers' configuration files."""

@@ -1,1 +1,0 @@
-"""YAML files, ours and other trainers', as settings."""
