@@ -53,7 +53,7 @@ def run(plan: ToolPlan) -> None:
         raise UserError(f"{reader.name} has no reply to compare with. Name a file that has the references.")
     number_dialogues(rows, sources)
     replies_file = Path(options.of(RepliesOptions).replies_file)
-    read_replies(rows, reader.cursor.data_id, replies_file, options.files.output_names, reading.encoding)
+    read_replies(rows, reader.cursor.data_id, replies_file, options.files.output_names)
     if plan.overlap_paths:
         mark_overlaps(rows, turns_of(RowReader(plan.overlap_paths, reading)))
     summary = Summary(rows)

@@ -1,4 +1,4 @@
-"""Reading text files as people save them: gzip, a byte order mark, UTF-16, any line ending."""
+"""Reading text files as people save them: gzipped or not, with any byte order mark and any line ending."""
 
 import codecs
 import gzip
@@ -12,24 +12,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from knover.common.encodings import is_plainly_utf8, likely_encoding
 from knover.common.errors import UserError
 
-MAX_LINE_LENGTH = 4_000_000
+MAX_LINE_LENGTH = 16_000_000
 MAX_JSON_LENGTH = 16_000_000
 
-_SAMPLE_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
-_ZIP_MAGIC = b"PK\x03\x04"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What "surrogateescape" makes of bytes that are not UTF-8, and the NULs of unmarked UTF-16.
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_END_OF_FILE_MARK = "\x1a"
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first, because its mark starts like UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Files that are mistaken for text, by their first bytes. Advice about encodings would mislead their owners.
+_NOT_TEXT_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
+    b"PK\x03\x04": "a zip archive or a workbook, not text. Unpack it, or save it as UTF-8 text",
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as .xlsx without a password, or as text",
+    b"PAR1\x15": "a Parquet file, which is read only as data and only without gzip. Unpack it, or check the path",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or compress it with gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or compress it with gzip",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or compress it with gzip",
+}
+# What "surrogateescape" makes of bytes that cannot be decoded, and the NULs of UTF-16 without a byte order mark.
+_BAD_BYTE = re.compile("[\0\udc80-\udcff]")
+_DOS_END_OF_FILE = "\x1a"
 
 
 class TextFile:
@@ -45,7 +53,6 @@ class TextFile:
         self._raw: IO[bytes] | None = None
         self._lines_read = 0
         self._position = 0
-        self._read_as = "utf-8"
 
     @property
     def bytes_read(self) -> int:
@@ -55,38 +62,41 @@ class TextFile:
         return self._position
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        with self._opened() as text:
+        with self._open_text() as text:
+            number = 0
             while line := text.readline(MAX_LINE_LENGTH + 1):
-                self._lines_read += 1
+                self._lines_read = number = number + 1
                 line = line.removesuffix("\n")
-                if self._lines_read == 1 or self.may_be_joined:
+                if number == 1 or self.may_be_joined:
                     line = line.removeprefix("\ufeff")
                 if len(line) > MAX_LINE_LENGTH:
                     raise UserError(
-                        f"{self.path}, line {self._lines_read}: longer than the limit of {MAX_LINE_LENGTH:,} "
+                        f"{self.path}, line {number}: longer than the limit of {MAX_LINE_LENGTH:,} "
                         "characters. Check that the file has one row on each line."
                     )
-                self._check(line, self._lines_read)
-                if line != _END_OF_FILE_MARK:
-                    yield self._lines_read, line
+                self._check_decoded(line, number, text.encoding)
+                if line != _DOS_END_OF_FILE:
+                    yield number, line
 
     def blocks(self, size: int) -> Iterator[str]:
-        """The text in pieces, for a format whose records are not lines."""
-        with self._opened() as text:
+        """The text in blocks of `size` characters, for a format whose records are not lines."""
+        with self._open_text() as text:
             block = text.read(size).removeprefix("\ufeff")
+            lines_read = 0
             while block:
-                self._check(block, self._lines_read + 1)
-                self._lines_read += block.count("\n")
+                self._check_decoded(block, lines_read + 1, text.encoding)
+                self._lines_read = lines_read = lines_read + block.count("\n")
                 yield block
                 block = text.read(size)
 
     @contextmanager
-    def _opened(self) -> Iterator[IO[str]]:
+    def _open_text(self) -> Iterator[io.TextIOWrapper]:
         self._lines_read = 0
         try:
-            with self.path.open("rb", buffering=_SAMPLE_BYTES) as self._raw, self._decoded(self._raw) as text:
+            with self.path.open("rb", buffering=1 << 16) as raw, self._decode(cast(io.BufferedReader, raw)) as text:
+                self._raw = raw
                 yield text
-                self._position = self._raw.tell()
+                self._position = raw.tell()
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UserError(
                 f"{self.path} is a damaged or truncated gzip file after line {self._lines_read} ({error}). "
@@ -94,47 +104,34 @@ class TextFile:
             ) from None
         except UnicodeError as error:
             raise UserError(
-                f"{self.path} is damaged after line {self._lines_read} ({error}). Save it as UTF-8."
+                f"{self.path} cannot be decoded after line {self._lines_read} ({error}). Save it as UTF-8."
             ) from None
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
 
-    def _decoded(self, raw: IO[bytes]) -> IO[str]:
-        stream = cast(io.BufferedReader, raw)
-        if stream.peek(2).startswith(_GZIP_MAGIC):
-            stream = io.BufferedReader(cast(io.RawIOBase, gzip.GzipFile(fileobj=raw)), _SAMPLE_BYTES)
-        self._start = stream.peek(_SAMPLE_BYTES)
-        if self._start.startswith(_ZIP_MAGIC):
-            raise UserError(f"{self.path} is a zip archive or a workbook, not text. Save it as UTF-8 text.")
-        for mark, encoding in _BYTE_ORDER_MARKS:
-            if self._start.startswith(mark):
-                return io.TextIOWrapper(stream, encoding=encoding)
-        telling = self._start
-        if self._encoding and telling.isascii() and b"\0" not in telling:
-            telling = next(
-                (block for block in iter(lambda: stream.read(_SAMPLE_BYTES), b"") if not block.isascii()), b""
-            )
-            stream.seek(0)
-        self._read_as = "utf-8" if not self._encoding or is_plainly_utf8(telling) else self._encoding
-        return io.TextIOWrapper(stream, encoding=self._read_as, errors="surrogateescape")
+    def _decode(self, raw: io.BufferedReader) -> io.TextIOWrapper:
+        """The encoding is the byte order mark's, or else the one that is named, or else UTF-8."""
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP_MAGIC) else raw
+        start = stream.peek(64)
+        for magic, description in _NOT_TEXT_FILES.items():
+            if start.startswith(magic):
+                raise UserError(f"{self.path} is {description}.")
+        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+        return io.TextIOWrapper(stream, marked or self._encoding or "utf-8", errors="surrogateescape")
 
-    def _check(self, text: str, first_line: int) -> None:
-        found = ("\0" in text or not text.isascii()) and _NOT_TEXT.search(text)
+    def _check_decoded(self, text: str, first_line: int, encoding: str) -> None:
+        found = ("\0" in text or not text.isascii()) and _BAD_BYTE.search(text)
         if not found:
             return
         line = first_line + text.count("\n", 0, found.start())
-        likely = likely_encoding(self._start) or likely_encoding(text.encode(self._read_as, "surrogateescape"))
         if self._encoding is None:
             remedy = "Save the file as UTF-8."
-        elif likely and likely != self._encoding:
-            remedy = f"If it is, set encoding={likely}; or save the file as UTF-8."
+        elif self._encoding:
+            remedy = "Set encoding to the one that the file was saved in; for UTF-8, leave it unset."
         else:
-            remedy = "Set encoding to the file's own, or save it as UTF-8."
-        raise UserError(
-            f"{self.path}, line {line}: byte 0x{ord(found.group()) & 0xFF:02x} is not {self._read_as.upper()} text. "
-            + (f"It looks like {likely}. " if likely and likely != self._encoding else "")
-            + remedy
-        )
+            remedy = "Save the file as UTF-8, or name its encoding: encoding=gbk, shift_jis, cp1252 or utf-16-le, say."
+        byte = ord(found.group()) & 0xFF
+        raise UserError(f"{self.path}, line {line}: byte 0x{byte:02x} is not {encoding.upper()} text. {remedy}")
 
 
 def read_entries(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:

@@ -1,97 +1,271 @@
-"""The records of a JSON file, streamed: JSON Lines, one array, or values one after another."""
+"""The records of a JSON file, streamed: JSON Lines, an array, an object keyed by id, or a list inside an object."""
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from knover.common.errors import UserError
-from knover.common.reading import MAX_LINE_LENGTH, TextFile
+import ijson
+
+from knover.common.errors import UserError, excerpt, some_of
+from knover.common.reading import MAX_LINE_LENGTH
+from knover.data.data_file import DataFile
 from knover.data.dialogue import RowError
+from knover.data.selection import HOW_TO_CHOOSE
+
+IsRecord = Callable[[Any], bool]
 
 MAX_NESTING = 100
 
-_BLOCK = 1 << 20
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
+_START_LENGTH = 1 << 20
+_BLOCK = 1 << 14
+_OUTLINE_WIDTH = 50
+# ijson's memory grows with the square of the depth. This bound is loose, because it counts brackets in strings too.
+_MAX_OPEN_BRACKETS = 4000
+_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # accepts raw tabs, and NaN as null
 _TOO_DEEP = f"expected JSON nested at most {MAX_NESTING} deep, found more."
+_SYNTAX_ERRORS = (ijson.JSONError, ValueError, ArithmeticError)
+# Python writes two things that ijson does not read: NaN for a missing value, and half of a surrogate pair.
+_NAN = re.compile(r'(?<!\\)(":\s*)NaN\b')
+_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
+_HALF_SURROGATE_MARK = "\uffff"
 
 
-def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
-    """Each value with the line that it starts on. In JSON Lines a bad one is a RowError; elsewhere it ends the file."""
-    first_lines = list(islice(filter(str.strip, next(file.blocks(_BLOCK), "").split("\n")), 2))
-    is_array = bool(first_lines) and re.match(r"\s*\[\s*($|\{|\])", first_lines[0]) is not None
-    is_lines = not is_array and any(_is_an_object(line) for line in first_lines)
-    return _from_lines(file) if is_lines else _from_stream(file, is_array)
+class _Layout(NamedTuple):
+    """Where the records are in a JSON document."""
+
+    keys: tuple[str, ...] = ()
+    """The path from the top of the document to the value that holds them."""
+    holder: type | None = None
+    """list or dict. None: the top-level values are themselves the records."""
+    other_splits: tuple[str, ...] = ()
 
 
-def _is_an_object(line: str) -> bool:
-    """A whole one, or too long to tell. A pretty-printed object has its brace alone on a line."""
-    return line.lstrip(" \ufeff").startswith("{") and (line.rstrip(", \t").endswith("}") or len(line) > _BLOCK // 4)
+def json_records(file: DataFile, is_record: IsRecord, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
+    """Numbered values. In JSON Lines a syntax error is one bad row; in a document it ends the file."""
+    if _is_json_lines(file, is_record):
+        return _read_lines(file)
+    return _read_document(file, _find_layout(_outline(file), is_record, file), remarks)
 
 
-def _from_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
+def _is_json_lines(file: DataFile, is_record: IsRecord) -> bool:
+    start = next(file.blocks(_START_LENGTH), "")
+    lines = [found.group().strip() for found in islice(re.finditer(r"[^\s\ufeff\x1a].*", start), 3)]
+    if len(lines) < 2:  # the only record, a very long first one, or a whole document on one line
+        first = _outline(file) if len(start) >= _START_LENGTH - 1 else _decode_line("".join(lines))
+        return is_record(first) and _find_layout(first, is_record, file).holder is None
+    if lines[0].startswith("["):
+        first = _decode_line(lines[0])
+        return isinstance(first, list) and (is_record(first) or not any(map(is_record, first)))
+    if lines[0].endswith(("{", "[")) and (lines[0] == "{" or lines[1].endswith(",") or lines[-1][0] in "]}"):
+        return False  # an object that may have one record on each line
+    return any(line.startswith("{") and line.rstrip(", ").endswith("}") for line in lines[:2])
+
+
+def _read_lines(file: DataFile) -> Iterator[tuple[int, Any]]:
     for number, line in file:
         if line.strip():
-            try:
-                yield number, _checked(_DECODER.decode(line.strip().removesuffix(",")), line)
-            except json.JSONDecodeError as error:
-                yield number, RowError(f"expected JSON, found an error at column {error.colno} ({error.msg}).")
-            except (RecursionError, ValueError) as error:
-                yield number, RowError(_TOO_DEEP if isinstance(error, RecursionError) else f"expected JSON ({error}).")
+            yield number, _decode_line(line)
 
 
-def _from_stream(file: TextFile, is_array: bool) -> Iterator[tuple[int, Any]]:
-    blocks = file.blocks(_BLOCK)
-    text, position, line, is_open = "", 0, 1, False
+def _decode_line(line: str) -> Any:
+    try:
+        value = _DECODER.decode(line.strip().removesuffix(","))
+        if line.count("[") + line.count("{") > MAX_NESTING:
+            _plain(value)
+        return value
+    except json.JSONDecodeError as error:
+        return RowError(f"expected JSON, found an error at column {error.colno} ({error.msg}) in {excerpt(line)}.")
+    except RecursionError:
+        return RowError(_TOO_DEEP)
+    except ValueError as error:
+        return RowError(f"expected JSON ({error}).")
+    except RowError as error:
+        return error
 
-    def read_more() -> bool:
-        nonlocal text, position
-        if block := next(blocks, ""):
-            text, position = text[position:] + block, 0
-        return bool(block)
 
-    def advance(to: int) -> None:
-        nonlocal position, line
-        line += text.count("\n", position, to)
-        position = to
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Check a value's depth, and turn ijson's decimals into floats in place."""
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, dict | list):
+        if depth == MAX_NESTING:
+            raise RowError(_TOO_DEEP)
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(child) is not str:
+                value[key] = _plain(child, depth + 1)
+            elif _HALF_SURROGATE_MARK in child:
+                raise RowError(f"expected text, found half of a surrogate pair in {excerpt(child)}.")
+    return value
 
-    while position < len(text) or read_more():
-        gap = _BETWEEN_RECORDS.match(text, position)
-        if gap and gap.end() > position:
-            advance(gap.end())
-        elif is_array and text[position] == ("]" if is_open else "["):
-            is_open = not is_open
-            advance(position + 1)
+
+def _outline(file: DataFile) -> Any:
+    """The first top-level value, with only the first children of each array and object."""
+    top: list[Any] = []
+    open_values: list[Any] = [top]  # None stands for one that is left out
+    key = ""
+    for event, value in _parse(file, ijson.basic_parse_coro):
+        parent = open_values[-1]
+        if event == "map_key":
+            key = value
+            continue
+        if event in ("end_map", "end_array"):
+            open_values.pop()
+            if len(open_values) == 1:
+                break
+            continue
+        if event in ("start_map", "start_array"):
+            value = {} if event == "start_map" else []
+            if len(open_values) > MAX_NESTING:
+                raise UserError(f"{file.path}: {_TOO_DEEP}")
+            is_kept = parent is not None and len(parent) < _OUTLINE_WIDTH
+            open_values.append(value if is_kept else None)
+        if parent is None:
+            continue
+        if len(parent) == _OUTLINE_WIDTH:
+            if parent is top[0]:
+                break
+        elif isinstance(parent, dict):
+            parent[key] = value
         else:
-            try:
-                value, end = _DECODER.raw_decode(text, position)
-            except json.JSONDecodeError as error:
-                is_too_long = len(text) - position > MAX_LINE_LENGTH
-                if not is_too_long and read_more():
-                    continue
-                raise UserError(
-                    f"{file.path}, line {line + text.count(chr(10), position, error.pos)}: expected JSON, "
-                    "found an error "
-                    f"({error.msg}). Mend it"
-                    + (f"; a record can have {MAX_LINE_LENGTH:,} characters." if is_too_long else ".")
-                ) from None
-            except (RecursionError, ValueError):
-                raise UserError(f"{file.path}, line {line}: {_TOO_DEEP}") from None
-            yield line, _checked(value, text[position:end])
-            advance(end)
-    if is_open:
-        raise UserError(f"{file.path}, line {line}: expected ] at the end, so the file is cut off. Copy it again.")
+            parent.append(value)
+    return top[0] if top else None
 
 
-def _checked(value: Any, source: str) -> Any:
-    level = [value] if source.count("[") + source.count("{") > MAX_NESTING else []
-    for _ in range(MAX_NESTING):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+def _find_layout(outline: Any, is_record: IsRecord, file: DataFile) -> _Layout:
+    def holds_records(value: Any) -> bool:
+        if isinstance(value, list):
+            return any(map(is_record, value))
+        return isinstance(value, dict) and not is_record(value) and any(map(holds_or_is_record, value.values()))
+
+    def holds_or_is_record(value: Any) -> bool:
+        return holds_records(value) or is_record(value)
+
+    keys: list[str] = []
+    other_splits: list[str] = []
+    while isinstance(outline, dict) and holds_records(outline):
+        splits = [key for key, value in outline.items() if holds_records(value)]
+        if not splits or len(splits) == _OUTLINE_WIDTH:  # so many keys are ids
+            return _Layout(tuple(keys), dict, tuple(other_splits))
+        is_wrapper = len(splits) == 1 and isinstance(outline[splits[0]], dict)
+        keys.append(splits[0] if is_wrapper else file.selection.choose_split(splits, file.path))
+        other_splits += [key for key in splits if key != keys[-1]]
+        outline = outline[keys[-1]]
+    if isinstance(outline, list) and (holds_records(outline) or not is_record(outline)):
+        return _Layout(tuple(keys), list, tuple(other_splits))
+    return _Layout()
+
+
+def _read_document(file: DataFile, layout: _Layout, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
+    """Records are numbered from 1. A record's line is looked up only when a message needs it."""
+    prefix = ".".join([*layout.keys, "item"] if layout.holder is list else layout.keys)
+    parser = ijson.kvitems_coro if layout.holder is dict else ijson.items_coro
+    file.place = lambda number: f"line {_line_of_record(file, prefix, layout.holder is dict, number)}"
+    remark = f"records are read from {excerpt('.'.join(layout.keys))}"
+    if layout.other_splits:
+        remark += f", and none from {some_of(map(excerpt, layout.other_splits))} ({HOW_TO_CHOOSE})"
+    # Below a key, other splits may lie between two records; the outline has already checked the depth there.
+    for number, item in enumerate(_parse(file, parser, prefix, is_limited=not layout.keys), 1):
+        if layout.keys:
+            remarks[remark] += 1
+        try:
+            yield number, _plain(item[1] if layout.holder is dict else item)
+        except RowError as error:
+            yield number, error
+
+
+def _line_of_record(file: DataFile, prefix: str, is_keyed: bool, number: int) -> int:
+    events = ijson.sendable_list()
+    parser = ijson.parse_coro(events, multiple_values=True)
+    line = 1
+    with suppress(*_SYNTAX_ERRORS):
+        for line, piece in _lines(file):  # noqa: B007
+            parser.send(piece)
+            for path, event, _ in events:
+                if path == prefix and (event == "map_key") == is_keyed and not event.startswith("end_"):
+                    number -= 1
+            if number <= 0:
+                break
+            events.clear()
+    return line
+
+
+def _parse(file: DataFile, make_parser: Any, *arguments: str, is_limited: bool = False) -> Iterator[Any]:
+    """Feed the file to one of ijson's parsers, and yield what it finds. `is_limited` bounds each item's size."""
+    found = ijson.sendable_list()
+    parser = make_parser(found, *arguments, multiple_values=True)
+    length = open_brackets = 0
+    try:
+        for piece in _pieces(file):
+            length += len(piece)
+            open_brackets += piece.count("[") + piece.count("{") - piece.count("]") - piece.count("}")
+            if is_limited and length > MAX_LINE_LENGTH + _BLOCK:
+                raise _too_long(file)
+            if is_limited and open_brackets > _MAX_OPEN_BRACKETS:
+                raise UserError(f"{file.path}: {_TOO_DEEP}")
+            parser.send(piece.encode())
+            if found:
+                length = open_brackets = 0
+                yield from found
+                found.clear()
+        parser.close()
+    except _SYNTAX_ERRORS as error:
+        yield from found
+        raise _syntax_error(file, error) from None
+    yield from found
+
+
+def _syntax_error(file: DataFile, error: Exception) -> UserError:
+    """ijson gives no position, so this parses the file again, one line at a time."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    line = 1
+    try:
+        for line, piece in _lines(file):  # noqa: B007
+            parser.send(piece)
+            events.clear()
+    except _SYNTAX_ERRORS:
+        reason = str(error).partition("\n")[0].rpartition("error: ")[2].rstrip(".")
+        return UserError(
+            f"{file.path}, line {line}: expected JSON, found an error ({reason}). "
+            "JSON needs straight double quotes, and has no comments, no trailing commas and no raw tabs in strings."
         )
-        level = [child for container in containers for child in container]
-        if not level:
-            return value
-    return RowError(_TOO_DEEP) if any(isinstance(item, dict | list) for item in level) else value
+    with suppress(*_SYNTAX_ERRORS):
+        parser.close()
+    return UserError(f"{file.path}, line {line}: the JSON stops before its end, so the file is cut off. Copy it again.")
+
+
+def _pieces(file: DataFile) -> Iterator[str]:
+    """The text in blocks, with what Python writes beyond the JSON standard replaced."""
+    rest = ""
+    for block in chain(file.blocks(_BLOCK), [""]):
+        before, comma, after = block.rpartition(",")  # cutting at a comma divides no escape
+        if comma or not block:
+            text = rest + before + comma if block else rest.rstrip("\x1a\n")
+            rest = ""
+            if "NaN" in text:
+                text = _NAN.sub(r"\1null", text)
+            if "\\ud" in text or "\\uD" in text:
+                text = _SURROGATE.sub(lambda found: _HALF_SURROGATE_MARK if found[1] else found[0], text)
+            text = text.replace("\n\ufeff", "\n")  # files joined with cat
+            yield from (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
+        rest += after
+        if len(rest) > MAX_LINE_LENGTH:
+            raise _too_long(file)
+
+
+def _lines(file: DataFile) -> Iterator[tuple[int, bytes]]:
+    """The same text, cut at line ends too, with each piece's line number."""
+    line = 1
+    for piece in _pieces(file):
+        for part in piece.encode().splitlines(keepends=True):
+            yield line, part
+            line += part.endswith(b"\n")
+
+
+def _too_long(file: DataFile) -> UserError:
+    return UserError(f"{file.path}: a record can have {MAX_LINE_LENGTH:,} characters, and one has more. Divide it.")

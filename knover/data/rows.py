@@ -75,7 +75,7 @@ class RowReader:
                         raise self.row
                     made = make(data_id, source.parse(self.row))
                 except RowError as error:
-                    self._skip(f"{source.file.path}, line {self.line}: {error}")
+                    self._skip(f"{source.file.path}, {source.file.place(self.line)}: {error}")
                     data_id += self._reading.numbers_bad_rows
                     self.cursor = Cursor(index, rows_done, data_id)
                     continue

@@ -1,174 +1,227 @@
-"""A text table with a header: Knover's plain TSV, or what a spreadsheet makes of one."""
+"""A table with named columns, from delimited text, a workbook, or the records of a JSON, Parquet or Arrow file."""
 
-import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import Any
 
-from knover.common.errors import UserError, excerpt
-from knover.common.reading import MAX_LINE_LENGTH, TextFile
-from knover.data.dialogue import RowError
+from knover.common.errors import UserError, excerpt, some_of
+from knover.data.data_file import DataFile
+from knover.data.delimited import DELIMITERS, read_csv, read_tsv, split_line
+from knover.data.dialogue import TURN_SEPARATOR, RowError
+from knover.data.records import RECORD_CONTAINERS, read_records, take_slice
+from knover.data.selection import HOW_TO_CHOOSE
+from knover.data.workbook import sheet_names, sheet_rows
 
-Lines = Iterator[tuple[int, str]]
-Rows = Iterator[tuple[int, list[str]]]
+CellRows = Iterator[tuple[int, list[str] | RowError]]
+Rows = Iterator[tuple[int, dict[str, str] | RowError]]
 
-_DELIMITERS = "\t,;|"
 LINES_SEARCHED_FOR_HEADER = 20
-_LINES_SAMPLED_FOR_QUOTING = 1000
-_LONGEST_NAME = 24
-_CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^"\t\n]*))(?P<end>[\t\n])')
-_OPEN_CELL = re.compile(r'"[^"\t]*(?:""[^"\t]*)*')
-_QUOTES_KEPT = "cells keep the quote marks around them (if a spreadsheet put those there, set data_format=csv)"
-
-csv.field_size_limit(MAX_LINE_LENGTH)
+_RECORDS_SEARCHED_FOR_COLUMNS = 100
+_LONGEST_NAME = 64
+_NUMERICAL_LINE = re.compile(r"[\d ]+(;[\d ]+){2,3}")
 
 
-def _as_names(cells: list[str]) -> list[str]:
-    return [cell.strip(' "\xa0').lower() for cell in cells]
+class NoHeaderError(UserError):
+    """Nothing at the top of a file names a known column. `cells` is its first line that is not blank."""
+
+    def __init__(self, message: str, line: int, cells: list[str]) -> None:
+        super().__init__(message)
+        self.line = line
+        self.cells = cells
+
+
+def column_names(cells: list[str]) -> list[str]:
+    return [cell.strip(' "\xa0\t\n\ufeff').lower() for cell in cells]
 
 
 def read_header(line: str, key_columns: tuple[str, ...]) -> tuple[str, list[str]] | None:
     """The delimiter and the columns, if the line names one of `key_columns`."""
-    for delimiter in _DELIMITERS:
-        columns = _as_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+    for delimiter in DELIMITERS:
+        columns = column_names(split_line(line, delimiter))
         if set(columns) & set(key_columns):
             return delimiter, columns
     return None
 
 
-def _only_a_spreadsheet_quotes(quoted: list[str], plain: list[str], width: int) -> bool:
-    has_doubled_marks = any('""' in cell for cell in quoted)
-    if any("\n" in cell and ("\t" in cell or (width == 1 and not has_doubled_marks)) for cell in quoted):
-        return False  # more likely two stray quote marks, with whole rows between them
-    if has_doubled_marks or any("\n" in cell or "\t" in cell for cell in quoted):
-        return True
-    # Some programs quote every cell, and Excel quotes exactly those with a comma.
-    only_commas = all("," in cell for cell in quoted) and not any("," in cell for cell in plain)
-    return len(quoted) >= 3 and (not plain or only_commas)
-
-
 class Table:
-    """The header is the first line that names one of `key_columns`, in any case."""
+    """The header is the first line that names one of `key_columns`, in any case. It can be iterated over once."""
 
     def __init__(
-        self, file: TextFile, key_columns: tuple[str, ...], is_csv: bool = False, remarks: Counter[str] | None = None
+        self, file: DataFile, key_columns: tuple[str, ...], is_csv: bool = False, remarks: Counter[str] | None = None
     ) -> None:
+        self._file = file
+        self._key_columns = key_columns
+        self._is_csv = is_csv
         self._remarks = Counter[str]() if remarks is None else remarks
-        self._path = file.path
-        self._is_named_csv = is_csv
-        self._is_csv = is_csv or ".csv" in file.path.suffixes
-        self._lines = iter(file)
+        self.columns: list[str] = []
         self.title_lines: list[int] = []
-        for number, line in islice((entry for entry in self._lines if entry[1].strip()), LINES_SEARCHED_FOR_HEADER):
-            if header := read_header(line, key_columns):
-                self._delimiter, self.columns = header
-                self._header_is_quoted = line.startswith('"')
-                self._check_header(number)
-                return
-            if not self.title_lines:
-                first_line = line
+        """The lines above the header, which are not read."""
+        if file.container in RECORD_CONTAINERS:
+            self._rows = self._open_records()
+            return
+        self._rows = self._open_workbook() if file.container == "xlsx" else self._open_text()
+        if file.selection.is_sliced:
+            self._rows = take_slice(self._rows, file, lambda shard: iter(Table(shard, key_columns, is_csv)))
+
+    def __iter__(self) -> Rows:
+        return self._rows
+
+    def _open_text(self) -> Rows:
+        file, lines = self._file, iter(self._file)
+        first_line = ""
+        for number, line in islice((entry for entry in lines if entry[1].strip()), LINES_SEARCHED_FOR_HEADER):
+            if header := read_header(line, self._key_columns):
+                break
+            first_line = first_line or line
             self.title_lines.append(number)
-        if not self.title_lines:
-            raise UserError(f"{self._path} is empty. It needs a header, such as src<TAB>tgt, and rows.")
-        is_numerical = re.fullmatch(r"[\d ]+(;[\d ]+){2,3}", first_line.strip())
-        raise UserError(
-            f"{self._path}, line {self.title_lines[0]}: expected a header that names {' or '.join(key_columns)}, "
-            f"found {excerpt(first_line)}. "
-            + (
-                "Set data_format=numerical."
-                if is_numerical
-                else "Add one; set file_format for a file list, or data_format if the format was not recognised."
-            )
+        else:
+            raise self._no_header(first_line, max((split_line(first_line, mark) for mark in DELIMITERS), key=len))
+        delimiter, columns = header
+        self._set_columns(columns, number)
+        if len(columns) == 1 and (self._is_csv or ".csv" in file.path.suffixes):
+            delimiter = ","
+        rows: CellRows
+        if delimiter == "\t" and not self._is_csv and not line.startswith('"'):
+            rows = read_tsv(lines, len(columns), self._remarks)
+        else:
+            rows = read_csv(lines, delimiter, file.path, self._remarks)
+        return self._name_cells(
+            rows, f"Separate cells with {delimiter!r}, and keep it and line breaks out of the text."
         )
 
-    def _check_header(self, number: int) -> None:
-        named = [name for name in self.columns if name]
-        if len(set(named)) < len(named):
-            raise UserError(f"{self._path}, line {number}: the header names a column twice. Rename one.")
-        if len(self.columns) == 1 and self._is_csv:
-            self._delimiter = ","
+    def _open_workbook(self) -> Rows:
+        """Read the sheet that is named, or has a usual name for the job's split, or else is first to have a header."""
+        file = self._file
+        names = sheet_names(file)
+        if file.selection.split:
+            chosen: str | None = file.selection.choose_split(names, file.path)
+        else:
+            chosen = file.selection.find_split(names)
+        errors = []
+        for name in [chosen] if chosen else names:
+            self.title_lines = []
+            rows = sheet_rows(file, name, self._remarks)
+            try:
+                self._find_header_row(rows)
+            except NoHeaderError as error:
+                errors.append(error)
+                continue
+            others = some_of(excerpt(other) for other in names if other != name)
+            remark = f"rows are read from the sheet {excerpt(name)}, and none from {others} ({HOW_TO_CHOOSE})"
+            return self._name_cells(self._padded(rows), "Give every column a name.", remark if others else "")
+        raise max(errors, key=lambda error: len(error.cells))
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, str] | RowError]]:
-        width, blank_rows = len(self.columns), 0
-        named_width = max(index for index, name in enumerate(self.columns, 1) if name)
-        for number, cells in (
-            self._tab_separated() if self._delimiter == "\t" and not self._is_named_csv else self._quoted(self._lines)
-        ):
-            # Files joined with cat repeat their header.
-            is_header = (
-                len(cells) == width
-                and len(cells[-1]) < _LONGEST_NAME
-                and len(cells[0]) < _LONGEST_NAME
-                and _as_names(cells) == self.columns
+    def _find_header_row(self, rows: CellRows) -> None:
+        first_cells: list[str] = []
+        filled = ((number, cells) for number, cells in rows if isinstance(cells, list) and any(cells))
+        for number, cells in islice(filled, LINES_SEARCHED_FOR_HEADER):
+            if set(column_names(cells)) & set(self._key_columns):
+                self._set_columns(column_names(cells), number)
+                return
+            first_cells = first_cells or cells
+            self.title_lines.append(number)
+        raise self._no_header(", ".join(first_cells), first_cells)
+
+    def _padded(self, rows: CellRows) -> CellRows:
+        """A workbook does not store the empty cells at the end of a row."""
+        for number, cells in rows:
+            if isinstance(cells, list):
+                cells += [""] * (len(self.columns) - len(cells))
+            yield number, cells
+
+    def _open_records(self) -> Rows:
+        """The columns are the keys of the first records."""
+
+        def is_record(value: Any) -> bool:
+            return isinstance(value, dict) and bool(set(column_names(list(value))) & set(self._key_columns))
+
+        file = self._file
+        whole = file.sibling(file.path)  # a slice may leave this shard no record
+        first = list(islice(read_records(whole, is_record, Counter()), _RECORDS_SEARCHED_FOR_COLUMNS))
+        keys = list(dict.fromkeys(chain.from_iterable(value for _, value in first if isinstance(value, dict))))
+        if not any(is_record(value) for _, value in first):
+            self.title_lines = [number for number, _ in first[:1]]
+            raise self._no_header(", ".join(keys), keys)
+        self.columns = list(dict.fromkeys(column_names(keys)))
+
+        def rows() -> Rows:
+            for number, value in read_records(file, is_record, self._remarks):
+                if isinstance(value, RowError):
+                    yield number, value
+                elif not is_record(value):
+                    yield number, RowError(f"expected an object with {some_of(keys)}, found {excerpt(_json(value))}.")
+                else:
+                    cells = dict(zip(column_names(list(value)), map(_cell_text, value.values()), strict=True))
+                    for name in cells.keys() - self.columns:
+                        if cells.pop(name):
+                            self._remarks["values have a key that the first records lack, and are not read"] += 1
+                    yield number, dict.fromkeys(self.columns, "") | cells
+
+        return rows()
+
+    def _no_header(self, first_line: str, cells: list[str]) -> NoHeaderError:
+        file = self._file
+        if not self.title_lines:
+            return NoHeaderError(f"{file.path} is empty. Check the path, or add data to it.", 1, [])
+        if _NUMERICAL_LINE.fullmatch(first_line.strip()):
+            remedy = "Set data_format=numerical."
+        else:
+            remedy = "Add one; set file_format for a file list, or data_format if the format was not recognised."
+        expected = f"expected a header that names {' or '.join(self._key_columns[:2])}"
+        message = f"{file.path}, {file.place(self.title_lines[0])}: {expected}, found {excerpt(first_line)}. {remedy}"
+        return NoHeaderError(message, self.title_lines[0], cells)
+
+    def _set_columns(self, columns: list[str], number: int) -> None:
+        named = [name for name in columns if name]
+        if len(set(named)) < len(named):
+            raise UserError(
+                f"{self._file.path}, {self._file.place(number)}: the header names a column twice. Rename one."
             )
-            if is_header:
+        self.columns = columns
+
+    def _name_cells(self, rows: CellRows, remedy: str, remark: str = "") -> Rows:
+        columns = self.columns
+        width = len(columns)
+        named_width = max(index for index, name in enumerate(columns, 1) if name)
+        blank_rows = 0
+        for number, cells in rows:
+            if isinstance(cells, RowError):
+                yield number, cells
                 continue
             if not any(map(str.strip, cells)):
                 blank_rows += 1
                 continue
-            if blank_rows:  # those at the end move no other row's place
+            if blank_rows:  # blank rows at the end of the file shift no other row, so they are not counted
                 self._remarks["blank rows are passed over, and get no line in any output"] += blank_rows
                 blank_rows = 0
+            if remark:
+                self._remarks[remark] += 1
             if len(cells) < named_width or (len(cells) > width and any(map(str.strip, cells[width:]))):
-                expected = f"expected {named_width} cells ({', '.join(self.columns)}), found {len(cells)}."
-                remedy = f"Separate cells with {self._delimiter!r}, and keep it and line breaks out of the text."
+                expected = f"expected {named_width} cells ({', '.join(columns)}), found {len(cells)}."
                 yield number, RowError(f"{expected} {remedy}")
+            elif self._is_header(cells):
+                self._remarks["rows repeat the header, as in files joined with cat, and are passed over"] += 1
             else:
-                yield number, dict(zip(self.columns, cells, strict=False))
+                yield number, dict(zip(columns, cells, strict=False))
 
-    def _tab_separated(self) -> Rows:
-        """A quote mark is text, unless the lines from the first one on are quoted as a spreadsheet would."""
-        lines: Lines = self._lines
-        for number, line in lines:
-            if '"' in line:
-                sample = [(number, line), *islice(lines, _LINES_SAMPLED_FOR_QUOTING)]
-                lines = chain(sample, lines)
-                if self._header_is_quoted or self._is_quoted(sample):
-                    yield from self._quoted(lines)
-                break
-            yield number, line.split("\t")
-        for number, line in lines:
-            yield number, line.split("\t")
+    def _is_header(self, cells: list[str]) -> bool:
+        first = cells[0]
+        if len(first) > _LONGEST_NAME or self.columns[0] not in first.lower():  # a quick test, for speed
+            return False
+        return column_names(cells) == self.columns
 
-    def _is_quoted(self, sample: list[tuple[int, str]]) -> bool:
-        text = "".join(f"{line}\n" for _, line in sample)
-        quoted, plain = [], []
-        position = cells_in_row = 0
-        while position < len(text):
-            if not (cell := _CELL.match(text, position)):
-                if len(sample) > _LINES_SAMPLED_FOR_QUOTING and _OPEN_CELL.fullmatch(text, position):
-                    break  # the sample ends inside a cell
-                return False
-            position = cell.end()
-            cells_in_row += 1
-            if cell["quoted"] is not None:
-                quoted.append(cell["quoted"])
-            elif cell["plain"]:
-                plain.append(cell["plain"])
-            if cell["end"] == "\n":
-                if cells_in_row < len(self.columns) and cell.group() != "\n":
-                    return False
-                cells_in_row = 0
-        if _only_a_spreadsheet_quotes(quoted, plain, len(self.columns)):
-            return True
-        self._remarks[_QUOTES_KEPT] += sum("," in cell or "\n" in cell for cell in quoted)
-        return False
 
-    def _quoted(self, lines: Lines) -> Rows:
-        row_lines: list[int] = []
+def _cell_text(value: Any) -> str:
+    """A list of texts is a list of turns."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return f" {TURN_SEPARATOR} ".join(value)
+    return "" if value is None else _json(value)
 
-        def texts() -> Iterator[str]:
-            for number, line in lines:
-                row_lines.append(number)
-                yield line + "\n"
 
-        try:
-            for cells in csv.reader(texts(), delimiter=self._delimiter, skipinitialspace=True, strict=True):
-                yield row_lines[0], cells
-                row_lines.clear()
-        except csv.Error as error:
-            raise UserError(
-                f"{self._path}, line {row_lines[0]}: bad quoting ({error}). "
-                "In a file with quoted cells, close each one and double the quote marks inside it."
-            ) from None
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -10,11 +10,11 @@ from knover.common.reading import TextFile
 from knover.evaluation.rows import Row
 
 
-def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[str], encoding: str) -> None:
+def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[str]) -> None:
     """Give each row the line of its data_id. `count` includes the rows that were skipped."""
     if not {"response", "candidates"} & set(fields):
         raise UserError("output_name has neither response nor candidates. List the fields of replies_file.")
-    lines = [line for _, line in TextFile(path, encoding)]
+    lines = [line for _, line in TextFile(path)]  # always UTF-8, as inference writes it
     while len(lines) > count and not lines[-1].strip():
         lines.pop()
     if len(lines) != count:

@@ -171,9 +171,9 @@ def test_a_bad_row_is_named_or_skipped(message, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (FILES["sharegpt"][:-1], "line 36: expected ] at the end"),
+        (FILES["sharegpt"][:-1], "line 35: .* the file is cut off"),
         (FILES["sharegpt"].replace('"Is it late?"', "Is it late?"), "line 15: expected JSON"),
-        ('[{"instruction": "' + "a" * 2 * MAX_LINE_LENGTH, "a record can have 4,000,000"),
+        ('[{"instruction": "' + "a" * 2 * MAX_LINE_LENGTH, "a record can have 16,000,000"),
         ("[" + '{"instruction":' * 100_000, "nested at most"),
         ("[]", "has no rows"),
     ],
@@ -219,11 +219,10 @@ def test_skipped_rows_are_counted_and_keep_their_lines_in_inference(training, tr
 )
 def test_another_encoding_is_refused_with_its_name_and_read_on_request(encoding, text, trained, tmp_path):
     path = write(tmp_path / "data.tsv", f"src\ttgt\n{text}\tYes\n".encode(encoding))
-    run("evaluate", init_params=trained["Plato"], eval_file=path).refused("data.tsv, line 2", f"encoding={encoding};")
+    run("evaluate", init_params=trained["Plato"], eval_file=path).refused("data.tsv, line 2", "encoding=", encoding)
     assert texts(read(path, encoding=encoding)[0]) == [([text], "Yes")]
-    assert texts(read(write(tmp_path / "utf8.tsv", f"src\ttgt\n{text}\tYes\n"), encoding=encoding)[0]) == [
-        ([text], "Yes")
-    ]
+    marked = write(tmp_path / "utf8.tsv", f"\ufeffsrc\ttgt\n{text}\tYes\n")
+    assert texts(read(marked, encoding=encoding)[0]) == [([text], "Yes")]
     openers = {
         "init_params": trained["Plato"],
         "in_file": write(tmp_path / "openers", text.encode(encoding)),

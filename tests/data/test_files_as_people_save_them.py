@@ -2,13 +2,16 @@ import csv
 import gzip
 import io
 import json
+from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from knover.common.errors import UserError
-from knover.common.reading import MAX_LINE_LENGTH, TextFile
+from knover.common.reading import MAX_LINE_LENGTH
+from knover.data.data_file import DataFile
+from knover.data.delimited import csv_line, is_plain_in_tsv, quoted_tsv_line
 from knover.data.formats.base import Reading
 from knover.data.rows import RowReader
 from knover.data.table import Table
@@ -72,7 +75,7 @@ def test_a_table_gives_the_same_records(name, read):
 )
 def test_a_quote_mark_in_a_plain_table_is_text(rows, tmp_path):
     path = write(tmp_path / "rows.tsv", "src\ttgt\n" + "".join("\t".join(row) + "\n" for row in rows))
-    assert [list(row.values()) for _, row in Table(TextFile(path), ("src",))] == rows
+    assert [list(row.values()) for _, row in Table(DataFile(path), ("src",))] == rows
 
 
 cells = st.text(' ab,;"\n\té', min_size=1).map(lambda text: f"x{text}x")
@@ -81,7 +84,7 @@ cells = st.text(' ab,;"\n\té', min_size=1).map(lambda text: f"x{text}x")
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;"))
 def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, delimiter):
     path = write(tmp_path_factory.mktemp("table") / "rows.csv", spreadsheet(rows, delimiter=delimiter))
-    assert [tuple(row.values()) for _, row in Table(TextFile(path), ("src",))] == rows
+    assert [tuple(row.values()) for _, row in Table(DataFile(path), ("src",))] == rows
 
 
 @pytest.mark.parametrize(
@@ -93,6 +96,9 @@ def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, deli
         (CLEAN.encode("utf-16-le"), {}, "line 1: byte 0x00"),
         (gzip.compress((EXAMPLE / "train.tsv").read_bytes())[:-200], {}, "truncated gzip"),
         (b"PK\x03\x04...", {}, "workbook"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 12\n", {}, "Git LFS pointer.*git lfs pull"),
+        (b"\xd0\xcf\x11\xe0...", {}, "Save it as .xlsx"),
+        (b"\x28\xb5\x2f\xfd...", {}, "zstd"),
         ("", {}, "is empty"),
         ("src\ttgt\n", {}, "has no rows"),
         ("Hi\tHello\n", {}, "line 1: expected a header"),
@@ -182,7 +188,7 @@ def test_a_long_quoted_table_with_line_breaks(tmp_path):
         ("Src\tTgt\nSrc\tTgt\na\tcafé\n", {}),
         (json.dumps([{"note": "copy(n, src, dst)", "instruction": "a", "output": "café"}], indent=2), {}),
         ('{"instruction": "a", "output": "café"}\noops"}]}', {"skip_bad_rows": True}),
-        ("src\ttgt\n" + "\n" * 70_000 + "a\tcafé\n", {"encoding": "cp1252"}),
+        (("src\ttgt\n" + "\n" * 70_000 + "a\tcafé\n").encode("cp1252"), {"encoding": "cp1252"}),
         (gzip.compress(("src\ttgt\n" + "\n" * 70_000 + "a\tcafé\n").encode("cp1252")), {"encoding": "cp1252"}),
     ],
     ids=range(6),
@@ -191,14 +197,68 @@ def test_files_that_could_mislead(content, reading, tmp_path):
     assert rows_of(write(tmp_path / "rows", content), **reading) == [("a", "café")]
 
 
+def cells_of(path, **options):
+    return [list(row.values()) for _, row in Table(DataFile(path), ("src",), **options)]
+
+
+def test_a_named_encoding_means_what_it_says(tmp_path):
+    path = write(tmp_path / "rows.tsv", "src\ttgt\n谢谢\t谢谢\n".encode("gbk"))  # valid UTF-8 too, by accident
+    assert rows_of(path, encoding="gbk") == [("谢谢", "谢谢")]
+    assert rows_of(write(path, "src\ttgt\na\té\n".encode("utf-16-le")), encoding="utf-16-le") == [("a", "é")]
+    with pytest.raises(UserError, match=r"line 2: byte 0xe9 is not ASCII text. Set encoding"):
+        rows_of(write(path, b"src\ttgt\na\t\xe9\n"), encoding="ascii")
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_overrides_the_named_encoding(saved_as, tmp_path):
+    path = write(tmp_path / "rows.tsv", "src\ttgt\n谢谢\té\n".encode(saved_as))
+    assert rows_of(path, encoding="gbk") == [("谢谢", "é")]
+
+
 def test_a_spreadsheet_of_one_column(tmp_path):
-    path = write(tmp_path / "rows.tsv", 'src\r\n"one\ntwo"\r\n"he said ""hi"""\r\nok')
-    assert [row["src"] for _, row in Table(TextFile(path), ("src",))] == ["one\ntwo", 'he said "hi"', "ok"]
+    path = write(tmp_path / "rows.tsv", 'src\r\n"one\ntwo"\r\n"he said\n""hi"""\r\nok')
+    assert cells_of(path, is_csv=True) == [["one\ntwo"], ['he said\n"hi"'], ["ok"]]
+    # The first cell could as well be two rows with a stray quote mark each.
+    remarks = Counter()
+    assert cells_of(path, remarks=remarks) == [['"one'], ['two"'], ['he said\n"hi"'], ["ok"]]
+    assert [count for remark, count in remarks.items() if "data_format=csv" in remark] == [1]
 
 
-def test_quoting_that_could_be_text_is_reported_with_its_remedy(tmp_path):
-    path = write(tmp_path / "rows.tsv", 'src\ttgt\n"Hello, friend"\tHi\n')
-    reader = RowReader([path], Reading())
-    assert list(reader.read(lambda _, row: row.context[0].text)) == ['"Hello, friend"']
-    assert [count for remark, count in reader.remarks.items() if "data_format=csv" in remark] == [1]
-    assert rows_of(path, data_format="csv") == [("Hello, friend", "Hi")]
+def test_quoting_that_could_be_text_is_reported(tmp_path):
+    remarks = Counter()
+    path = write(tmp_path / "rows.tsv", 'src\ttgt\n"Hello, friend"\tHi\n"Hello, friend"\tHi, you\n')
+    assert cells_of(path, remarks=remarks) == [["Hello, friend", "Hi"], ['"Hello, friend"', "Hi, you"]]
+    assert [count for remark, count in remarks.items() if "without those quote marks" in remark] == [1]
+
+
+plain_cells = st.lists(st.sampled_from(['"', '""', "a", ",", " b"]), min_size=1, max_size=4).map("".join)
+
+
+@given(st.lists(st.tuples(plain_cells, plain_cells).map("\t".join), min_size=2, max_size=5))
+def test_a_row_s_text_does_not_depend_on_the_other_rows(tmp_path_factory, lines):
+    path = tmp_path_factory.mktemp("table") / "rows.tsv"
+
+    def read(lines):
+        return cells_of(write(path, "\n".join(["src\ttgt", *lines])))
+
+    assert read(lines) == [row for line in lines for row in read([line])]
+
+
+@given(st.lists(st.tuples(cells, cells).filter(lambda row: not any("\t" in c and "\n" in c for c in row)), max_size=5))
+def test_whatever_a_spreadsheet_saves_with_tabs_is_read_back(tmp_path_factory, rows):
+    path = write(tmp_path_factory.mktemp("table") / "rows.tsv", spreadsheet(rows, delimiter="\t"))
+    assert cells_of(path) == list(map(list, rows))
+
+
+risky_cells = st.text("=+-@'\t\n \",;a", max_size=5).map(lambda text: text + "1")
+
+
+@given(st.lists(st.lists(risky_cells, min_size=2, max_size=2), min_size=1, max_size=4))
+def test_written_cells_are_never_formulas_and_read_back_unchanged(tmp_path_factory, rows):
+    folder, table = tmp_path_factory.mktemp("table"), [["src", "tgt"], *rows]
+    text = "\n".join(map(csv_line, table))
+    for row in csv.reader(io.StringIO(text)):
+        assert not any(cell.startswith("\t") or cell.lstrip().startswith(tuple("=+-@")) for cell in row)
+    assert cells_of(write(folder / "rows.csv", text)) == rows
+    to_line = "\t".join if all(map(is_plain_in_tsv, table)) else quoted_tsv_line
+    assert cells_of(write(folder / "rows.tsv", "\n".join(map(to_line, table)))) == rows

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from knover.common.errors import Findings
-from knover.common.reading import TextFile
+from knover.data.data_file import DataFile
 from knover.data.dialogue import Dialogue, RowError
 from knover.data.record import Record
 
@@ -39,7 +39,7 @@ class Reading:
 class DataFormat(ABC, Generic[Row]):
     """One file. Finding rows and parsing them are separate, so that resuming passes over rows cheaply."""
 
-    def __init__(self, file: TextFile, reading: Reading, remarks: Counter[str]) -> None:
+    def __init__(self, file: DataFile, reading: Reading, remarks: Counter[str]) -> None:
         self.file = file
         self.reading = reading
         self.remarks = remarks

@@ -4,21 +4,42 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from knover.common.reading import TextFile
+from knover.common.errors import UserError, excerpt
 from knover.common.registry import DATA_FORMATS
+from knover.data.data_file import DataFile
 from knover.data.formats.base import DataFormat, Reading
-
-_CHARACTERS_LOOKED_AT = 1 << 16
+from knover.data.table import NoHeaderError, Table
 
 
 def format_name(path: Path, reading: Reading) -> str:
-    if reading.data_format != "raw":
-        return reading.data_format
-    start = next(TextFile(path, reading.encoding).blocks(_CHARACTERS_LOOKED_AT), "").lstrip()
-    # A table's header decides first, since its cells may hold anything. It also explains what nothing recognises.
-    return next((name for name in ("tsv", *DATA_FORMATS) if DATA_FORMATS.load(name).recognises(start)), "tsv")
+    return _format_of(DataFile(path, reading.encoding), reading)
 
 
 def open_format(path: Path, reading: Reading, remarks: Counter[str] | None = None) -> DataFormat[Any]:
-    kind: type[DataFormat[Any]] = DATA_FORMATS.load(format_name(path, reading))
-    return kind(TextFile(path, reading.encoding), reading, Counter() if remarks is None else remarks)
+    file = DataFile(path, reading.encoding)
+    kind: type[DataFormat[Any]] = DATA_FORMATS.load(_format_of(file, reading))
+    return kind(file, reading, Counter() if remarks is None else remarks)
+
+
+def _format_of(file: DataFile, reading: Reading) -> str:
+    if reading.data_format != "raw":
+        return reading.data_format
+    if file.container == "xlsx":
+        return "tsv"
+    if file.container != "text":
+        try:
+            Table(file, ("src", "tgt"))
+        except NoHeaderError:
+            start = file.start if file.container == "json" else ""
+            return next(
+                (name for name in ("sharegpt", "alpaca") if DATA_FORMATS.load(name).recognises(start)), "messages"
+            )
+        return "tsv"
+    # A table's header decides first, since its cells may hold anything.
+    for name in ("tsv", *DATA_FORMATS):
+        if DATA_FORMATS.load(name).recognises(file.start):
+            return name
+    if file.has_json_name and file.start:
+        number, line = next((number, line) for number, line in file if line.strip())
+        raise UserError(f"{file.path}, line {number}: expected JSON, found {excerpt(line)}. Check the path.")
+    return "tsv"  # whose refusal explains what is missing

@@ -9,7 +9,7 @@ from typing import Any
 from knover.common.errors import excerpt
 from knover.data.dialogue import RowError
 from knover.data.formats.conversation import Conversation, ConversationFormat
-from knover.data.json_records import json_records
+from knover.data.records import read_records
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -49,8 +49,11 @@ class JsonFormat(ConversationFormat):
         found = _TELLING_KEY.search(start)
         return start.startswith(("{", "[")) and (found[1] if found else "messages") == cls.key
 
+    def _is_record(self, value: Any) -> bool:
+        return isinstance(value, dict) and self.key in value
+
     def conversations(self) -> Iterator[tuple[int, Conversation | RowError]]:
-        for line, record in json_records(self.file):
+        for line, record in read_records(self.file, self._is_record, self.remarks):
             try:
                 if isinstance(record, RowError):
                     raise record

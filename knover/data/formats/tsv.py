@@ -1,14 +1,12 @@
 """Tables of src, tgt, knowledge and label: Knover's TSV as text or as pieces, and CSV."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any
 
 from knover.common.errors import Findings, UserError, did_you_mean, excerpt, some_of
+from knover.data.delimited import csv_line, is_plain_in_tsv, quoted_tsv_line
 from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR, Dialogue, RowError, Turn
 from knover.data.formats.base import DataFormat
 from knover.data.table import LINES_SEARCHED_FOR_HEADER, Table, read_header
@@ -18,7 +16,6 @@ COLUMNS = ("src", "tgt", "knowledge", "label")
 _KEY_COLUMNS = COLUMNS[:2]
 _LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
 _ROWS_INSPECTED = 20
-_NEEDS_QUOTING = re.compile("[\t\r\n]")
 
 
 class TableFormat(DataFormat[dict[str, str]]):
@@ -84,10 +81,9 @@ class TableFormat(DataFormat[dict[str, str]]):
 
     @classmethod
     def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
-        """Plain, as Knover reads it, unless a tab or a line break in the text needs quoting."""
-        if any(_NEEDS_QUOTING.search(cell) for cells in _cells(rows) for cell in cells):
-            return _quoted_lines(rows, delimiter="\t", quoting=csv.QUOTE_ALL)
-        return map("\t".join, _cells(rows))
+        """Plain, as Knover reads it, unless some text would not read back without quoting."""
+        is_plain = all(map(is_plain_in_tsv, _cells(rows)))
+        return map("\t".join if is_plain else quoted_tsv_line, _cells(rows))
 
 
 class CsvFormat(TableFormat):
@@ -95,7 +91,7 @@ class CsvFormat(TableFormat):
 
     @classmethod
     def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
-        return _quoted_lines(rows)
+        return map(csv_line, _cells(rows))
 
 
 class TokenizedFormat(TableFormat):
@@ -110,13 +106,6 @@ def _turn(text: str, use_role: bool, is_tokenized: bool) -> Turn:
             raise RowError(f"expected a role number after byte 0x01, found {excerpt(role)}.")
         return Turn(text.strip(), int(role), is_tokenized)
     return Turn((text.replace(ROLE_MARK, " ") if is_tokenized else text).strip(), None, is_tokenized)
-
-
-def _quoted_lines(rows: Sequence[Dialogue], **dialect: Any) -> Iterator[str]:
-    for cells in _cells(rows):
-        line = io.StringIO()
-        csv.writer(line, **dialect).writerow(cells)
-        yield line.getvalue().removesuffix("\r\n")
 
 
 def _cells(rows: Sequence[Dialogue]) -> Iterator[list[str]]:
