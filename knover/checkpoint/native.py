@@ -113,9 +113,9 @@ class NativeCheckpoint(SealedFolder):
 
 
 def write_tensors(path: Path, tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> None:
-    """Beside a config.json."""
+    """The file gets the permissions of the folder's JSON files, because safetensors makes its files private."""
     try:
         safetensors.numpy.save_file(tensors, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
-    shutil.copymode(path.with_name(ARCHITECTURE), path)  # safetensors makes its files private
+    shutil.copymode(next(path.parent.glob("*.json")), path)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from knover.checkpoint.base import Checkpoint
-from knover.checkpoint.hugging_face.config import translate
+from knover.checkpoint.families.table import translate
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.reading import read_json_object
 from knover.common.registry import MODELS, TOKENIZERS

@@ -17,6 +17,7 @@ from knover.config.schema import as_text
 from knover.config.training_options import FROM_THE_DATA
 from knover.data.dialogue import Dialogue
 from knover.data.tokenizers.base import Tokenizer
+from knover.planning.budgets import pretrained_budgets
 from knover.planning.data_plan import training_rows
 from knover.planning.job_spec import Needs, job_spec
 from knover.planning.model_plan import open_tokenizer, read_config, with_switches
@@ -25,7 +26,6 @@ from knover.tasks.spec import Evidence
 Values = Mapping[str, Any]
 
 _USUAL_LAYER_DECAY = 0.65
-_CHAT_REPLY_TOKENS = 256
 
 
 class Settled(NamedTuple):
@@ -84,7 +84,7 @@ def settle(given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path
         derived |= tokenizer.option_defaults
         tokenizer = open_tokenizer(_tokenizer_options(values), findings)
     if config and tokenizer and tokenizer.record_style != "knover":
-        derived |= _fitting_budgets(values, from_user, config)
+        derived |= pretrained_budgets(job, from_user, recorded, config, tokenizer)
 
     options = given.replace(**values)
     return Settled(options, config and with_switches(config, options), tokenizer)
@@ -132,17 +132,3 @@ def _model_for_a_new_task(values: Values) -> dict[str, Any]:
 
 def _tokenizer_options(values: Values) -> TokenizerOptions:
     return TokenizerOptions(**{field.name: values[field.name] for field in dataclasses.fields(TokenizerOptions)})
-
-
-def _fitting_budgets(values: Values, from_user: Values, config: ModelConfig) -> dict[str, int]:
-    """A pretrained model's default budgets shrink to make room for those that the user sets."""
-    smallest = {"max_knowledge_len": 0, "max_src_len": 16, "max_tgt_len": 16}
-    budgets: dict[str, int] = {name: values[name] for name in smallest}
-    room = min(config.max_position_embeddings, from_user.get("max_seq_len", config.max_position_embeddings))
-    for name, least in smallest.items():
-        excess = sum(budgets.values()) - room
-        if excess > 0 and name not in from_user:
-            budgets[name] = max(budgets[name] - excess, min(least, budgets[name]))
-            if budgets[name] == 1:  # too small to hold BOS and EOS
-                budgets[name] = 0
-    return budgets | {"max_dec_len": min(_CHAT_REPLY_TOKENS, budgets["max_tgt_len"])}

@@ -1,6 +1,8 @@
 """transformers as the judge, and tiny random models made with it. Importing this skips where it is not installed."""
 
+import copy
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -29,7 +31,17 @@ SIZES = {
 LLAMA = SIZES | {"intermediate_size": 40, "max_position_embeddings": 256, "num_key_value_heads": 2}
 BERT = SIZES | {"intermediate_size": 40, "max_position_embeddings": 130}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-TINY_MODELS = {
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0]}
+WINDOW = {"sliding_window": 7}
+GEMMA = LLAMA | WINDOW | {"head_dim": 8, "query_pre_attn_scalar": 5}
+GEMMA_3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+# Every window and every original context is shorter than the rows of the tests.
+DECODERS = {
     "llama": ("LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True}),
     "llama 3": (
         "LlamaForCausalLM",
@@ -39,30 +51,57 @@ TINY_MODELS = {
         "LlamaForCausalLM",
         LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
     ),
-    "qwen2": ("Qwen2ForCausalLM", LLAMA),
-    "gpt2": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "n_inner": 40}),
-    "gpt2 untied": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "tie_word_embeddings": False}),
+    "mistral": ("MistralForCausalLM", LLAMA | WINDOW),
     "mixtral": ("MixtralForCausalLM", LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2": ("Qwen2ForCausalLM", LLAMA),
     "qwen2 moe": (
         "Qwen2MoeForCausalLM",
-        LLAMA
-        | {
-            "num_experts": 5,
-            "num_experts_per_tok": 3,
-            "moe_intermediate_size": 12,
-            "shared_expert_intermediate_size": 20,
-            "mlp_only_layers": [0],
-        },
+        LLAMA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 20, "mlp_only_layers": [0]},
     ),
+    "qwen3": (
+        "Qwen3ForCausalLM",
+        LLAMA | WINDOW | {"head_dim": 16, "use_sliding_window": True, "max_window_layers": 1, "rope_parameters": YARN},
+    ),
+    "qwen3 moe": ("Qwen3MoeForCausalLM", LLAMA | QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "gemma2": ("Gemma2ForCausalLM", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "rope_parameters": GEMMA_3_ROPE},
+    ),
+    "phi3": (
+        "Phi3ForCausalLM",
+        LLAMA
+        | WINDOW
+        | {"hidden_size": 32, "original_max_position_embeddings": 10}
+        | {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5}},
+    ),
+    "smollm3": (
+        "SmolLM3ForCausalLM",
+        LLAMA | WINDOW | {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "use_sliding_window": True},
+    ),
+    "ernie4_5": ("Ernie4_5ForCausalLM", LLAMA | {"head_dim": 8, "use_bias": True}),
+    "gpt2": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "n_inner": 40}),
+    "gpt2 untied": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "tie_word_embeddings": False}),
+}
+MIXTURES = ["mixtral", "qwen2 moe", "qwen3 moe"]
+ROBERTA = BERT | {"type_vocab_size": 1, "pad_token_id": 0}
+DISTILBERT = SIZES | {"hidden_dim": 40, "max_position_embeddings": 130, "pad_token_id": 0}
+ENCODERS = {
     "bert": ("BertForPreTraining", BERT),
     "cross-encoder": ("BertForSequenceClassification", BERT | {"num_labels": 1}),
-    "roberta": ("RobertaForMaskedLM", BERT | {"type_vocab_size": 1, "pad_token_id": 0}),
-    "distilbert": ("DistilBertForMaskedLM", SIZES | {"hidden_dim": 40, "max_position_embeddings": 130}),
+    "roberta": ("RobertaForMaskedLM", ROBERTA),
+    "distilbert": ("DistilBertForMaskedLM", DISTILBERT),
 }
-DECODERS = list(TINY_MODELS)[:6]
-MIXTURES = ["mixtral", "qwen2 moe"]
+LABELS = {"id2label": {0: "other", 1: "cards, lost", 2: "退款"}}
+CLASSIFIERS = {
+    "bert classifier": ("BertForSequenceClassification", BERT | LABELS),
+    "xlm-roberta classifier": ("XLMRobertaForSequenceClassification", ROBERTA | LABELS),
+    "distilbert classifier": ("DistilBertForSequenceClassification", DISTILBERT | LABELS),
+}
+TINY_MODELS = DECODERS | ENCODERS | CLASSIFIERS
 
 
+@cache
 def train_tokenizer(for_bert):
     lines = (EXAMPLE / "dialogues.txt").read_text().splitlines()
     if for_bert:
@@ -81,23 +120,26 @@ def train_tokenizer(for_bert):
     )
 
 
-def save_tiny(folder, name, template=CHATML, dtype="float32", **saving):
+def save_tiny(folder, name, template=CHATML, dtype="float32", changes=None, **saving):
     kind, settings = TINY_MODELS[name]
     torch.manual_seed(0)
     model_class = getattr(transformers, kind)
-    model = model_class(model_class.config_class(**settings, bos_token_id=None, eos_token_id=0))
+    settings = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None} | settings | (changes or {})
+    model = model_class(model_class.config_class(**copy.deepcopy(settings)))
     with torch.no_grad():  # biases and norms start as zeros and ones, which would hide a mix-up
         for weight in model.parameters():
             weight += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **saving)
-    tokenizer = train_tokenizer(for_bert=name not in DECODERS + MIXTURES)
-    tokenizer.chat_template = template if name in DECODERS + MIXTURES else None
+    tokenizer = train_tokenizer(for_bert=name not in DECODERS)
+    tokenizer.chat_template = template if name in DECODERS else None
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def load(name, kind="AutoModelForCausalLM"):
-    return getattr(transformers, kind).from_pretrained(str(name), dtype=torch.float32).eval()
+def load(name, kind="AutoModelForCausalLM", **settings):
+    """With eager attention, because the default kernel leaves out Gemma 2's soft cap."""
+    model_class = getattr(transformers, kind)
+    return model_class.from_pretrained(str(name), dtype=torch.float32, attn_implementation="eager", **settings).eval()
 
 
 def edit_json(path, **changes):

@@ -13,6 +13,7 @@ from knover.data.batch import Sequences
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     DECODERS,
+    ENCODERS,
     MIXTURES,
     TINY_MODELS,
     assert_same_logits,
@@ -86,7 +87,7 @@ def test_rotary_settings_as_earlier_releases_wrote_them(rows, tmp_path):
     assert plan("interact", init_params=folder).architecture == expected
 
 
-@pytest.mark.parametrize("name", [name for name in TINY_MODELS if name not in DECODERS + MIXTURES])
+@pytest.mark.parametrize("name", ENCODERS)
 def test_encoders(name, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
     has_mlm = name != "cross-encoder"
@@ -146,15 +147,17 @@ def test_any_reranker_ranks_any_generator(trained, rows, tmp_path):
 @pytest.mark.parametrize(
     ("name", "setting", "words"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "rope_type='yarn'"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type='proportional'"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("llama", {"model_type": "gemma2"}, "model_type='gemma2'"),
+        ("llama", {"model_type": "mamba"}, "model_type='mamba'"),
         ("llama", {"num_hidden_layers": 1}, "layers.1."),
         ("llama", {"tie_word_embeddings": False}, "lacks lm_head.weight"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "layer_types"),
+        ("qwen3 moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
     ],

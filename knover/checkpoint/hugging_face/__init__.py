@@ -1,1 +1,1 @@
-"""Hugging Face folders and the hub. A family of models is a translation of its config and of its weights' names."""
+"""Folders in the layout of transformers and peft, read and written, and the hub that they come from."""

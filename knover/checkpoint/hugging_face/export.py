@@ -1,87 +1,156 @@
-"""Writing a checkpoint back as a folder that transformers loads."""
+"""Writing a model as a folder that transformers loads."""
 
-import dataclasses
+import json
+import logging
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import tokenizers
 
-from knover.checkpoint.base import Checkpoint
-from knover.checkpoint.hugging_face.config import translate
-from knover.checkpoint.hugging_face.decoders import GPT2_KEYS, LLAMA_3_KEYS, SAME_IN_LLAMA
-from knover.checkpoint.manifest import ARCHITECTURE, write_json
-from knover.checkpoint.native import WEIGHTS, write_tensors
-from knover.common.errors import Findings, UserError, some_of
-from knover.config.model_config import ModelConfig, parse_architecture
+from knover.checkpoint.base import Array, Checkpoint
+from knover.checkpoint.families.encoder import label_entries
+from knover.checkpoint.families.family import Family, HubTensor, Json
+from knover.checkpoint.families.table import FAMILIES, translate
+from knover.checkpoint.hugging_face.tensor_files import cast, placeholder, write_shards
+from knover.checkpoint.manifest import write_json
+from knover.common.errors import UserError, some_of
+from knover.config.model_config import ModelConfig
 from knover.data.tokenizers.base import Tokenizer
 
+logger = logging.getLogger(__name__)
 
-def export(checkpoint: Checkpoint, shape: ModelConfig, tokenizer: Tokenizer, folder: Path) -> None:
-    if tokenizer.record_style != "chat":
-        raise UserError(f"{checkpoint} cannot be exported: only a model that began as Llama, Qwen2 or GPT-2 can.")
-    config = _llama_config(shape) if shape.position_type == "rotary" else _gpt2_config(shape)
-    config |= {"initializer_range": shape.initializer_range, "tie_word_embeddings": shape.weight_sharing}
-    config |= {"torch_dtype": "float32", "bos_token_id": None, "eos_token_id": tokenizer.eos_id}
-    family, keys, _ = translate(config, checkpoint)
-    _check_round_trip(shape, keys, checkpoint)
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
-    parts = defaultdict(list)
-    for name, source in family.sources(keys, config).items():
-        if name in checkpoint.shapes:
-            is_transposed = source.convert(np.empty((3, 6), np.float32)).shape == (6, 3)
-            prefix = "" if name.startswith("lm_head.") else family.prefix
-            parts[prefix + source.name].append(checkpoint.weight(name).T if is_transposed else checkpoint.weight(name))
+
+@dataclass(frozen=True)
+class HubLayout:
+    """One of our models as transformers would hold it."""
+
+    family: Family
+    config: ModelConfig
+    hub_config: Json
+    tensors: dict[str, HubTensor]
+    """By our names: the weights that the model has and that are exported."""
+
+    def joined_weights(self) -> dict[str, list[str]]:
+        """For each tensor, by its full name, our weights that it holds side by side. Most hold one."""
+        joined = defaultdict(list)
+        for name, tensor in self.tensors.items():
+            joined[self.family.full_name(tensor)].append(name)
+        return dict(joined)
+
+    def to_hub(self, weights: Mapping[str, Array]) -> Array:
+        """One tensor, from our weights that it holds."""
+        tensor = self.tensors[next(iter(weights))]
+        parts = list(weights.values())
+        values = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+        if tensor.conversion:
+            values = tensor.conversion.to_hub(values)
+        return values.T if tensor.is_transposed else values
+
+
+def hub_layout(weights: Checkpoint, config: ModelConfig, tokenizer: Tokenizer, labels: Sequence[str]) -> HubLayout:
+    """Find the family that can express the model. `labels` are an encoder's: a reranker has one."""
+    if tokenizer.record_style == "knover":
+        raise UserError(
+            f"{weights} cannot be exported: only a model that began as a Hugging Face model can. "
+            "save_inference_model writes any model as ONNX."
+        )
+    common: Json = {f"{role}_id": named_token_id(tokenizer, role) for role in ("bos_token", "pad_token")}
+    common["eos_token_id"] = tokenizer.eos_id
+    is_encoder = tokenizer.record_style == "pair"
+    if is_encoder:
+        common |= label_entries(labels)
+
+    families = [family for family in FAMILIES.values() if family.is_encoder == is_encoder]
+    # A model that does not record its family goes to the first that fits it.
+    families = [family for family in families if family.model_type == config.hub_family] or families
+    attempts = []
+    for family in families:
+        hub_config = {"model_type": family.model_type, "architectures": [family.class_name()], **common}
+        family.write_config(config, hub_config)
+        try:
+            lost = _lost_keys(config, hub_config)
+        except UserError:  # the family does not allow these settings at all
+            continue
+        if not lost:
+            return HubLayout(family, config, hub_config, _exported(family.tensors(config, hub_config), weights))
+        attempts.append(lost)
+    lost = min(attempts, key=len, default=["architecture"])
+    target = families[0].class_name() if len(families) == 1 else "transformers"
+    raise UserError(f"{weights} cannot be exported: {target} has no place for its {some_of(lost)}.")
+
+
+def _lost_keys(config: ModelConfig, hub_config: Json) -> list[str]:
+    """The settings that would be different if the hub's config were read back. They would change the logits."""
+    translation = translate(hub_config, "config.json")
+    lost = config.differences(translation.model_config("config.json"))
+    if config.use_role:
+        lost.append("use_role")
+    if not translation.family.is_encoder and config.context_attention != "causal":
+        lost.append("context_attention")
+    return lost
+
+
+def _exported(tensors: dict[str, HubTensor], weights: Checkpoint) -> dict[str, HubTensor]:
+    left_out = [name for name in weights.shapes if name not in tensors]
+    if misplaced := [name for name in left_out if name.startswith("transformer.")]:
+        raise UserError(f"{weights} cannot be exported: transformers has no place for {some_of(misplaced)}.")
+    if left_out:
+        logger.info(f"Left out, as the exported model has no such head: {some_of(left_out)}.")
+    return {name: tensor for name, tensor in tensors.items() if name in weights.shapes}
+
+
+def named_token_id(tokenizer: Tokenizer, role: str) -> int | None:
+    """The id of the token that tokenizer_config.json names for a role, such as `pad_token`."""
+    token = json.loads(tokenizer.files["settings"].content).get(role)
+    return tokenizer.vocabulary.get(token) if isinstance(token, str) else None
+
+
+def write_model(
+    folder: Path, layout: HubLayout, weights: Checkpoint, tokenizer: Tokenizer, dtype: str, max_shard_size: str
+) -> None:
     folder.mkdir()
-    write_json(folder / ARCHITECTURE, config)
+    write_json(folder / "config.json", layout.hub_config | {"torch_dtype": dtype})
+    write_tokenizer(folder, tokenizer, layout.config)
+    joined = layout.joined_weights()
+    sizes = {}
+    for full_name, names in joined.items():
+        if len(names) == 1:  # a conversion may change the shape
+            size = layout.to_hub({names[0]: placeholder(weights.shapes[names[0]])}).size
+        else:
+            size = sum(placeholder(weights.shapes[name]).size for name in names)
+        sizes[full_name] = size * _BYTES[dtype]
+
+    def tensor_of(full_name: str) -> Array:
+        return cast(layout.to_hub({name: weights.weight(name) for name in joined[full_name]}), dtype, full_name)
+
+    write_shards(folder, sizes, max_shard_size, tensor_of)
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> None:
+    """Write the tokenizer so that transformers gives the ids that the model was trained on."""
     for file in tokenizer.files.values():
         (folder / file.name).write_bytes(file.content)
-    # GPT-2 keeps queries, keys and values side by side in one matrix.
-    tensors = {name: np.ascontiguousarray(np.concatenate(parts.pop(name), axis=-1)) for name in list(parts)}
-    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+    settings = json.loads(tokenizer.files["settings"].content)
+    # A family's own tokenizer class would replace the rules in tokenizer.json with its own.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings.pop("auto_map", None)
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    if config.type_vocab_size:
+        settings["model_input_names"].insert(1, "token_type_ids")
+    write_json(folder / "tokenizer_config.json", settings)
 
-
-def _llama_config(shape: ModelConfig) -> dict[str, Any]:
-    config = {
-        **{key: getattr(shape, key) for key in (*SAME_IN_LLAMA, "num_key_value_heads", "hidden_act", "rope_theta")},
-        "intermediate_size": shape.inner_hidden_size,
-        "head_dim": shape.key_size,
-        "attention_dropout": shape.attention_probs_dropout_prob,
-        "rms_norm_eps": shape.epsilon,
-    }
-    if shape.rope_factor != 1:
-        config["rope_scaling"] = {
-            "rope_type": "llama3",
-            **{theirs: getattr(shape, ours) for ours, theirs in LLAMA_3_KEYS.items()},
-        }
-    if shape.qkv_bias and not shape.attention_output_bias:
-        return {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], **config}
-    biases = {"attention_bias": shape.qkv_bias, "mlp_bias": shape.mlp_bias}
-    return {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **config, **biases}
-
-
-def _gpt2_config(shape: ModelConfig) -> dict[str, Any]:
-    return {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        **{theirs: getattr(shape, ours) for ours, theirs in GPT2_KEYS.items()},
-        "n_inner": shape.inner_hidden_size,
-        "activation_function": shape.hidden_act,
-        "resid_pdrop": shape.hidden_dropout_prob,
-        "embd_pdrop": shape.hidden_dropout_prob
-        if shape.embedding_dropout_prob is None
-        else shape.embedding_dropout_prob,
-        "attn_pdrop": shape.attention_probs_dropout_prob,
-        "layer_norm_epsilon": shape.epsilon,
-    }
-
-
-def _check_round_trip(shape: ModelConfig, keys: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Whatever the config cannot say would be lost, and the logits would change."""
-    read_back, switches = parse_architecture(keys, str(checkpoint), Findings())
-    lost = shape.differences(dataclasses.replace(read_back, **switches)) if read_back else ["its sizes"]
-    if lost or shape.use_role or shape.context_attention != "causal":
-        raise UserError(
-            f"{checkpoint} cannot be exported: "
-            f"Llama and GPT-2 have no place for {some_of(lost or ['its attention or roles'])}."
+    if tokenizer.record_style == "pair":  # we frame every encoder's pairs as BERT does, which RoBERTa's does not
+        path = str(folder / tokenizer.files["vocab_path"].name)
+        definition = tokenizers.Tokenizer.from_file(path)
+        first, separator = tokenizer.pieces_of([tokenizer.bos_id, tokenizer.eos_id])
+        definition.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[first, "$A", separator],
+            pair=[first, "$A", separator, "$B:1", f"{separator}:1"],
+            special_tokens=[(first, tokenizer.bos_id), (separator, tokenizer.eos_id)],
         )
+        definition.save(path)

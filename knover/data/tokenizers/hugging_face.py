@@ -26,6 +26,7 @@ from knover.data.chat_template import (
 )
 from knover.data.dialogue import RowError
 from knover.data.tokenizers.base import NO_ID, Tokenizer, TokenizerFile
+from knover.data.tokenizers.tokenizer_json import read_tokenizer_json
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
@@ -36,8 +37,8 @@ _USUAL_TOKENS = {"eos_token": ("<|endoftext|>", "</s>"), "mask_token": ("[MASK]"
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, options: TokenizerOptions) -> None:
         self._path = Path(options.vocab_path)
+        self._content = read_tokenizer_json(self._path)
         try:
-            self._content = self._path.read_bytes()
             definition = json.loads(self._content)
             self._tokenizer = tokenizers.Tokenizer.from_str(self._content.decode("utf-8-sig"))
         except Exception:  # the library raises nothing more specific
