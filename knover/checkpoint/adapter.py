@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from knover.checkpoint.base import Array, Checkpoint, Reference
+from knover.checkpoint.added_tokens import grown_to, with_token_delta
+from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
 from knover.common.errors import UserError
+from knover.common.reading import read_json_object
 from knover.config.job_options import LoraOptions
-from knover.config.lora_targets import weights_to_save
+from knover.config.lora_targets import TOKEN_DELTA, weights_to_save
 from knover.config.model_config import ModelConfig
 from knover.runtime.quantization import is_quantizable, rounded
 
 
 def is_adapter_weight(name: str) -> bool:
-    return name.endswith((".lora_a", ".lora_b"))
+    return name.endswith((".lora_a", ".lora_b", TOKEN_DELTA))
 
 
 class AdapterCheckpoint(Checkpoint):
@@ -45,9 +48,18 @@ class AdapterCheckpoint(Checkpoint):
         names = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
         return LoraOptions(**{name: self.options[name] for name in names})
 
+    @property
+    def token_deltas(self) -> dict[str, int]:
+        """Each frozen matrix whose last tokens were trained beside the adapters, and how many tokens those are."""
+        return {
+            name.replace(TOKEN_DELTA, "weight"): shape[0]
+            for name, shape in self.trained.shapes.items()
+            if name.endswith(TOKEN_DELTA)
+        }
+
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:  # type: ignore[override]
-        shapes = {**self.base.shapes, **self.trained.shapes}
+        shapes = {**self._grown_base.shapes, **self.trained.shapes}
         if self._merges:
             return {name: shape for name, shape in shapes.items() if not is_adapter_weight(name)}
         return shapes
@@ -55,10 +67,12 @@ class AdapterCheckpoint(Checkpoint):
     def weight(self, name: str) -> Array:
         if name in self.trained.shapes:
             return self.trained.weight(name)
-        weight = self.base.weight(name)
+        weight = self._grown_base.weight(name)
         if self._quantization and is_quantizable(name, weight.shape):
             weight = rounded(weight, self._quantization)
         module, _, kind = name.rpartition(".")
+        if self._merges and kind == "weight" and f"{module}.{TOKEN_DELTA}" in self.trained.shapes:
+            return with_token_delta(name, weight, self.trained.weight(f"{module}.{TOKEN_DELTA}"))
         if self._merges and kind == "weight" and f"{module}.lora_a" in self.trained.shapes:
             scale: float = self.options["lora_alpha"] / self.options["lora_rank"]
             lora_a = self.trained.weight(f"{module}.lora_a")  # [inputs, rank]
@@ -95,6 +109,13 @@ class AdapterCheckpoint(Checkpoint):
                 f"{self} was trained on other weights than {self.base} has now. "
                 f"Set lora_base to the ones that were {expected.name}, at revision {expected.revision}."
             )
+
+    @cached_property
+    def _grown_base(self) -> Checkpoint:
+        """The base, with room for any tokens that training added."""
+        if not self.token_deltas and TABLES["vocab_size"] not in self.trained.shapes:
+            return self.base
+        return grown_to(self.base, read_json_object(Path(self.options["config_path"]))["vocab_size"])
 
     @cached_property
     def _base_reference(self) -> Reference:

@@ -9,10 +9,11 @@ import paddle
 
 from knover.backends.base import Backend
 from knover.backends.paddle_backend import PaddleBackend
-from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights
+from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights, is_adapter_weight
+from knover.checkpoint.added_tokens import grown_to
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.loading import load_weights
-from knover.common.errors import UserError
+from knover.common.errors import UserError, some_of
 from knover.common.registry import MODELS, TASKS
 from knover.config.degrees import why_unsplittable
 from knover.config.jobs import TRAIN
@@ -24,6 +25,7 @@ from knover.models.base import DialogueModel
 from knover.models.initialization import initialize
 from knover.models.lora import add_adapters
 from knover.models.narrow_weights import named_weights, narrow_weights
+from knover.models.token_adapters import add_token_adapters
 from knover.parallel.tensor_parallel import split_layers
 from knover.parallel.weight_sharding import shard_layers
 from knover.planning.backend_plan import choose_backend
@@ -88,8 +90,24 @@ def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
             add_adapters(model, checkpoint.lora_options)  # rounding a merged matrix would lose most of its adapter
         elif isinstance(checkpoint, AdapterCheckpoint):
             checkpoint = checkpoint.merged()
+        if checkpoint:
+            checkpoint = _make_room_for_tokens(model, plan, checkpoint)
     model.eval()
     return model, checkpoint
+
+
+def _make_room_for_tokens(model: DialogueModel, plan: ModelPlan, checkpoint: Checkpoint) -> Checkpoint:
+    """For the tokens that this job adds, and those that the checkpoint's adapters were trained with."""
+    first_added_id, vocab_size = plan.tokenizer.first_added_id, model.config.vocab_size
+    if first_added_id is not None:
+        logger.info(f"Added tokens: {some_of(plan.tokenizer.pieces_of(range(first_added_id, plan.tokenizer.size)))}.")
+        checkpoint = grown_to(checkpoint, vocab_size)
+        if _trains_adapters(plan.options):
+            frozen = frozen_weights(checkpoint, plan.options.lora, model.config)
+            add_token_adapters(model, dict.fromkeys(frozen, vocab_size - first_added_id))
+    elif isinstance(checkpoint, AdapterCheckpoint) and any(map(is_adapter_weight, checkpoint.shapes)):
+        add_token_adapters(model, checkpoint.token_deltas)
+    return checkpoint
 
 
 def _build(

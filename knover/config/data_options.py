@@ -7,6 +7,7 @@ from knover.config.jobs import DATA_JOBS, FILE_JOBS, LIVE_JOBS, RECORD_JOBS, SCO
 from knover.config.schema import option
 
 _KNOVERS = {"tokenizer": "SentencePieceTokenizer"}
+_ADDS_TOKENS = {"jobs": TRAIN, "when": {"tokenizer": "HuggingFaceTokenizer"}}
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,20 @@ class TokenizerOptions:
     vocab_path: str = option("", "Lines of token[TAB id], or a tokenizer.json.", required=True, is_input_path=True)
     spm_model_file: str = option("", "The SentencePiece model.", when=_KNOVERS, required=True, is_input_path=True)
     specials_path: str = option("", "Tokens that are never split, one on each line.", when=_KNOVERS, is_input_path=True)
+    added_tokens: str = option(
+        "",
+        "Tokens to add to a pretrained model, separated by spaces or as a JSON list. They are trained, also with LoRA.",
+        **_ADDS_TOKENS,
+    )
+    eot_tokens: str = option(
+        "", "Tokens that end a turn besides eos_token, listed as in added_tokens. New ones are added.", **_ADDS_TOKENS
+    )
+    bos_token: str = option("", "Replace the tokenizer's bos_token. A new token is added.", **_ADDS_TOKENS)
+    eos_token: str = option("", "Replace the tokenizer's eos_token. A new token is added.", **_ADDS_TOKENS)
+    unk_token: str = option("", "Replace the tokenizer's unk_token. A new token is added.", **_ADDS_TOKENS)
+    pad_token: str = option(
+        "", "Replace the tokenizer's pad_token, which only exported models use. A new token is added.", **_ADDS_TOKENS
+    )
     do_lower_case: bool = option(False, "Lower-case the input.", when=_KNOVERS, is_recorded=True)
     do_normalization: bool = option(
         True, "Apply NFKD, drop accents and control characters, straighten quotes.", when=_KNOVERS, is_recorded=True

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from knover.common.errors import UserError, did_you_mean
 from knover.config.model_config import ModelConfig
 
+TOKEN_DELTA = "lora_tokens"
+"""The weight beside a frozen token table or output layer that trains its last tokens: [tokens, emb_size]."""
+
 _PATHS = {
     "query": "attention.query",
     "key": "attention.key",

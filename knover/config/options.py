@@ -149,7 +149,7 @@ for _group in _ATTRIBUTES:
 
 # What joins the items of an option that YAML or Python gives as a list.
 LIST_SEPARATORS = {"valid_file": ",", "output_name": ",", "lora_target_modules": ",", "runs": ",", "persona": " [SEP] "}
-LIST_SEPARATORS["lora_modules_to_save"] = ","
+LIST_SEPARATORS |= {"lora_modules_to_save": ",", "added_tokens": "\n", "eot_tokens": "\n"}
 LIST_SEPARATORS |= dict.fromkeys(("train_file", "eval_file", "infer_file", "input_file", "overlap_with"), "\n")
 
 # Names from Knover that nothing here acts on. They are accepted, and reported with the reason.

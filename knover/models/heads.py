@@ -1,5 +1,7 @@
 """From hidden states to logits."""
 
+from collections.abc import Callable
+
 import paddle.nn.functional as F
 from paddle import Tensor
 
@@ -27,6 +29,8 @@ class VocabularyHead(Module):
             None if config.weight_sharing else self.create_parameter([config.emb_size, config.vocab_size], zeros())
         )
         self.bias = self.create_parameter([config.vocab_size], is_bias=True) if config.cls_bias else None
+        self.adjust_logits: Callable[[Tensor, Tensor], Tensor] | None = None
+        """Set from outside to train added tokens beside LoRA. It takes the hidden states and the logits."""
 
     def forward(self, hidden: Tensor, token_embeddings: Tensor) -> Tensor:
         """[tokens, hidden_size] -> [tokens, vocab_size]"""
@@ -36,6 +40,8 @@ class VocabularyHead(Module):
             logits = narrow_products.project_onto_table(hidden, token_embeddings)
         else:
             logits = narrow_products.linear(hidden, self.weight, None)
+        if self.adjust_logits:
+            logits = self.adjust_logits(hidden, logits)
         if self.bias is not None:
             logits = kernels.add_bias(logits, self.bias)
         if self._softcap:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from knover.common.seeds import random_stream, truncated_normal
+from knover.config.lora_targets import TOKEN_DELTA
 from knover.models.base import DialogueModel
 from knover.models.narrow_weights import fill_weight, named_weights
 
@@ -18,7 +19,7 @@ def initialize(model: DialogueModel, names: Collection[str], seed: int) -> None:
         if name not in names:
             continue
         rng = random_stream(seed, "weights", name)
-        if len(weight.shape) == 1 or name.endswith(".lora_b"):
+        if len(weight.shape) == 1 or name.endswith((".lora_b", TOKEN_DELTA)):
             weight.initialize()
         elif name.endswith(".lora_a"):  # uniform within 1 / sqrt(inputs), as in peft
             fill_weight(weight, rng.uniform(-1, 1, weight.shape).astype(np.float32) * weight.shape[0] ** -0.5)

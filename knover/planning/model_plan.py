@@ -164,6 +164,8 @@ def check_weights(
                 f"{checkpoint} is a {stored.name}, and {options.model.model} would use only a part of its weights. "
                 f"Set model={stored.name}."
             )
+    if tokenizer and tokenizer.first_added_id is not None and config.vocab_size == tokenizer.size:
+        found.pop("vocab_size", None)  # the tables grow to hold the added tokens
     if has_roles and not config.use_role:
         findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
     inline = options.inline_architecture

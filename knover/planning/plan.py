@@ -33,7 +33,7 @@ from knover.planning.rank_plan import plan_degrees
 from knover.planning.reranker_plan import plan_reranker
 from knover.planning.settling import settle
 from knover.planning.starting_point import StartingPoint, find_starting_point
-from knover.planning.weight_checks import check_frozen_weights
+from knover.planning.weight_checks import check_added_tokens, check_frozen_weights
 from knover.tasks.table import task_spec
 
 _ROWS_TRIED = 20
@@ -92,6 +92,8 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     check_model_job(options, start, config, findings)
     degrees = plan_degrees(options, config, findings)
     check_frozen_weights(options, start, degrees, findings)
+    if tokenizer:
+        check_added_tokens(options, start, tokenizer, findings)
     if found and config and tokenizer and options.model.model:
         for model in filter(None, (ModelPlan(options, config, tokenizer, start.checkpoint), reranker)):
             with findings.collecting():

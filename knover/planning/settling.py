@@ -86,6 +86,9 @@ def settle(given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path
     if config and tokenizer and tokenizer.record_style != "knover":
         derived |= pretrained_budgets(job, from_user, recorded, config, tokenizer)
 
+    if config and tokenizer and tokenizer.first_added_id is not None:
+        config = dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.size))
+
     options = given.replace(**values)
     return Settled(options, config and with_switches(config, options), tokenizer)
 

@@ -1,13 +1,14 @@
-"""Whether the options for frozen weights fit the job and its checkpoint."""
+"""Whether the options for frozen weights and added tokens fit the job and its checkpoint."""
 
 from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.exported import ExportedModel
-from knover.common.errors import Findings
+from knover.common.errors import Findings, some_of
 from knover.config.degrees import Degrees
 from knover.config.lora_targets import modules_to_save
 from knover.config.options import Options
 from knover.config.weight_options import QUANTIZATION_OPTIONS
+from knover.data.tokenizers.base import Tokenizer
 from knover.planning.starting_point import StartingPoint
 
 
@@ -50,6 +51,17 @@ def check_frozen_weights(options: Options, start: StartingPoint, degrees: Degree
         findings.problems.append(
             f"{option} needs Paddle, but backend=onnx and quantization=int8 run on ONNX Runtime. Unset one of them."
         )
+
+
+def check_added_tokens(options: Options, start: StartingPoint, tokenizer: Tokenizer, findings: Findings) -> None:
+    if tokenizer.first_added_id is None:
+        return
+    tokens = some_of(tokenizer.pieces_of(range(tokenizer.first_added_id, tokenizer.size)))
+    problem = f"{start.checkpoint} was trained without {tokens}, which added_tokens or another token option would add."
+    if isinstance(start.checkpoint, AdapterCheckpoint) and options.lora.lora_rank:
+        findings.problems.append(f"{problem} Give it to merge_lora, and set init_params to the merged model.")
+    elif start.resumes:
+        findings.problems.append(f"{problem} Unset that to resume it, or start a new run from it with init_params.")
 
 
 def _check_against_training(options: Options, checkpoint: Checkpoint, resumes: bool, findings: Findings) -> None:

@@ -35,6 +35,8 @@ class Tokenizer(ABC):
     """What ends a turn."""
     unk_id: int = NO_ID
     mask_id: int | None = None
+    first_added_id: int | None = None
+    """If this job adds tokens: they have the ids from here on."""
     files: Mapping[str, TokenizerFile]
     """What a checkpoint must hold. A key that is an option's name is set to the file's path."""
     option_defaults: Mapping[str, Any] = MappingProxyType({})

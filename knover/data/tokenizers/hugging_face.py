@@ -25,6 +25,7 @@ from knover.data.chat_template import (
     Rendered,
 )
 from knover.data.dialogue import RowError
+from knover.data.tokenizers.added_tokens import add_tokens, end_of_turn_tokens, named_tokens
 from knover.data.tokenizers.base import NO_ID, Tokenizer, TokenizerFile
 from knover.data.tokenizers.tokenizer_json import read_tokenizer_json
 
@@ -45,13 +46,17 @@ class HuggingFaceTokenizer(Tokenizer):
             raise UserError(
                 f"vocab_path: {self._path} is not a tokenizer.json. To use the model's own, unset vocab_path."
             ) from None
+        self.first_added_id = add_tokens(self._tokenizer, options)
+        if self.first_added_id is not None:
+            self._content = self._tokenizer.to_str().encode()
+        self._eot_tokens = end_of_turn_tokens(options)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.vocabulary = self._tokenizer.get_vocab()
         self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
-        self._settings = self._beside("special_tokens_map.json") | self._beside(_SETTINGS)
+        self._settings = self._beside("special_tokens_map.json") | self._beside(_SETTINGS) | named_tokens(options)
         self._named = self._named_tokens()
-        self._register_control_tokens(self._named.values())
+        self._register_control_tokens([*self._named.values(), *self._eot_tokens])
         model = definition["model"]
         self.unk_id = self.vocabulary.get(
             model.get("unk_token"), NO_ID if model.get("unk_id") is None else model["unk_id"]
@@ -177,6 +182,7 @@ class HuggingFaceTokenizer(Tokenizer):
         listed = self._beside(_GENERATION).get("eos_token_id", self._beside("config.json").get("eos_token_id"))
         stop_ids = [
             self.vocabulary.get(self._named.get("eos_token", "")),
+            *(self.vocabulary[token] for token in self._eot_tokens),
             *(listed if isinstance(listed, list) else [listed]),
         ]
         self._reply_writes_its_space = False

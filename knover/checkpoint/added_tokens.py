@@ -1,0 +1,64 @@
+"""A checkpoint's weights with room for tokens that were added to its tokenizer."""
+
+import numpy as np
+
+from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
+
+# Each weight that has an entry for every token, and the axis that counts them.
+_VOCAB_AXES = {
+    TABLES["vocab_size"]: 0,
+    "lm_head.weight": 1,
+    "lm_head.bias": 0,
+    "bow_head.weight": 1,
+    "bow_head.bias": 0,
+}
+
+
+class GrownCheckpoint(Checkpoint):
+    """A new token starts as the mean of the old ones, so that its logit cannot disturb what the model predicts."""
+
+    def __init__(self, original: Checkpoint, vocab_size: int) -> None:
+        self._original = original
+        self.path = original.path
+        self.options = original.options
+        shapes = dict(original.shapes)
+        for name, axis in _VOCAB_AXES.items():
+            if name in shapes:
+                shapes[name] = (*shapes[name][:axis], vocab_size, *shapes[name][axis + 1 :])
+        self.shapes = shapes
+
+    def __str__(self) -> str:
+        return str(self._original)
+
+    def weight(self, name: str) -> Array:
+        weight = self._original.weight(name)
+        if name not in _VOCAB_AXES:
+            return weight
+        axis = _VOCAB_AXES[name]
+        mean = weight.mean(axis, dtype=np.float64, keepdims=True).astype(np.float32)
+        num_added = self.shapes[name][axis] - weight.shape[axis]
+        return np.concatenate([weight, np.repeat(mean, num_added, axis)], axis)
+
+    def reference(self) -> Reference:
+        return self._original.reference()
+
+    def verify(self, for_resuming: bool) -> None:
+        self._original.verify(for_resuming)
+
+    def stored_name(self, name: str) -> str:
+        return self._original.stored_name(name)
+
+
+def grown_to(checkpoint: Checkpoint, vocab_size: int) -> Checkpoint:
+    """The checkpoint itself, if it has that many tokens already."""
+    if checkpoint.table_sizes().get("vocab_size", vocab_size) >= vocab_size:
+        return checkpoint
+    return GrownCheckpoint(checkpoint, vocab_size)
+
+
+def with_token_delta(name: str, weight: Array, delta: Array) -> Array:
+    """The named token table or output layer, with `delta` added to its last tokens."""
+    merged = weight.copy()
+    by_token = np.moveaxis(merged, _VOCAB_AXES[name], 0)  # a view, [vocab_size, emb_size]
+    by_token[-len(delta) :] += delta
+    return merged
