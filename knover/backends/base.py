@@ -1,4 +1,4 @@
-"""All that inference asks of a back end: a cache, and the logits of one forward pass."""
+"""What inference asks of a back end: a key-value cache, and the logits of one forward pass."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -12,36 +12,40 @@ from knover.runtime.tensors import Floats
 
 @dataclass(frozen=True)
 class Pass:
+    """The inputs of one forward pass."""
+
     tokens: Sequences
     layout: Layout
     wanted: Ints
-    """The rows whose logits are needed."""
+    """The indices of the tokens whose logits are needed."""
     latent_ids: Ints = field(default_factory=lambda: np.empty(0, np.int64))
-    """One more row for each, after the tokens."""
+    """Plato's latent tokens. In `layout` and `wanted` they come after the others."""
 
 
-class Cells(NamedTuple):
-    lines: Ints
-    columns: Ints
+class CacheIndex(NamedTuple):
+    """Entry i of a cache is at (slots[i], positions[i])."""
+
+    slots: Ints
+    positions: Ints
 
 
 class Cache(Protocol):
-    """Every layer's keys and values, on a grid that is written in place."""
+    """Every layer's keys and values, as [slots, positions], preallocated and written in place."""
 
-    num_lines: int
+    num_slots: int
     capacity: int
-    """Its number of columns."""
+    """The number of positions in each slot."""
 
-    def copy(self, cells: Cells, source: "Cache", source_cells: Cells) -> None:
-        """From another cache of the same back end."""
+    def copy(self, index: CacheIndex, source: "Cache", source_index: CacheIndex) -> None:
+        """Copy entries from another cache of the same back end."""
 
 
 class Backend(Protocol):
-    rows_at_once: int
+    tokens_per_pass: int
     """How many tokens a pass should hold, where there is a choice."""
 
-    def cache(self, num_lines: int, columns: int, growth: int) -> Cache:
-        """With room to spare for some steps, each of which adds `growth` columns."""
+    def cache(self, num_slots: int, length: int, growth: int) -> Cache:
+        """A cache with `length` positions, and room for some decoding steps that each fill `growth` more."""
 
-    def logits(self, work: Pass, cache: Cache | None = None) -> Floats:
-        """With a cache, the rows' keys and values are stored in it, and they may see those that it has."""
+    def logits(self, inputs: Pass, cache: Cache | None = None) -> Floats:
+        """[wanted, outputs]. With a cache, the tokens' keys and values are stored in it, and they see earlier ones."""

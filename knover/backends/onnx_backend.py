@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from knover.backends.base import Cache, Cells, Pass
+from knover.backends.base import Cache, CacheIndex, Pass
 from knover.checkpoint.exported import ONNX_GRAPH
 from knover.config.model_config import ModelConfig
 from knover.runtime.device import threads
@@ -19,7 +19,7 @@ _FATAL_ONLY = 4
 
 
 class OnnxBackend:
-    rows_at_once = 512
+    tokens_per_pass = 512
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         options = onnxruntime.SessionOptions()
@@ -32,26 +32,24 @@ class OnnxBackend:
         self._inputs = {item.name for item in self._session.get_inputs()}
         self._config = config
 
-    def cache(self, num_lines: int, columns: int, growth: int) -> Cache:
+    def cache(self, num_slots: int, columns: int, growth: int) -> Cache:
         spare = max(_SPARE_STEPS * growth, columns) if growth else 0
-        return _Cache(self._session, self._config, num_lines, columns + spare, self._config.num_hidden_layers)
+        return _Cache(self._session, self._config, num_slots, columns + spare, self._config.num_hidden_layers)
 
     def logits(self, work: Pass, cache: Cache | None = None) -> Floats:
         tokens, layout = work.tokens, work.layout
         if not isinstance(cache, _Cache):  # nothing is kept, so every layer can use the same memory
-            cache = _Cache(self._session, self._config, layout.num_lines, layout.width, distinct_layers=1)
+            cache = _Cache(self._session, self._config, layout.num_slots, layout.width, distinct_layers=1)
         binding = cache.bind(layout.width)
-        visible = np.zeros((len(layout.lines), cache.columns_bound), np.bool_)
-        visible[:, : layout.width] = layout.visible
         inputs = {
             "token_ids": tokens.token_ids,
             "type_ids": tokens.type_ids,
             "pos_ids": tokens.pos_ids,
             "role_ids": np.full_like(tokens.token_ids, -1) if tokens.role_ids is None else tokens.role_ids,
             "latent_ids": work.latent_ids,
-            "lines": layout.lines,
-            "columns": layout.columns,
-            "visible": visible,
+            "lines": layout.slots,
+            "columns": layout.cache_positions,
+            "visible": layout.dense_mask(cache.columns_bound),
             "wanted": work.wanted,
         }
         arrays = {name: np.ascontiguousarray(array) for name, array in inputs.items() if name in self._inputs}
@@ -66,13 +64,13 @@ class OnnxBackend:
 class _Cache:
     """Columns come first, so those in use are one block of memory, and the spare ones are never touched."""
 
-    def __init__(self, session: Any, config: ModelConfig, num_lines: int, capacity: int, distinct_layers: int) -> None:
-        self.num_lines, self.capacity = num_lines, capacity
+    def __init__(self, session: Any, config: ModelConfig, num_slots: int, capacity: int, distinct_layers: int) -> None:
+        self.num_slots, self.capacity = num_slots, capacity
         self.columns_bound = 0
         self._binding = session.io_binding()
         self._stores: dict[str, Floats] = {}
         for kind, size in (("keys", config.key_size), ("values", config.value_size)):
-            memory = np.zeros((distinct_layers, capacity, num_lines, config.num_key_value_heads, size), np.float32)
+            memory = np.zeros((distinct_layers, capacity, num_slots, config.num_key_value_heads, size), np.float32)
             for depth in range(config.num_hidden_layers):
                 self._stores[f"{kind}.{depth}"] = memory[depth % distinct_layers]
 
@@ -86,7 +84,7 @@ class _Cache:
                 self._binding.bind_ortvalue_output(f"new_{name}", value)
         return self._binding
 
-    def copy(self, cells: Cells, source: Cache, source_cells: Cells) -> None:
+    def copy(self, index: CacheIndex, source: Cache, source_index: CacheIndex) -> None:
         assert isinstance(source, _Cache)
         for name, store in self._stores.items():
-            store[cells.columns, cells.lines] = source._stores[name][source_cells.columns, source_cells.lines]
+            store[index.positions, index.slots] = source._stores[name][source_index.positions, source_index.slots]

@@ -11,9 +11,9 @@ from knover.backends.onnx_writer import GraphWriter
 from knover.backends.quantization import quantize
 from knover.checkpoint.exported import ONNX_GRAPH, ONNX_WEIGHTS
 from knover.config.model_config import ModelConfig
-from knover.models.attention import HIDDEN
 from knover.models.heads import HEAD_EPSILON
 from knover.models.rotary import frequencies
+from knover.runtime.attention import MASKED
 from knover.runtime.tensors import Floats
 
 GRAPH_VERSION = 1
@@ -78,7 +78,7 @@ class _Translator:
         visible = writer.input("visible", np.bool_, ["rows", "cache_columns"])
         wanted = writer.input("wanted", np.int64, ["wanted"])
         self._cells = op("Concat", op("Unsqueeze", columns, [1]), op("Unsqueeze", lines, [1]), axis=1)
-        mask = op("Where", visible, np.zeros((), np.float32), np.array(HIDDEN))
+        mask = op("Where", visible, np.zeros((), np.float32), np.array(MASKED))
         queries = self._queries(lines, mask)
         for depth in range(config.num_hidden_layers - 1):
             hidden = self._layer(hidden, depth, queries)

@@ -18,7 +18,7 @@ from knover.runtime.tensors import Floats
 def pair_scores(model: NSPModel, backend: Backend, records: Sequence[Record]) -> list[float]:
     """The probability that each reply fits."""
     scores: list[float] = []
-    for group in batches(records, BatchOptions(in_tokens=True, batch_size=backend.rows_at_once), len):
+    for group in batches(records, BatchOptions(in_tokens=True, batch_size=backend.tokens_per_pass), len):
         sequences = Sequences.of(group)
         logits = backend.logits(Pass(sequences, *model.layout(sequences))).astype(np.float64)
         with np.errstate(invalid="ignore"):

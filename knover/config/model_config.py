@@ -138,6 +138,7 @@ class ModelConfig:
     rope_truncate: bool = option(True, "yarn: those two limits are rounded to whole coordinates.")
     rope_short_factors: str = option("", "longrope: a divisor for each frequency, separated by commas.")
     rope_long_factors: str = option("", "longrope: the same, for sequences beyond rope_original_positions.")
+    pooler_act: str = option("tanh", "The activation after a classifier's pooling layer.", choices=("tanh", "relu"))
 
     def __post_init__(self) -> None:
         head_size = self.hidden_size // self.num_attention_heads

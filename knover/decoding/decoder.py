@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable
 
-from knover.backends.base import Backend
 from knover.data.batch import as_ints
-from knover.decoding.prompts import Encoded
+from knover.decoding.prompts import Encoded, PromptEncoder
 from knover.decoding.search import Search
 from knover.decoding.session import Session
 
 
 class Decoder:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, encoder: PromptEncoder) -> None:
+        self._encoder = encoder
         self._session: Session | None = None
         self._searches: list[Search] = []
         self._arrivals: list[Encoded] = []
@@ -49,7 +48,7 @@ class Decoder:
         """All the arrivals at once, since that moves the cache."""
         arrivals, self._arrivals = self._arrivals, []
         if self._session is None:
-            self._session = Session(self._backend, arrivals)
+            self._session = Session(self._encoder, arrivals)
         elif arrivals:
             self._session.add(arrivals)
         return self._session

@@ -19,7 +19,7 @@ from knover.decoding.decoder import Decoder
 from knover.decoding.draft import Draft, Request
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.judge import Judge
-from knover.decoding.prompts import PromptEncoder
+from knover.decoding.prompts import Prompt, PromptEncoder
 from knover.decoding.ranking import Candidate, best_first
 from knover.decoding.reply_text import ReplyText
 from knover.decoding.reranker import Reranker
@@ -55,7 +55,6 @@ class ReplyEngine:
         self.builder = builder
         self.decoding = decoding
         self._model = model
-        self._backend = backend
         self._encoder = PromptEncoder(model, backend, is_chat)
         self._tokenizer = builder.tokenizer
         self._is_cn = ranking.is_cn
@@ -75,7 +74,7 @@ class ReplyEngine:
         return live_example(self.builder, self._model.config, dialogue, data_id)
 
     def decoder(self) -> Decoder:
-        return Decoder(self._backend)
+        return Decoder(self._encoder)
 
     def begin(self, request: Request, decoder: Decoder) -> Draft:
         """Encodes the context. Raises RowError."""
@@ -145,7 +144,7 @@ class ReplyEngine:
         )
         constraints = Constraints(records, self._barred(options.ignore_unk), self._tokenizer, options)
         search = Search(strategy, constraints, limits, text.has_ended)
-        decoder.add(search, self._encoder.encode(records, [prompt.latent_id for prompt in prompts]))
+        decoder.add(search, self._encoder.encode([Prompt(prompt.record, prompt.latent_id) for prompt in prompts]))
         return search
 
     def _latent(self, latent_id: int) -> int | None:

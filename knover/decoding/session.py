@@ -1,8 +1,8 @@
-"""The second step of decoding: advance many rows by one token.
+"""Decoding steps: advance many sequences by one token each.
 
-The rows that continue a prompt share one line of the cache. Each new token takes the line's next free column, and a row
-is a mask of the columns that it descends from. So a prompt's keys and values exist once, nothing is copied as replies
-grow, and reordering beams moves only masks.
+The sequences that continue a prompt share one slot of the cache. Each new token takes the slot's next free position,
+and a sequence is a mask of the positions that hold its own tokens. So a prompt's keys and values exist once, nothing is
+copied as replies grow, and reordering beams moves only masks.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,105 +10,145 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.backends.base import Backend, Cache, Cells, Pass
+from knover.backends.base import Cache, CacheIndex, Pass
 from knover.data.batch import Ints, Sequences
-from knover.decoding.prompts import Encoded
-from knover.models.layout import Bools, Layout, places_in_line
+from knover.decoding.prompts import Encoded, Prompt, PromptEncoder
+from knover.models.layout import Bools, Layout, index_within_group
 from knover.runtime.tensors import Floats
 
-# Each row multiplies with all the columns of its line, so a line's cost grows with the square of its rows.
-_MOST_ROWS_ON_A_LINE = 32
+# Each sequence is scored against all the keys of its slot, so a slot's cost grows with the square of its sequences.
+_MAX_SEQUENCES_PER_SLOT = 32
 _TOKEN, _POSITION = 0, 2
+"""Columns of Sequences.id_table."""
 
 
-class _Rows(NamedTuple):
+class _CachedSequences(NamedTuple):
     cache: Cache
-    lines: Ints
+    slots: Ints
+    """[sequences]"""
     visible: Bools
+    """[sequences, positions]: the positions of its slot that hold each sequence's tokens."""
+
+
+class _History(NamedTuple):
+    prompt: Prompt
+    generated: tuple[int, ...] = ()
+
+    def as_prompt(self) -> Prompt:
+        record = self.prompt.record
+        return Prompt(record.with_reply([*record.reply_ids, *self.generated]), self.prompt.latent_id)
 
 
 class Session:
-    """Starts with one row for each prompt. `logits` always has the next token's logits for each row."""
+    """It starts with one sequence for each prompt."""
 
     logits: Floats
-    _cache: Cache
+    """[sequences, vocab_size], for each sequence's next token."""
+    _cached: _CachedSequences
+    _histories: list[_History]
     _last_ids: Ints
-    _lines: Ints
-    _visible: Bools
+    """[sequences, 4]: the id, type, position and role of each sequence's last token."""
+    _filled: Ints
+    """[slots]: how many positions are in use."""
 
-    def __init__(self, backend: Backend, prompts: Iterable[Encoded]) -> None:
-        self._backend = backend
-        self._take_in(list(prompts), has_rows=False)
+    def __init__(self, encoder: PromptEncoder, prompts: Iterable[Encoded]) -> None:
+        self._encoder = encoder
+        self._backend = encoder.backend
+        self._load(list(prompts), keep_current=False)
 
     def add(self, prompts: Iterable[Encoded]) -> None:
-        """A row for each of more prompts, after the rows that there are."""
-        self._take_in(list(prompts), has_rows=True)
-
-    def _take_in(self, encoded: Sequence[Encoded], has_rows: bool) -> None:
-        logits = [part.logits for part in encoded]
-        last_ids = [part.tokens.id_table()[part.tokens.ends - 1] for part in encoded]
-        rows = [
-            _Rows(part.cache, np.arange(len(part.columns)), np.arange(part.columns.max()) < part.columns[:, None])
-            for part in encoded
-        ]
-        if has_rows:
-            logits, last_ids = [self.logits, *logits], [self._last_ids, *last_ids]
-            rows.insert(0, _Rows(self._cache, self._lines, self._visible))
-        self.logits, self._last_ids = np.concatenate(logits), np.concatenate(last_ids)
-        self._move_in(rows)
+        """Append a sequence for each of these prompts."""
+        self._load(list(prompts), keep_current=True)
 
     def advance(self, parents: Ints, token_ids: Ints) -> None:
-        """Row i becomes the former row parents[i] and one more token. Rows without a child are dropped."""
-        self._lines, self._visible = self._lines[parents], self._visible[parents]
-        if self._needs_a_new_cache():
-            self._move_in([_Rows(self._cache, self._lines, self._visible)])
-        columns = self._filled[self._lines] + places_in_line(self._lines)
-        self._filled += np.bincount(self._lines, minlength=len(self._filled))
-        rows = np.arange(len(parents))
-        self._visible[rows, columns] = True
+        """Sequence i becomes the former sequence parents[i] plus token_ids[i]. Those without a child are dropped."""
         self._last_ids = self._last_ids[parents]
         self._last_ids[:, _TOKEN] = token_ids
         self._last_ids[:, _POSITION] += 1
-        layout = Layout(self._lines, columns, self._visible[:, : columns.max() + 1], self._cache.num_lines)
-        self.logits = self._backend.logits(Pass(Sequences.of_tokens(self._last_ids), layout, rows), self._cache)
+        self._histories = [
+            _History(self._histories[parent].prompt, (*self._histories[parent].generated, token_id))
+            for parent, token_id in zip(parents.tolist(), token_ids.tolist(), strict=True)
+        ]
+        if self._crosses_longrope_limit():
+            prompts = [history.as_prompt() for history in self._histories]
+            self._load(list(self._encoder.encode(prompts)), keep_current=False)
+            return
+
+        self._cached = _CachedSequences(self._cached.cache, self._cached.slots[parents], self._cached.visible[parents])
+        if self._needs_a_new_cache():
+            self._compact([self._cached])
+        cache, slots, visible = self._cached
+        positions = self._filled[slots] + index_within_group(slots)
+        self._filled += np.bincount(slots, minlength=cache.num_slots)
+        sequences = np.arange(len(parents))
+        visible[sequences, positions] = True
+        layout = Layout.of_decoding_step(slots, positions, visible, cache.num_slots)
+        self.logits = self._backend.logits(Pass(Sequences.of_tokens(self._last_ids), layout, sequences), cache)
+
+    def _load(self, encoded: Sequence[Encoded], keep_current: bool) -> None:
+        logits, last_ids, histories, parts = [], [], [], []
+        if keep_current:
+            logits, last_ids, histories, parts = [self.logits], [self._last_ids], self._histories, [self._cached]
+        for batch in encoded:
+            logits.append(batch.logits)
+            last_ids.append(batch.tokens.id_table()[batch.tokens.ends - 1])
+            histories += map(_History, batch.prompts)
+            visible = np.arange(batch.lengths.max()) < batch.lengths[:, None]
+            parts.append(_CachedSequences(batch.cache, np.arange(len(batch.prompts)), visible))
+        self.logits, self._last_ids, self._histories = np.concatenate(logits), np.concatenate(last_ids), histories
+        self._compact(parts)
+
+    def _crosses_longrope_limit(self) -> bool:
+        """At this point LongRoPE switches to its long factors, which makes every cached key of the sequence wrong."""
+        config = self._encoder.config
+        is_longrope = config.position_type == "rotary" and config.rope_type == "longrope"
+        return is_longrope and bool((self._last_ids[:, _POSITION] == config.rope_original_positions).any())
 
     def _needs_a_new_cache(self) -> bool:
-        rows = np.bincount(self._lines, minlength=len(self._filled))
-        is_half_empty = 2 * np.count_nonzero(rows) <= len(rows)
-        return bool(
-            is_half_empty or rows.max() > _MOST_ROWS_ON_A_LINE or (self._filled + rows).max() > self._cache.capacity
-        )
+        cache = self._cached.cache
+        sequences_per_slot = np.bincount(self._cached.slots, minlength=cache.num_slots)
+        is_half_empty = 2 * np.count_nonzero(sequences_per_slot) <= cache.num_slots
+        is_crowded = sequences_per_slot.max() > _MAX_SEQUENCES_PER_SLOT
+        is_full = (self._filled + sequences_per_slot).max() > cache.capacity
+        return bool(is_half_empty or is_crowded or is_full)
 
-    def _move_in(self, parts: Sequence[_Rows]) -> None:
-        """Copy into a new cache the columns that some row still sees."""
-        arrivals = [_Arrival(part) for part in parts]
-        self._filled = np.concatenate([arrival.filled for arrival in arrivals])
-        growth = max(int(np.bincount(arrival.lines).max()) for arrival in arrivals)
-        self._cache = self._backend.cache(len(self._filled), int(self._filled.max()), growth)
-        self._lines = np.empty(sum(len(part.lines) for part in parts), np.int64)
-        self._visible = np.zeros((len(self._lines), self._cache.capacity), np.bool_)
-        first_row = first_line = 0
-        for part, arrival in zip(parts, arrivals, strict=True):
-            lines, columns = np.nonzero(arrival.is_kept)
-            self._cache.copy(
-                Cells(first_line + lines, arrival.columns[lines, columns]),
-                part.cache,
-                Cells(arrival.old_lines[lines], columns),
-            )
-            rows, columns = np.nonzero(part.visible)
-            self._visible[first_row + rows, arrival.columns[arrival.lines[rows], columns]] = True
-            self._lines[first_row : first_row + len(part.lines)] = first_line + arrival.lines
-            first_row, first_line = first_row + len(part.lines), first_line + len(arrival.filled)
+    def _compact(self, parts: Sequence[_CachedSequences]) -> None:
+        """Copy the entries that some sequence still sees into one new cache."""
+        moves = [_Move(part) for part in parts]
+        self._filled = np.concatenate([move.filled for move in moves])
+        growth = max(int(np.bincount(move.new_slots).max()) for move in moves)
+        cache = self._backend.cache(len(self._filled), int(self._filled.max()), growth)
+
+        slots, visible = [], []
+        first_slot = 0
+        for part, move in zip(parts, moves, strict=True):
+            kept_slots, old_positions = np.nonzero(move.is_kept)
+            destination = CacheIndex(first_slot + kept_slots, move.new_positions[kept_slots, old_positions])
+            cache.copy(destination, part.cache, CacheIndex(move.old_slots[kept_slots], old_positions))
+
+            sequences, old_positions = np.nonzero(part.visible)
+            part_visible = np.zeros((len(part.slots), cache.capacity), np.bool_)
+            part_visible[sequences, move.new_positions[move.new_slots[sequences], old_positions]] = True
+            visible.append(part_visible)
+            slots.append(first_slot + move.new_slots)
+            first_slot += len(move.filled)
+        self._cached = _CachedSequences(cache, np.concatenate(slots), np.concatenate(visible))
 
 
-class _Arrival:
-    """Where some rows go in a new cache. A crowded line is split."""
+class _Move:
+    """Where some sequences go in a new cache. Empty slots are dropped, and crowded ones are split."""
 
-    def __init__(self, rows: _Rows) -> None:
-        shares = places_in_line(rows.lines) // _MOST_ROWS_ON_A_LINE
-        names, self.lines = np.unique(rows.lines * len(shares) + shares, return_inverse=True)
-        self.old_lines = names // len(shares)
-        self.is_kept = np.array([rows.visible[self.lines == line].any(axis=0) for line in range(len(names))])
-        self.columns = np.cumsum(self.is_kept, axis=1) - 1
-        """For each new line, the new place of each old column."""
+    def __init__(self, sequences: _CachedSequences) -> None:
+        count = len(sequences.slots)
+        split_number = index_within_group(sequences.slots) // _MAX_SEQUENCES_PER_SLOT
+        groups, new_slots = np.unique(sequences.slots * count + split_number, return_inverse=True)
+        self.new_slots = new_slots
+        """[sequences]"""
+        self.old_slots = groups // count
+        """[new slots]"""
+        self.is_kept = np.array([sequences.visible[new_slots == slot].any(axis=0) for slot in range(len(groups))])
+        """[new slots, old positions]"""
+        self.new_positions = np.cumsum(self.is_kept, axis=1) - 1
+        """[new slots, old positions]"""
         self.filled: Ints = self.is_kept.sum(axis=1)
+        """[new slots]"""

@@ -1,98 +1,132 @@
-"""Attention over rows that a Layout places on a grid."""
+"""Self-attention. The kernels that do its arithmetic are in knover/runtime/attention.py."""
 
-import copy
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
-from knover.models.layout import Bools, Layout, places_in_line
+from knover.models.layers import Linear, Module, Norm
+from knover.models.layout import Layout, index_within_group
+from knover.models.rotary import Rotary
 from knover.runtime import kernels
+from knover.runtime.attention import Kernel, Mask, PlainKernel, Settings
+from knover.runtime.attention_cpu import CpuKernel
+from knover.runtime.attention_fused import FusedKernel, can_fuse, passes_check
 from knover.runtime.tensors import tensor
 
-HIDDEN = np.float32(-1e9)
-"""Added to the score of a key that is out of sight."""
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
+Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""From a layer's depth, queries, keys and values to its output. All four are [tokens, heads, size]."""
+
+KeyValues = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a layer's depth and new keys and values to all that its queries may see, as [slots, positions, heads, size].
+
+Without a cache that is padding. A cache stores them, and returns those of earlier passes too.
+"""
 
 
-class Attention(Protocol):
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Mixes values for each query. All four are [rows, heads x size], and queries come scaled."""
-
-    def only(self, rows: Ints) -> "Attention":
-        """The same keys and values, for the queries of these rows alone."""
+class Rotations(NamedTuple):
+    query: Rotary
+    key: Rotary
 
 
-class HeadGrid:
-    """Between [rows, heads x size] and [lines, groups, heads in a group x width, size].
+class SelfAttention(Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self._key_size, self._value_size = config.key_size, config.value_size
+        self.query = Linear(config.hidden_size, heads * config.key_size, config.qkv_bias)
+        self.key = Linear(config.hidden_size, kv_heads * config.key_size, config.qkv_bias)
+        self.value = Linear(config.hidden_size, kv_heads * config.value_size, config.qkv_bias)
+        self.output = Linear(heads * config.value_size, config.hidden_size, config.attention_output_bias)
+        self.query_norm = Norm(config.key_size, config.epsilon, config.norm_type) if config.qk_norm else None
+        self.key_norm = Norm(config.key_size, config.epsilon, config.norm_type) if config.qk_norm else None
 
-    One gather pads and splits the heads at once, many times faster than Paddle's CPU transpose.
-    The heads of a group lie end to end, so they meet their shared keys in one product.
-    """
+    def forward(
+        self, hidden: Tensor, attention: Attention, depth: int, rotations: Rotations | None, wanted: Tensor | None
+    ) -> Tensor:
+        """`hidden` is [tokens, hidden_size]. With `wanted`, only those tokens have queries, and so outputs."""
+        query = self.query(hidden if wanted is None else paddle.gather(hidden, wanted))
+        key, value = self.key(hidden), self.value(hidden)
+        num_queries, num_keys = len(query), len(key)
 
-    def __init__(self, lines: Ints, places: Ints, size: tuple[int, int], heads: int, groups: int) -> None:
-        num_lines, width = size
-        self._shape = [num_lines, groups, heads // groups * width, -1]
-        self._heads = heads
-        self._row_of_cell = np.zeros(size, np.int64)  # padding repeats row 0
-        self._row_of_cell[lines, places] = np.arange(len(lines))
-        cells = (lines[:, None] * heads + np.arange(heads)) * width + places[:, None]
-        self._to_rows = tensor(cells.ravel())
-        self._to_grid = tensor((self._row_of_cell[:, None, :] * heads + np.arange(heads)[:, None]).ravel())
+        if self.query_norm is not None and self.key_norm is not None:
+            query = self.query_norm(query.reshape([-1, self._key_size]))  # [tokens * heads, key_size]
+            key = self.key_norm(key.reshape([-1, self._key_size]))
 
-    def spread(self, rows: Tensor) -> Tensor:
-        return paddle.gather(rows.reshape([len(rows) * self._heads, -1]), self._to_grid).reshape(self._shape)
+        # The number of heads is left open, because tensor parallelism gives each rank only some.
+        query = query.reshape([num_queries, -1, self._key_size])  # [tokens, heads, key_size]
+        key = key.reshape([num_keys, -1, self._key_size])  # [tokens, kv_heads, key_size]
+        value = value.reshape([num_keys, -1, self._value_size])  # [tokens, kv_heads, value_size]
+        if rotations is not None:
+            query, key = rotations.query(query), rotations.key(key)
 
-    def collect(self, padded: Tensor) -> Tensor:
-        size = padded.shape[-1]
-        return paddle.gather(padded.reshape([-1, size]), self._to_rows).reshape([-1, self._heads * size])
-
-    def mask(self, visible: Bools) -> Tensor:
-        """To add to the scores. At their full size, once for all layers: adding by broadcast is slow on a CPU."""
-        mask = np.where(visible, np.float32(0), HIDDEN)[self._row_of_cell][:, None]
-        return tensor(np.broadcast_to(mask, (len(mask), self._heads, *mask.shape[2:])).reshape(self._shape))
+        output = attention(depth, query, key, value)  # [tokens, heads, value_size]
+        return self.output(output.reshape([num_queries, -1]))
 
 
 class MaskedAttention:
-    def __init__(
-        self, layout: Layout, config: ModelConfig, dropout: float = 0.0, part: tuple[int, int] = (0, 1)
-    ) -> None:
-        self._part = part
-        self._layout = layout
-        self._heads, self._groups = config.num_attention_heads, config.num_key_value_heads
-        self._dropout = dropout
-        self._aim(layout)
-        self._place_keys()
+    """The Attention of one batch, for all the layers that have the same window: pad, run the kernel, and unpad."""
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self._attend(query, self._keys.spread(key), self._keys.spread(value))
+    def __init__(self, queries: Layout, key_values: KeyValues, window: int, settings: Settings) -> None:
+        self._key_values = key_values
+        offsets = index_within_group(queries.slots)
+        self._padding = Padding(queries.slots, offsets, queries.num_slots)
+        mask = Mask(
+            starts=self._padding.pad_array(queries.key_starts),
+            ends=self._padding.pad_array(queries.key_ends),
+            own_keys=self._padding.pad_array(queries.cache_positions),
+            visible=None if queries.visible is None else self._padding.pad_array(queries.visible),
+        )
+        self._kernel = choose_kernel(mask.with_window(window), settings)
 
-    def only(self, rows: Ints) -> "MaskedAttention":
-        narrowed = copy.copy(self)
-        narrowed._aim(self._layout.only(rows))
-        return narrowed
+    def __call__(self, depth: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = self._key_values(depth, key, value)
+        return self._padding.unpad(self._kernel(self._padding.pad(query), key, value))
 
-    def _aim(self, layout: Layout) -> None:
-        places = places_in_line(layout.lines)
-        self._queries = HeadGrid(layout.lines, places, (layout.num_lines, places.max() + 1), self._heads, self._groups)
-        self._mask = self._queries.mask(layout.visible)
 
-    def _place_keys(self) -> None:
-        layout = self._layout
-        self._keys = HeadGrid(layout.lines, layout.columns, (layout.num_lines, layout.width), *[self._groups] * 2)
+def choose_kernel(mask: Mask, settings: Settings) -> Kernel:
+    if kernels.uses_cpu_kernels():
+        return CpuKernel(mask, settings)
+    dtype = kernels.autocast_dtype()
+    if dtype and can_fuse(mask, settings) and passes_check(dtype, settings.heads, settings.kv_heads, settings.key_size):
+        return FusedKernel(mask, settings, dtype)
+    return PlainKernel(mask, settings)
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        scores = paddle.matmul(self._queries.spread(query), keys, transpose_y=True)
-        return self._queries.collect(self._dropped(F.softmax(scores + self._mask)) @ values)
 
-    def _dropped(self, weights: Tensor) -> Tensor:
-        part, parts = self._part
-        if parts == 1 or not self._dropout:
-            return kernels.dropout(weights, self._dropout)
-        # These heads' share of the mask that one process would draw.
-        lines, groups, *rest = weights.shape
-        mask = kernels.dropout(paddle.ones([lines, parts, groups, *rest], weights.dtype), self._dropout)
-        return weights * mask[:, part]
+def without_cache(layout: Layout) -> KeyValues:
+    padding = Padding(layout.slots, layout.cache_positions, layout.num_slots)
+    return lambda _depth, key, value: (padding.pad(key), padding.pad(value))
+
+
+class Padding:
+    """Moves tokens between [tokens, ...] and [slots, length, ...], where token i is at (slots[i], offsets[i])."""
+
+    def __init__(self, slots: Ints, offsets: Ints, num_slots: int) -> None:
+        self._slots, self._offsets = slots, offsets
+        self._shape = [num_slots, int(offsets.max()) + 1]
+        padded_index = slots * self._shape[1] + offsets
+        self._is_reshape = np.array_equal(padded_index, np.arange(num_slots * self._shape[1]))
+        self._padded_index = tensor(padded_index)
+        self._token_index = tensor(self.pad_array(np.arange(len(slots))).ravel())  # padding repeats token 0
+
+    def pad(self, states: Tensor) -> Tensor:
+        if not self._is_reshape:
+            states = paddle.gather(states, self._token_index)
+        return states.reshape([*self._shape, *states.shape[1:]])
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        states = padded.flatten(0, 1)
+        return states if self._is_reshape else paddle.gather(states, self._padded_index)
+
+    def pad_array(self, values: NDArray[_Scalar]) -> NDArray[_Scalar]:
+        """With zeros."""
+        padded = np.zeros((*self._shape, *values.shape[1:]), values.dtype)
+        padded[self._slots, self._offsets] = values
+        return padded

@@ -54,11 +54,12 @@ class PairHead(Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self._activation = getattr(F, config.pooler_act)
         self.pooler = Linear(config.hidden_size, config.hidden_size)
         self.classifier = Linear(config.hidden_size, 2)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.classifier(F.tanh(self.pooler(hidden)))
+        return self.classifier(self._activation(self.pooler(hidden)))
 
 
 def cross_entropies(logits: Tensor, labels: Ints) -> Tensor:

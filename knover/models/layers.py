@@ -1,4 +1,4 @@
-"""The parts of a transformer layer."""
+"""Linear layers, norms and the feed-forward block."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,7 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from knover.config.model_config import ModelConfig
-from knover.data.batch import Ints
-from knover.models.attention import Attention
 from knover.runtime import kernels
-from knover.runtime.tensors import take
 
 
 class Module(nn.Layer):
@@ -59,7 +56,7 @@ class Norm(Module):
 
 
 class Steps(Module):
-    """One of the architecture's commands: n norm, d dropout, a add the residual."""
+    """Runs a string such as preprocess_cmd, letter by letter: n is a norm, d is dropout, and a adds the residual."""
 
     def __init__(self, command: str, width: int, epsilon: float, dropout: float, norm_type: str) -> None:
         super().__init__()
@@ -84,21 +81,6 @@ class Steps(Module):
         return hidden
 
 
-class SelfAttention(Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        heads, groups = config.num_attention_heads, config.num_key_value_heads
-        self._scale = config.key_size**-0.5
-        self.query = Linear(config.hidden_size, heads * config.key_size, config.qkv_bias)
-        self.key = Linear(config.hidden_size, groups * config.key_size, config.qkv_bias)
-        self.value = Linear(config.hidden_size, groups * config.value_size, config.qkv_bias)
-        self.output = Linear(heads * config.value_size, config.hidden_size, config.attention_output_bias)
-
-    def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None) -> Tensor:
-        query = self.query(hidden if wanted is None else take(hidden, wanted)) * self._scale
-        return self.output(attention(depth, query, self.key(hidden), self.value(hidden)))
-
-
 class FeedForward(Module):
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
@@ -108,23 +90,7 @@ class FeedForward(Module):
         self.down = Linear(width, config.hidden_size, config.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden_size] -> [tokens, width] -> [tokens, hidden_size]"""
         if self.gate is None:
             return self.down(self._activation(self.up(hidden)))
         return self.down(self._activation(self.gate(hidden)) * self.up(hidden))
-
-
-class TransformerLayer(Module):
-    def __init__(self, config: ModelConfig, mlp: Module) -> None:
-        super().__init__()
-        self.before_attention = Steps.of(config.preprocess_cmd, config)
-        self.attention = SelfAttention(config)
-        self.after_attention = Steps.of(config.postprocess_cmd, config)
-        self.before_mlp = Steps.of(config.preprocess_cmd, config)
-        self.mlp = mlp
-        self.after_mlp = Steps.of(config.postprocess_cmd, config)
-
-    def forward(self, hidden: Tensor, attention: Attention, depth: int, wanted: Ints | None = None) -> Tensor:
-        """With `wanted`, the other rows supply keys and values, and go no further."""
-        attended = self.attention(self.before_attention(hidden), attention, depth, wanted)
-        hidden = self.after_attention(attended, hidden if wanted is None else take(hidden, wanted))
-        return self.after_mlp(self.mlp(self.before_mlp(hidden)), hidden)

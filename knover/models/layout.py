@@ -1,4 +1,9 @@
-"""Who sees whom. Tokens are rows of one matrix; only attention needs them on the lines of a grid."""
+"""Which tokens attend to which.
+
+A batch's tokens lie end to end, as [tokens, width], with no padding. Only attention needs them side by side, as
+[slots, cache positions]. A slot is one entry of that padded batch, or of the key-value cache. It holds one sequence,
+several packed ones, or in decoding a prompt and all its replies.
+"""
 
 from dataclasses import dataclass
 
@@ -12,42 +17,73 @@ Bools = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Layout:
-    """Each row's key and value lie in one cell of a grid, and its query sees some columns of that cell's line."""
+    """For each token: where its key and value go, and which cache positions of that slot its query sees."""
 
-    lines: Ints
-    columns: Ints
-    visible: Bools
-    """[rows, columns of the grid]"""
-    num_lines: int
+    slots: Ints
+    cache_positions: Ints
+    key_starts: Ints
+    key_ends: Ints
+    """Exclusive."""
+    num_slots: int
+    visible: Bools | None = None
+    """[tokens, width]. Only in decoding, where a token sees its own reply and not the others in its slot."""
 
     @classmethod
-    def of(cls, sequences: Sequences, open_lengths: Ints, with_slot: bool = False) -> "Layout":
-        """The first `open_lengths` tokens of a sequence see each other both ways; the rest see what precedes them.
+    def of(cls, sequences: Sequences, prefix_lengths: Ints, with_latent: bool = False) -> "Layout":
+        """The first `prefix_lengths` tokens of each sequence attend both ways, and the rest causally.
 
-        `with_slot` puts one more token in front of each sequence. Their rows come after all the others.
+        `with_latent` puts Plato's latent token in front of each sequence. Those tokens come after all the others.
         """
-        lines, first_columns = sequences.placement(with_slot)
-        owners = sequences.owners
-        places = np.arange(len(owners)) - sequences.starts[owners] + with_slot
-        if with_slot:
-            owners = np.append(owners, np.arange(len(sequences)))
-            places = np.append(places, np.zeros(len(sequences), np.int64))
-        first = first_columns[owners]
-        end = first + np.maximum(places + 1, open_lengths[owners] + with_slot)
-        key = np.arange(sequences.lengths.max() + with_slot)
-        return cls(lines[owners], first + places, (key >= first[:, None]) & (key < end[:, None]), int(lines.max()) + 1)
+        shift = int(with_latent)
+        slots, starts = sequences.placement(shift)
+        sequence_ids = sequences.owners
+        offsets = np.arange(len(sequence_ids)) - sequences.starts[sequence_ids] + shift
+        if with_latent:
+            sequence_ids = np.append(sequence_ids, np.arange(len(sequences)))
+            offsets = np.append(offsets, np.zeros(len(sequences), np.int64))
+        key_starts = starts[sequence_ids]
+        key_ends = key_starts + np.maximum(offsets + 1, prefix_lengths[sequence_ids] + shift)
+        return cls(slots[sequence_ids], key_starts + offsets, key_starts, key_ends, int(slots.max()) + 1)
+
+    @classmethod
+    def of_decoding_step(cls, slots: Ints, cache_positions: Ints, visible: Bools, num_slots: int) -> "Layout":
+        key_ends = cache_positions + 1
+        return cls(slots, cache_positions, np.zeros_like(slots), key_ends, num_slots, visible[:, : key_ends.max()])
 
     @property
     def width(self) -> int:
-        return int(self.visible.shape[1])
+        """How many cache positions are in use in the fullest slot."""
+        return int(self.key_ends.max())
 
-    def only(self, rows: Ints) -> "Layout":
-        return Layout(self.lines[rows], self.columns[rows], self.visible[rows], self.num_lines)
+    def dense_mask(self, width: int) -> Bools:
+        """[tokens, width]: the cache positions that each token sees, in a layer without a window."""
+        if self.visible is not None:
+            return np.pad(self.visible, ((0, 0), (0, width - self.visible.shape[1])))
+        index = np.arange(width)
+        return (index >= self.key_starts[:, None]) & (index < self.key_ends[:, None])
+
+    def only(self, tokens: Ints) -> "Layout":
+        visible = None if self.visible is None else self.visible[tokens]
+        return Layout(
+            self.slots[tokens],
+            self.cache_positions[tokens],
+            self.key_starts[tokens],
+            self.key_ends[tokens],
+            self.num_slots,
+            visible,
+        )
+
+    def sequence_lengths(self, positions: Ints) -> Ints:
+        """For each token, the highest position in its sequence so far, plus 1."""
+        _, sequence_ids = np.unique(self.slots * self.width + self.key_starts, return_inverse=True)
+        lengths = np.zeros(sequence_ids.max() + 1, np.int64)
+        np.maximum.at(lengths, sequence_ids, positions + 1)
+        return lengths[sequence_ids]
 
 
-def places_in_line(lines: Ints) -> Ints:
-    """For each row, how many earlier rows are on its line."""
-    order = np.argsort(lines, kind="stable")
-    places = np.empty_like(lines)
-    places[order] = np.arange(len(lines)) - np.searchsorted(lines[order], lines[order])
-    return places
+def index_within_group(groups: Ints) -> Ints:
+    """For each item, how many earlier items are in the same group: [7, 3, 7, 7] gives [0, 0, 1, 2]."""
+    order = np.argsort(groups, kind="stable")
+    indices = np.empty_like(groups)
+    indices[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return indices

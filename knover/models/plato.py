@@ -90,8 +90,8 @@ class Plato(UnifiedTransformer):
 
     def _recognise(self, sequences: Sequences) -> Tensor:
         """The slot's hidden state, with everything in view."""
-        mask = take(self.token_embeddings, np.full(len(sequences), self.mask_id))
-        layout = Layout.of(sequences, sequences.lengths, with_slot=True)
+        mask = self.transformer.embeddings.of_tokens(np.full(len(sequences), self.mask_id))
+        layout = Layout.of(sequences, sequences.lengths, with_latent=True)
         return self.transformer.encode(
             self._with_slot(sequences, mask), sequences.pos_ids, layout, _slot_rows(sequences)
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
-from knover.models.layout import Bools, places_in_line
+from knover.models.layout import Bools, index_within_group
 from knover.runtime.tensors import Floats
 
 
@@ -29,7 +29,7 @@ def within_capacity(chosen: Ints, weights: Floats, config: ModelConfig) -> Bools
     by_weight = config.expert_drop_policy == "probs"
     order = np.argsort(-weights.ravel(), kind="stable") if by_weight else np.arange(chosen.size)
     is_kept = np.empty(chosen.size, np.bool_)
-    is_kept[order] = places_in_line(chosen.ravel()[order]) < capacity
+    is_kept[order] = index_within_group(chosen.ravel()[order]) < capacity
     return is_kept
 
 

@@ -7,11 +7,25 @@ from paddle import Tensor
 from knover.runtime import cpu_kernels
 
 
+def uses_cpu_kernels() -> bool:
+    return bool(paddle.get_device() == "cpu")
+
+
 def is_plain(hidden: Tensor) -> bool:
-    return not hidden.place.is_cpu_place() or hidden.dtype != paddle.float32 or hidden.is_dist()
+    """Whether Paddle's own operations have to be used, as on a GPU."""
+    return not uses_cpu_kernels() or hidden.dtype != paddle.float32 or hidden.is_dist()
+
+
+def autocast_dtype() -> str | None:
+    """float16 or bfloat16 inside mixed precision, and None outside it."""
+    return paddle.amp.get_autocast_dtype() if paddle.amp.is_autocast_enabled() else None
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None and weight.is_dist():
+        # On a GPU, F.linear with a bias would gather a split weight on every rank.
+        product: Tensor = hidden @ weight
+        return product + bias.astype(product.dtype)
     if bias is None or is_plain(hidden):
         return F.linear(hidden, weight, bias)
     return cpu_kernels.Linear.run(hidden, weight, bias)
@@ -32,6 +46,27 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         hidden = hidden.astype("float32")
         return hidden * paddle.rsqrt((hidden * hidden).mean(-1, keepdim=True) + epsilon) * weight
     return cpu_kernels.Norm.run(epsilon, hidden, weight)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn pairs of coordinates of [tokens, heads, size] by angles of shape [tokens, 1, pairs].
+
+    A pair is two neighbours if `interleaved`, or else one coordinate from each half. Any beyond the pairs stay.
+    """
+    pairs = cos.shape[-1]
+    if interleaved:
+        halves = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        halves = slice(0, pairs), slice(pairs, 2 * pairs)
+    if not is_plain(states):
+        return cpu_kernels.Rotate.run(states, cpu_kernels.as_array(cos), cpu_kernels.as_array(sin), halves)
+    wide = states.astype("float32")
+    first, second = wide[:, :, halves[0]], wide[:, :, halves[1]]
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    rotated = paddle.stack(turned, axis=3 if interleaved else 2).flatten(2)
+    if 2 * pairs < states.shape[-1]:
+        rotated = paddle.concat([rotated, wide[:, :, 2 * pairs :]], axis=-1)
+    return rotated.astype(states.dtype)
 
 
 def dropout(hidden: Tensor, rate: float) -> Tensor:

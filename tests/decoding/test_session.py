@@ -9,7 +9,7 @@ from knover.commands.building import build_task
 from knover.config.decoding_options import DecodingOptions
 from knover.data.live import chat_dialogue
 from knover.decoding.draft import Request
-from knover.decoding.prompts import PromptEncoder
+from knover.decoding.prompts import Prompt, PromptEncoder
 from knover.decoding.session import Session
 from tests.support import output_rows, plan, run, write_rows
 
@@ -23,7 +23,8 @@ def task(request, trained):
 
 
 def start(task, records, latents):
-    return Session(task.backend, PromptEncoder(task.model, task.backend, is_chat=False).encode(records, latents))
+    encoder = PromptEncoder(task.model, task.backend, is_chat=False)
+    return Session(encoder, encoder.encode(list(map(Prompt, records, latents))))
 
 
 @settings(max_examples=15)
@@ -59,7 +60,7 @@ def test_a_causal_chat_encodes_only_what_is_new(attention, backend, training, mo
     chat, rows = build_task(job), []
     logits = chat.backend.logits
     monkeypatch.setattr(
-        chat.backend, "logits", lambda work, cache: rows.append(len(work.layout.lines)) or logits(work, cache)
+        chat.backend, "logits", lambda work, cache: rows.append(len(work.layout.slots)) or logits(work, cache)
     )
     chats = [CHATS[1], [*CHATS[1], "Oh.", "Yes."], [*CHATS[1], "Oh.", "Yes."], CHATS[0]]
     for turns in chats:

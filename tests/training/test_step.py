@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from knover.commands.building import build_task
-from knover.models.layers import SelfAttention
+from knover.models.attention import SelfAttention
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.precision import Precision
 from tests.support import (
