@@ -1,24 +1,27 @@
-"""Whether a saved position still means the same rows."""
+"""On resuming, check that the checkpoint's position in the data still points at the same rows."""
 
 import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from knover.config.options import SPECS, Options
+from knover.data.digests import contents_digest, upgrade_digest
+from knover.data.selection import selection_of
 from knover.data.stream import Position, pool_sizes
 from knover.training.state import TrainingState
 
 logger = logging.getLogger(__name__)
 
-_BYTES_HASHED = 1 << 16
-
 
 def adopt_data(state: TrainingState, paths: Sequence[Path], options: Options) -> None:
-    """Point the state at this run's data. Where that differs from the checkpoint's, say what follows."""
+    """Record this run's data in the state. If it differs from the checkpoint's, warn and correct the position."""
     old, new = state.data_signature, _signature(paths, options)
     state.data_signature = new
+    if old:
+        old = old | {"contents": upgrade_digest(old["contents"], paths)}
     if not old or old == new:
         return
     if old["names"] != new["names"] and old["contents"] != new["contents"]:
@@ -40,22 +43,13 @@ def adopt_data(state: TrainingState, paths: Sequence[Path], options: Options) ->
 
 
 def _file_order(signature: dict[str, Any]) -> int | None:
-    """The seed that shuffles the files, if any does."""
+    """The seed that shuffles the files, or None if they are read in order."""
     order = signature["order"]
     return int(order["random_seed"]) if order["sort_pool_size"] or order["shuffle_pool_size"] else None
 
 
-def contents_digest(paths: Sequence[Path]) -> str:
-    """Of each file's size and start, which is quick for any corpus."""
-    contents = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            contents.update(b"%d:%b" % (path.stat().st_size, file.read(_BYTES_HASHED)))
-    return contents.hexdigest()
-
-
 def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
-    """Folders are left out, so that a run and its data can move."""
+    """Everything that decides which row a position means. It has no folder names, so the data can be moved."""
     batching = {
         name: options[name] for name in ("batch_size", "in_tokens", "max_src_len", "max_tgt_len", "max_knowledge_len")
     }
@@ -69,7 +63,9 @@ def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
     }
     order["sort_pool_size"], order["shuffle_pool_size"] = pool_sizes(options.batches)
     return {
-        "names": hashlib.sha256(b"/".join(bytes(Path(path.name)) for path in paths)).hexdigest(),
+        "names": hashlib.sha256(
+            b"/".join(os.fsencode(path.name + selection_of(path).suffix) for path in paths)
+        ).hexdigest(),
         "contents": contents_digest(paths),
         "order": order | batching if order["sort_pool_size"] else order,
         "batching": batching,

@@ -8,6 +8,7 @@ from knover.checkpoint.base import Checkpoint, Reference
 from knover.checkpoint.store import CheckpointStore
 from knover.data.dataset import DataSet
 from knover.tasks.base import Task
+from knover.training.callbacks.data_watch import DataWatch
 from knover.training.callbacks.expert_load import ExpertLoad
 from knover.training.callbacks.guard import SkipGuard
 from knover.training.callbacks.metrics_file import MetricsFile
@@ -73,8 +74,10 @@ def make_callbacks(
     monitor = trainer.task.options.monitor
     writes = trainer.task.ranks.is_first
     board = TensorBoard(trainer) if monitor.tensorboard_dir and writes else None
+    data_paths = [path for data in (trainer.stream.data, *validation_sets.values()) for path in data.paths]
     in_order = [
         StopOnSignal(trainer),
+        DataWatch(trainer, data_paths) if writes else None,
         MetricsFile(trainer, continues_in_place) if writes else None,
         board,
         Profile(trainer) if monitor.profile and writes else None,

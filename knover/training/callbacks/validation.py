@@ -9,9 +9,9 @@ from itertools import takewhile
 from knover.common.errors import UserError
 from knover.common.progress import progress_bar
 from knover.data.dataset import DataSet
+from knover.data.digests import contents_digest, upgrade_digest
 from knover.data.files import deciding_tag
 from knover.tasks.totals import Totals, format_metrics
-from knover.training.data_position import contents_digest
 from knover.training.step import StepResult
 from knover.training.trainer import Callback, Trainer
 
@@ -32,6 +32,9 @@ class Validation(Callback):
             data += f" held out: {self.options['val_set_size']}"
         if deciding.sample is not None:
             data += f" sampled: {deciding.most_rows}"
+        if state.best_on:
+            digest, space, rest = state.best_on.partition(" ")
+            state.best_on = upgrade_digest(digest, deciding.paths) + space + rest
         if state.best_of != metric or state.best_on not in ("", data):
             if state.best_metric is not None:
                 logger.warning("eval_metric or the validation rows changed, so the search for best starts again.")
