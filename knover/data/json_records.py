@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,7 +16,7 @@ from knover.common.errors import UserError, excerpt, some_of
 from knover.common.reading import MAX_LINE_LENGTH
 from knover.data.data_file import DataFile
 from knover.data.dialogue import RowError
-from knover.data.selection import HOW_TO_CHOOSE
+from knover.data.selection import HOW_TO_CHOOSE, SPLIT_NAMES
 
 IsRecord = Callable[[Any], bool]
 
@@ -48,8 +49,14 @@ class _Layout(NamedTuple):
 def json_records(file: DataFile, is_record: IsRecord, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
     """Numbered values. In JSON Lines a syntax error is one bad row; in a document it ends the file."""
     if _is_json_lines(file, is_record):
+        file.selection.refuse_split(file.path)
         return _read_lines(file)
-    return _read_document(file, _find_layout(_outline(file), is_record, file), remarks)
+    outline = _outline(file)
+    layout = _find_layout(outline, is_record, file)
+    has_records = layout.holder is not None or is_record(outline)
+    if has_records and file.selection.split.lower() not in map(str.lower, layout.keys):
+        file.selection.refuse_split(file.path)
+    return _read_document(file, layout, remarks)
 
 
 def _is_json_lines(file: DataFile, is_record: IsRecord) -> bool:
@@ -151,7 +158,7 @@ def _find_layout(outline: Any, is_record: IsRecord, file: DataFile) -> _Layout:
         splits = [key for key, value in outline.items() if holds_records(value)]
         if not splits or len(splits) == _OUTLINE_WIDTH:  # so many keys are ids
             return _Layout(tuple(keys), dict, tuple(other_splits))
-        is_wrapper = len(splits) == 1 and isinstance(outline[splits[0]], dict)
+        is_wrapper = len(splits) == 1 and splits[0].lower() not in SPLIT_NAMES
         keys.append(splits[0] if is_wrapper else file.selection.choose_split(splits, file.path))
         other_splits += [key for key in splits if key != keys[-1]]
         outline = outline[keys[-1]]
@@ -164,7 +171,7 @@ def _read_document(file: DataFile, layout: _Layout, remarks: Counter[str]) -> It
     """Records are numbered from 1. A record's line is looked up only when a message needs it."""
     prefix = ".".join([*layout.keys, "item"] if layout.holder is list else layout.keys)
     parser = ijson.kvitems_coro if layout.holder is dict else ijson.items_coro
-    file.place = lambda number: f"line {_line_of_record(file, prefix, layout.holder is dict, number)}"
+    file.place = _place_finder(file, prefix, is_keyed=layout.holder is dict)
     remark = f"records are read from {excerpt('.'.join(layout.keys))}"
     if layout.other_splits:
         remark += f", and none from {some_of(map(excerpt, layout.other_splits))} ({HOW_TO_CHOOSE})"
@@ -178,20 +185,30 @@ def _read_document(file: DataFile, layout: _Layout, remarks: Counter[str]) -> It
             yield number, error
 
 
-def _line_of_record(file: DataFile, prefix: str, is_keyed: bool, number: int) -> int:
-    events = ijson.sendable_list()
-    parser = ijson.parse_coro(events, multiple_values=True)
-    line = 1
-    with suppress(*_SYNTAX_ERRORS):
-        for line, piece in _lines(file):  # noqa: B007
-            parser.send(piece)
-            for path, event, _ in events:
-                if path == prefix and (event == "map_key") == is_keyed and not event.startswith("end_"):
-                    number -= 1
-            if number <= 0:
-                break
-            events.clear()
-    return line
+def _place_finder(file: DataFile, prefix: str, is_keyed: bool) -> Callable[[int], str]:
+    """Turns a record's number into its line, by a second and slower pass that goes only as far as it is asked."""
+    lines = array("q")
+
+    def lines_of_records() -> Iterator[int]:
+        events = ijson.sendable_list()
+        parser = ijson.parse_coro(events, multiple_values=True)
+        with suppress(*_SYNTAX_ERRORS):
+            for line, piece in _lines(file.sibling(file.path)):
+                parser.send(piece)
+                for path, event, _ in events:
+                    if path == prefix and (event == "map_key") == is_keyed and not event.startswith("end_"):
+                        yield line
+                events.clear()
+
+    remaining = lines_of_records()
+
+    def place(number: int) -> str:
+        lines.extend(islice(remaining, max(number - len(lines), 0)))
+        if number > len(lines) or (number > 1 and lines[number - 2] == lines[number - 1]):
+            return f"record {number}"  # a line that holds many records says nothing
+        return f"line {lines[number - 1]}"
+
+    return place
 
 
 def _parse(file: DataFile, make_parser: Any, *arguments: str, is_limited: bool = False) -> Iterator[Any]:

@@ -15,6 +15,7 @@ _USUAL_SPLITS = {
     "validation": ("validation", "valid", "val", "dev", "eval", "test"),
     "test": ("test", "testing", "validation", "valid", "val", "dev", "eval"),
 }
+SPLIT_NAMES = {name for names in _USUAL_SPLITS.values() for name in names}
 
 
 class Selection(NamedTuple):
@@ -68,6 +69,11 @@ class Selection(NamedTuple):
                 f"in place of valid_file. To validate on this split anyway, write {source}#{available[0]}."
             )
         return available[0]
+
+    def refuse_split(self, source: object) -> None:
+        """For a source without splits. All of it counts as `train`, as in the datasets library."""
+        if self.split and self.split != "train":
+            raise UserError(f"{source} has no splits. Remove #{self.split} from its path.")
 
 
 class SelectedPath(PosixPath):

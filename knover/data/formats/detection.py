@@ -10,6 +10,8 @@ from knover.data.data_file import DataFile
 from knover.data.formats.base import DataFormat, Reading
 from knover.data.table import NoHeaderError, Table
 
+_LINE_FORMATS = ("parlai", "convai2", "dailydialog", "turns", "numerical")
+
 
 def format_name(path: Path, reading: Reading) -> str:
     return _format_of(DataFile(path, reading.encoding), reading)
@@ -17,7 +19,12 @@ def format_name(path: Path, reading: Reading) -> str:
 
 def open_format(path: Path, reading: Reading, remarks: Counter[str] | None = None) -> DataFormat[Any]:
     file = DataFile(path, reading.encoding)
-    kind: type[DataFormat[Any]] = DATA_FORMATS.load(_format_of(file, reading))
+    if file.container not in ("json", "xlsx"):
+        file.selection.refuse_split(path)
+    name = _format_of(file, reading)
+    if file.selection.is_sliced and name in _LINE_FORMATS:
+        raise UserError(f"{path}: a slice cannot be taken of {name} data. Remove it, or run convert_data first.")
+    kind: type[DataFormat[Any]] = DATA_FORMATS.load(name)
     return kind(file, reading, Counter() if remarks is None else remarks)
 
 
