@@ -6,6 +6,7 @@ again, so autograd never keeps a wide copy.
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from paddle import Tensor, nn
 from paddle.autograd import PyLayer
 
 from knover.runtime import kernels, quantization
+from knover.runtime.dist_tensors import all_gather_rows, local_value
 from knover.runtime.quantization import BLOCK_SIZE, Blocks
 from knover.runtime.tensors import Floats, tensor
 
@@ -30,11 +32,14 @@ class NarrowMatrix(Protocol):
     def widen(self, start: int, stop: int, dtype: Any) -> Tensor:
         """The weights of the outputs from `start`, a multiple of 64, up to `stop`."""
 
+    def gathered(self) -> "NarrowMatrix":
+        """The whole matrix, where ranks keep shards of it. Otherwise the matrix itself."""
+
 
 class HalfMatrix:
     """A bfloat16 or float16 tensor as a NarrowMatrix."""
 
-    def __init__(self, weight: Tensor, is_transposed: bool) -> None:
+    def __init__(self, weight: Any, is_transposed: bool) -> None:
         self._weight = weight
         self.is_transposed = is_transposed
         self.shape = list(reversed(weight.shape)) if is_transposed else list(weight.shape)
@@ -44,9 +49,14 @@ class HalfMatrix:
             return self._weight[start:stop].astype(dtype)
         return self._weight[:, start:stop].astype(dtype)
 
+    def gathered(self) -> "HalfMatrix":
+        if not self._weight.is_dist():
+            return self
+        return HalfMatrix(all_gather_rows(local_value(self._weight), self._weight.process_mesh), self.is_transposed)
+
 
 class QuantizedMatrix(nn.Layer):
-    """It stands where a frozen weight stood, and takes no memory until `set_value`."""
+    """Replaces a layer's frozen weight. It takes no memory until `set_value`."""
 
     is_transposed = True
     stop_gradient = True
@@ -58,14 +68,20 @@ class QuantizedMatrix(nn.Layer):
 
     def set_value(self, matrix: Floats) -> None:
         blocks = quantization.quantize(matrix, self.scheme)
-        self._codes = tensor(blocks.codes)
-        self._scales = tensor(blocks.scales)
-        self._nf4_pairs = tensor(quantization.NF4_PAIRS)
+        self.codes = tensor(blocks.codes)
+        self.scales = tensor(blocks.scales)
+
+    def multiply(self, hidden: Tensor) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]"""
+        return _sliced_product(hidden, self)
+
+    def gathered(self) -> "QuantizedMatrix":
+        return self
 
     def widen(self, start: int, stop: int, dtype: Any) -> Tensor:
         inputs = self.shape[0]
         blocks = slice(start * inputs // BLOCK_SIZE, quantization.count_blocks(stop * inputs))
-        if self._codes.place.is_cpu_place():
+        if self.codes.place.is_cpu_place():
             values = self.dequantize_on_host(blocks)
         else:
             values = self.dequantize_on_device(blocks)
@@ -74,27 +90,29 @@ class QuantizedMatrix(nn.Layer):
 
     def dequantize_on_host(self, blocks: slice) -> Tensor:
         """[blocks, 64]. NumPy is several times faster at this than Paddle's CPU kernels."""
-        codes: Any = np.from_dlpack(self._codes.cpu())
-        scales: Any = np.from_dlpack(self._scales.cpu())
+        codes: Any = np.from_dlpack(self.codes.cpu())
+        scales: Any = np.from_dlpack(self.scales.cpu())
         return paddle.from_dlpack(quantization.dequantize(Blocks(codes[blocks], scales[blocks]), self.scheme))
 
     def dequantize_on_device(self, blocks: slice) -> Tensor:
         """[blocks, 64]"""
-        codes = self._codes[blocks]
+        codes = self.codes[blocks]
         if self.scheme == "int8":
             values = codes.astype("float32")
         else:
-            values = paddle.gather(self._nf4_pairs, codes.flatten().astype("int32")).reshape([-1, BLOCK_SIZE])
-        return values * self._scales[blocks]
+            values = paddle.gather(_nf4_pairs(), codes.flatten().astype("int32")).reshape([-1, BLOCK_SIZE])
+        return values * self.scales[blocks]
 
 
 def linear(hidden: Tensor, weight: Tensor | QuantizedMatrix, bias: Tensor | None) -> Tensor:
     """`hidden @ weight + bias`, however the weight is held."""
     if isinstance(weight, QuantizedMatrix):
-        product = _sliced_product(hidden, weight)
+        product = weight.multiply(hidden)
+    elif weight.is_dist() and not hidden.is_dist():  # shard_weights leaves a narrow weight for the product to gather
+        product = _sliced_product(hidden, HalfMatrix(weight, is_transposed=False))
     elif _needs_no_widening(weight):
         return kernels.linear(hidden, weight, bias)
-    elif weight.is_dist():  # the slices of a weight that ranks share would not line up with their parts
+    elif weight.is_dist():  # under mp_degree, slices would not line up with the ranks' parts
         return kernels.linear(hidden, weight.astype(_compute_dtype()), bias)
     else:
         product = _sliced_product(hidden, HalfMatrix(weight, is_transposed=False))
@@ -109,6 +127,11 @@ def project_onto_table(hidden: Tensor, table: Tensor) -> Tensor:
         logits: Tensor = paddle.matmul(hidden, table, transpose_y=True)
         return logits
     return _sliced_product(hidden, HalfMatrix(table, is_transposed=True))
+
+
+@cache
+def _nf4_pairs() -> Tensor:
+    return tensor(quantization.NF4_PAIRS)
 
 
 def _compute_dtype() -> Any:
@@ -132,6 +155,7 @@ class _SlicedProduct(PyLayer):
     def forward(ctx: Any, hidden: Tensor, matrix: NarrowMatrix) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
         ctx.matrix = matrix
+        matrix = matrix.gathered()
         parts = [
             paddle.matmul(hidden, matrix.widen(start, stop, hidden.dtype), transpose_y=matrix.is_transposed)
             for start, stop in _slices(matrix, hidden)
@@ -141,7 +165,7 @@ class _SlicedProduct(PyLayer):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         """[tokens, outputs] -> [tokens, inputs]"""
-        matrix: NarrowMatrix = ctx.matrix
+        matrix: NarrowMatrix = ctx.matrix.gathered()
         slices = list(_slices(matrix, grad))
         grad_parts = paddle.split(grad, [stop - start for start, stop in slices], axis=-1)
         hidden_grad = paddle.zeros([len(grad), matrix.shape[0]], "float32")  # a half-precision sum would drift

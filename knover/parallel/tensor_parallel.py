@@ -15,6 +15,8 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from knover.models.base import DialogueModel
+from knover.models.narrow_products import QuantizedMatrix
+from knover.parallel.quantized import TensorParallelQuantizedMatrix
 from knover.runtime.dist_tensors import REPLICATED, from_local, to_local
 from knover.runtime.ranks import Ranks
 
@@ -42,14 +44,24 @@ def _split_block(block: Any, mesh: Any) -> None:
         if not hasattr(linear, "weight"):
             continue
         is_by_rows = name.rpartition(".")[2] in _BY_ROWS
-        plan[name] = dist.RowWiseParallel() if is_by_rows else dist.ColWiseParallel()
+        if isinstance(linear.weight, QuantizedMatrix):
+            _split_quantized(linear, mesh, is_by_rows)
+        else:
+            plan[name] = dist.RowWiseParallel() if is_by_rows else dist.ColWiseParallel()
         adapter, axis = ("lora_a", 0) if is_by_rows else ("lora_b", 1)
         if hasattr(linear, adapter):
             setattr(linear, adapter, dist.shard_tensor(getattr(linear, adapter), mesh, [dist.Shard(axis)]))
         linear.register_forward_pre_hook(partial(_enter, mesh, dist.Shard(1) if is_by_rows else REPLICATED))
         linear.register_forward_post_hook(partial(_leave, REPLICATED if is_by_rows else dist.Shard(1)))
-    with _quietly():
-        dist.parallelize(block, mesh=mesh, config={"mp_config": {"parallelize_plan": plan}})
+    if plan:
+        with _quietly():
+            dist.parallelize(block, mesh=mesh, config={"mp_config": {"parallelize_plan": plan}})
+
+
+def _split_quantized(linear: Any, mesh: Any, is_by_rows: bool) -> None:
+    linear.weight = TensorParallelQuantizedMatrix(linear.weight, mesh, axis=0 if is_by_rows else 1)
+    if linear.bias is not None and not is_by_rows:
+        linear.bias = dist.shard_tensor(linear.bias, mesh, [dist.Shard(0)])
 
 
 def _enter(mesh: Any, placement: Any, _layer: object, inputs: tuple[Tensor]) -> Tensor:

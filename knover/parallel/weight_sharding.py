@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_to_local
 
 from knover.models.base import DialogueModel
+from knover.models.narrow_products import QuantizedMatrix
+from knover.parallel.quantized import ShardedQuantizedMatrix
 from knover.runtime.dist_tensors import PARTIAL_SUM, REPLICATED
 from knover.runtime.ranks import Ranks
 
@@ -16,10 +19,13 @@ def shard_layers(model: DialogueModel, ranks: Ranks) -> None:
     modules: list[Any] = model.transformer.layers.sublayers()
     for module in modules:
         weight = getattr(module, "weight", None)
-        if weight is not None and weight.ndim == 2 and weight.shape[0] % ranks.degrees.sharding == 0:
+        if isinstance(weight, QuantizedMatrix):
+            module.weight = ShardedQuantizedMatrix(weight, mesh)
+        elif weight is not None and weight.ndim == 2 and weight.shape[0] % ranks.degrees.sharding == 0:
             module.weight = dist.shard_tensor(weight, mesh, [dist.Shard(0)])
-            module.register_forward_pre_hook(_gather)
-            module.register_forward_post_hook(_release)
+            if weight.dtype == paddle.float32:  # narrow_products gathers the others, in both passes
+                module.register_forward_pre_hook(_gather)
+                module.register_forward_post_hook(_release)
 
 
 def _gather(module: Any, _inputs: object) -> None:

@@ -91,7 +91,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     check_job(options, findings)
     check_model_job(options, start, config, findings)
     degrees = plan_degrees(options, config, findings)
-    check_frozen_weights(options, start, degrees, findings)
+    check_frozen_weights(options, start, config, degrees, findings)
     if tokenizer:
         check_added_tokens(options, start, tokenizer, findings)
     if found and config and tokenizer and options.model.model:

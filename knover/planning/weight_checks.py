@@ -6,13 +6,17 @@ from knover.checkpoint.exported import ExportedModel
 from knover.common.errors import Findings, some_of
 from knover.config.degrees import Degrees
 from knover.config.lora_targets import modules_to_save
+from knover.config.model_config import ModelConfig
 from knover.config.options import Options
 from knover.config.weight_options import QUANTIZATION_OPTIONS
 from knover.data.tokenizers.base import Tokenizer
 from knover.planning.starting_point import StartingPoint
+from knover.runtime.quantization import BLOCK_SIZE
 
 
-def check_frozen_weights(options: Options, start: StartingPoint, degrees: Degrees, findings: Findings) -> None:
+def check_frozen_weights(
+    options: Options, start: StartingPoint, config: ModelConfig | None, degrees: Degrees, findings: Findings
+) -> None:
     weights = options.weights
     if weights.load_in_4bit and weights.load_in_8bit:
         findings.problems.append("load_in_4bit and load_in_8bit are both set. Unset one of them.")
@@ -38,11 +42,8 @@ def check_frozen_weights(options: Options, start: StartingPoint, degrees: Degree
         findings.notes.append("weight_dtype does not apply: weights that are trained are always float32.")
     elif only_writes_weights and weights.quantization and not isinstance(start.checkpoint, AdapterCheckpoint):
         findings.problems.append(f"{option} applies to the base of LoRA adapters, and there are none here. Unset it.")
-    if weights.quantization and (degrees.mp > 1 or degrees.shards_weights):
-        findings.problems.append(
-            f"{option}: a quantised model cannot be split over ranks. Give each rank the whole model: "
-            "unset mp_degree and shard_weights, and outside training, use_sharding."
-        )
+    if weights.quantization and config and degrees.mp > 1:
+        _check_blocks_stay_whole(option, config, degrees.mp, findings)
     if only_writes_weights:
         return
     if isinstance(start.checkpoint, ExportedModel):
@@ -62,6 +63,19 @@ def check_added_tokens(options: Options, start: StartingPoint, tokenizer: Tokeni
         findings.problems.append(f"{problem} Give it to merge_lora, and set init_params to the merged model.")
     elif start.resumes:
         findings.problems.append(f"{problem} Unset that to resume it, or start a new run from it with init_params.")
+
+
+def _check_blocks_stay_whole(option: str, config: ModelConfig, mp_degree: int, findings: Findings) -> None:
+    """A block of weights that share a scale lies along a matrix's inputs. A cut within one would round differently."""
+    divided = [config.num_attention_heads * config.value_size, config.inner_hidden_size]
+    if config.num_experts:
+        divided += [config.expert_hidden_size, config.num_shared_experts * config.shared_expert_hidden_size]
+    widths = [config.hidden_size, *(width // mp_degree for width in divided)]
+    if uneven := [width for width in widths if width % BLOCK_SIZE]:
+        findings.problems.append(
+            f"{option}: with mp_degree={mp_degree} a rank would have a matrix of {uneven[0]} inputs, which is no "
+            f"multiple of the {BLOCK_SIZE} weights that are quantised together. Lower mp_degree, or unset {option}."
+        )
 
 
 def _check_against_training(options: Options, checkpoint: Checkpoint, resumes: bool, findings: Findings) -> None:

@@ -40,6 +40,12 @@ def all_reduce_sum(local: Tensor, mesh: Any) -> Tensor:
     return to_local(from_local(local, mesh, PARTIAL_SUM), REPLICATED)
 
 
+def all_gather_rows(local: Tensor, mesh: Any) -> Tensor:
+    """The ranks' matrices, one below the other, with no gradient. They travel as bytes: gloo cannot gather float16."""
+    as_bytes = from_local(local.view("uint8"), mesh, dist.Shard(0))
+    return to_local(as_bytes, REPLICATED).view(local.dtype)
+
+
 def is_sharded(weight: Any) -> bool:
     return bool(weight.is_dist() and weight.placements[0].is_shard())
 
@@ -55,6 +61,11 @@ def shard_array(weight: Any, whole: Floats) -> Floats:
     """This rank's shard of an array that is shaped like `weight`: the inverse of gather_array."""
     if not is_sharded(weight):
         return whole
-    ranks = weight.process_mesh.process_ids
-    shards = np.split(whole, len(ranks), axis=weight.placements[0].get_dim())
-    return np.ascontiguousarray(shards[ranks.index(dist.get_rank())])
+    mesh = weight.process_mesh
+    shards = np.split(whole, len(mesh.process_ids), axis=weight.placements[0].get_dim())
+    return np.ascontiguousarray(shards[rank_in(mesh)])
+
+
+def rank_in(mesh: Any) -> int:
+    """This process's place on a mesh, from 0."""
+    return int(mesh.process_ids.index(dist.get_rank()))

@@ -152,7 +152,7 @@ def test_wrong_confs(lora, trained, monkeypatch):
     base = trained["UnifiedTransformer"]
     run("train", **lora, load_in_4bit=True, load_in_8bit=True).refused("both set")
     run("train", **lora | {"lora_rank": 0}, load_in_4bit=True).refused("needs LoRA")
-    run("train", **lora, load_in_4bit=True, nproc_per_node=2, mp_degree=2).refused("cannot be split")
+    run("train", **lora, load_in_4bit=True, nproc_per_node=2, mp_degree=2).refused("no multiple of the 64")
     run("train", **lora, lora_modules_to_save="embed_token").refused("Did you mean embed_tokens?")
     run("train", **lora, lora_target_modules="lm_head").refused("Move it to lora_modules_to_save")
     run("interact", init_params=base, load_in_8bit=True, quantization="int8").refused("needs Paddle")
