@@ -16,8 +16,9 @@ from knover.config.decoding_options import DecodingOptions
 from knover.config.options import LIST_SEPARATORS, SPECS
 from knover.config.schema import as_text
 from knover.data.builders.base import OLD_TURNS_LOST, explain_cut
-from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import dialogue_of_messages, live_example, persona_items
+from knover.data.message import ASSISTANT, Message, messages_of_texts
 from knover.decoding.ranking import Candidate
 from knover.decoding.reply_text import stop_texts
 from knover.planning.plan import make_plan
@@ -145,7 +146,7 @@ class Chatbot:
         if not isinstance(reply, str):
             raise UserError(f"reply must be one string, not {type(reply).__name__}.")
         task = self._task
-        dialogue = dataclasses.replace(_dialogue(turns, persona), reply=Turn(reply))
+        dialogue = dataclasses.replace(_dialogue(turns, persona), reply=Message(ASSISTANT, reply))
         with self._lock:
             try:
                 example, cuts = live_example(task.new_builder(), task.model.config, dialogue)
@@ -206,17 +207,19 @@ class Chatbot:
 
 def _dialogue(turns: Turns, persona: str) -> Dialogue:
     given: list[object] = list(turns) if isinstance(turns, Sequence) and not isinstance(turns, str) else [turns]
-    texts = [Turn(turn) for turn in given if isinstance(turn, str)]
+    texts = [turn for turn in given if isinstance(turn, str)]
     messages = [turn for turn in given if isinstance(turn, Mapping)]
     if not given or len(given) not in (len(texts), len(messages)):
         raise UserError("turns must be a string, a list of strings, or a list of messages, and not empty.")
     if not isinstance(persona or "", str):
         raise UserError("persona must be one string. Join its items with [SEP].")
     try:
-        dialogue = dialogue_of_messages(messages) if messages else Dialogue(tuple(texts))
+        dialogue = dialogue_of_messages(messages) if messages else Dialogue(messages_of_texts(texts))
     except RowError as error:
         raise UserError(f"turns: {error}") from None
-    return dataclasses.replace(dialogue, knowledge=persona_items(persona or ""))
+    return dataclasses.replace(
+        dialogue, knowledge=(*(persona_items(persona or "") or ()), *(dialogue.knowledge or ())) or None
+    )
 
 
 def _report(cuts: Sequence[str]) -> None:

@@ -74,7 +74,7 @@ def _sample(plan: ToolPlan) -> list[str]:
     texts: set[str] = set()
     for _, row in read_corpus(plan):
         for turn in (*row.context, row.reply, *row.background()):
-            text = " ".join(turn.text.split()) if turn else ""
+            text = " ".join(turn.content.split()) if turn else ""
             texts.update(text[start : start + _LONGEST_TEXT] for start in range(0, len(text), _LONGEST_TEXT))
         if len(texts) > 2 * _MOST_TEXTS:
             texts = set(sorted(texts, key=lambda text: derive_seed(seed, text))[:_MOST_TEXTS])

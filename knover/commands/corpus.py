@@ -45,7 +45,7 @@ def turns_of(reader: RowReader, tokenizer: Tokenizer | None = None) -> Iterator[
     for row in reader.read(lambda _, row: row):
         if tokenizer and not isinstance(row, Dialogue):
             row = dialogue_of(row, tokenizer)
-        yield [tokenizer.text_of(turn) if tokenizer else turn.text for turn in (*row.context, row.reply) if turn]
+        yield [tokenizer.text_of(turn) if tokenizer else turn.content for turn in (*row.context, row.reply) if turn]
     reader.report()
 
 
@@ -76,5 +76,5 @@ def write_corpus(rows: Sequence[Dialogue], data_format: str, path: Path) -> None
 
 
 def _essence(row: Dialogue) -> int:
-    parts = (row.context, [row.reply], [item for item in row.background() if item.text])
-    return hash((row.label, *(tuple((turn.text, turn.role) for turn in part if turn) for part in parts)))
+    parts = (row.context, [row.reply], [item for item in row.background() if item.content])
+    return hash((row.label, *(tuple((turn.content, turn.role_id) for turn in part if turn) for part in parts)))

@@ -107,6 +107,7 @@ DATA_FORMATS = Registry(
             "sharegpt": "json_chats:ShareGptFormat",
             "tokenized": "tsv:TokenizedFormat",
             "tsv": "tsv:TableFormat",
+            "turns": "dailydialog:TurnsFormat",
         }.items()
     )
 )

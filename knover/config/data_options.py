@@ -116,6 +116,14 @@ class BatchOptions:
         "Of data files, file lists and openers that are not Unicode, such as gbk, shift_jis or cp1252.",
         jobs=DATA_JOBS,
     )
+    field_names: str = option(
+        "",
+        "Which of your columns or keys is which, as in src=text,label=category. A name left empty is not read.",
+        jobs=DATA_JOBS,
+    )
+    role_names: str = option(
+        "", "Which of your speakers has which role, as in user=guest,assistant=host.", jobs=DATA_JOBS
+    )
     reply_turns: str = option(
         "auto",
         "Which of a conversation's turns are replies. auto: the assistant's, or all where speakers have no roles.",

@@ -7,8 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
 from knover.data.dialogue import RowError
-
-SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
+from knover.data.message import ASSISTANT, SYSTEM, Message
 
 # For a model without a template. Exported models carry it, so that transformers builds the same input.
 PLAIN_TEMPLATE = (
@@ -29,11 +28,6 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _END_OF_THOUGHT = "</think>"
 _MOST_ADDED_CHARACTERS = 1_000_000
 _MOST_LOOP_STEPS = 100_000
-
-
-class Message(NamedTuple):
-    role: str
-    text: str
 
 
 class Rendered(NamedTuple):
@@ -77,7 +71,7 @@ class ChatTemplate:
             raise RowError(f"the chat template is not valid: {error}.") from None
 
     def render(self, messages: Sequence[Message], for_reply: bool) -> Rendered:
-        texts = [_MARK.sub("\ufffd", message.text.strip()) for message in messages]
+        texts = [_MARK.sub("\ufffd", message.content.strip()) for message in messages]
         try:
             return self._render(messages, texts, for_reply)
         except TemplateRefusal:

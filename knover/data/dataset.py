@@ -13,8 +13,9 @@ from knover.config.model_config import ModelConfig
 from knover.data.batching import sample
 from knover.data.builders.base import RecordBuilder
 from knover.data.builders.choice import make_builder
-from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.dialogue import Dialogue, RowError
 from knover.data.formats.base import Reading
+from knover.data.message import Message, alternating
 from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record
 from knover.data.rows import START, Cursor, RowReader
 from knover.data.tokenizers.base import Tokenizer
@@ -124,12 +125,12 @@ class Reader:
 def dialogue_of(record: Record, tokenizer: Tokenizer) -> Dialogue:
     """Numerical data has no text but what its ids spell."""
 
-    def turns(type_id: int) -> tuple[Turn, ...]:
+    def turns(type_id: int) -> tuple[Message, ...]:
         return tuple(tokenizer.turn_of(ids, role) for ids, role in record.turns_with_roles(type_id, tokenizer.eos_id))
 
     reply_ids = tokenizer.without_ending(tuple(record.reply_ids))
     reply = tokenizer.turn_of(reply_ids, record.role_ids[-1] if record.role_ids else None)
-    return Dialogue(turns(CONTEXT_TYPE), reply, turns(KNOWLEDGE_TYPE) or None)
+    return Dialogue(alternating(turns(CONTEXT_TYPE)), reply, turns(KNOWLEDGE_TYPE) or None)
 
 
 def check_ids(record: Record, config: ModelConfig, tokenizer: Tokenizer) -> None:

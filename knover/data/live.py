@@ -4,68 +4,76 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from knover.common.errors import excerpt
 from knover.config.model_config import ModelConfig
 from knover.data.builders.base import RecordBuilder
+from knover.data.conversation import Conversation, first_unusable
 from knover.data.dataset import Example, check_ids
-from knover.data.dialogue import TURN_SEPARATOR, Dialogue, RowError, Turn, split_turns
+from knover.data.dialogue import TURN_SEPARATOR, Dialogue, RowError, UnusableError, knowledge_items, split_turns
+from knover.data.message import ASSISTANT, SYSTEM, Message, ToolCall, messages_of_texts, trim
+from knover.data.parsing.messages import MessageParser
+from knover.data.parsing.names import names_for
+from knover.data.parsing.values import tools_of
+from knover.data.remarks import Remarks
 from knover.data.tokenizers.base import Tokenizer
 
-_SYSTEM_ROLES = ("system", "developer")
 
-
-def persona_items(persona: str) -> tuple[Turn, ...] | None:
-    return tuple(Turn(item) for item in split_turns(persona) if item) or None
+def persona_items(persona: str) -> tuple[Message, ...] | None:
+    return knowledge_items(filter(None, split_turns(persona))) or None
 
 
 def chat_dialogue(turns: Iterable[str], persona: str) -> Dialogue:
-    return Dialogue(tuple(map(Turn, turns)), knowledge=persona_items(persona))
+    return Dialogue(messages_of_texts(turns), knowledge=persona_items(persona))
 
 
-def dialogue_of_messages(messages: Sequence[Mapping[str, Any]]) -> Dialogue:
-    """OpenAI's. As in a file, one speaker's messages in a row are one turn. Raises RowError."""
-    system: list[str] = []
-    turns: list[str] = []
-    speaker = None
-    for number, message in enumerate(messages):
-        role = message.get("role")
-        if role not in (*_SYSTEM_ROLES, "user", "assistant") or message.get("tool_calls"):
-            raise RowError(f"message {number}: expected text from system, user or assistant. Tools are not supported.")
-        text = _text_of(message.get("content"), number)
-        if text and role in _SYSTEM_ROLES:
-            system.append(text)
-        elif text and role == speaker:
-            turns[-1] += f"\n{text}"
-        elif text:
-            turns.append(text)
-            speaker = role
-    if speaker != "user":
-        raise RowError("the last message must be the user's, and not empty.")
-    return Dialogue(tuple(map(Turn, turns)), system="\n".join(system))
+def dialogue_of_messages(
+    messages: Sequence[Mapping[str, Any]], tools: Any = None, allows_prefill: bool = False
+) -> Dialogue:
+    """A request's messages, read as a file's are. Raises RowError.
 
-
-def _text_of(content: object, number: int) -> str:
-    parts = content if isinstance(content, list) else [{"text": content}]
-    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise RowError(f"message {number}: expected text as its content, found {excerpt(str(content))}.")
-    return "\n".join(map(str, texts)).strip()
+    With `allows_prefill`, a last message from the assistant becomes the reply, which the model is to continue.
+    """
+    remarks, conversation = Remarks(), Conversation(tools=tools_of(tools))
+    parsed, has_roles = MessageParser(names_for(), remarks).parse(messages)
+    if not has_roles:
+        raise RowError('expected a "role" of system, user, assistant or tool in every message.')
+    for message in parsed:
+        conversation.add(message, remarks)
+    context, reply = conversation.messages, None
+    if allows_prefill and context and context[-1].role == ASSISTANT:
+        context, reply = context[:-1], context[-1]
+    speakers = [message.role for message in context if message.role != SYSTEM]
+    if not speakers or speakers[-1] == ASSISTANT:
+        raise RowError("the last message must be the user's or a tool's, and not empty.")
+    return conversation.row(tuple(context), reply)
 
 
 def _as_plain_text(dialogue: Dialogue, tokenizer: Tokenizer) -> Dialogue:
     """Without half characters, which JSON and terminals let through, and with no [SEP] that would end a turn."""
     separator = "[ SEP ]" if tokenizer.eos_id in tokenizer.encode(TURN_SEPARATOR) else TURN_SEPARATOR
 
+    def whole(text: str) -> str:
+        return text.encode(errors="replace").decode()
+
     def plain(text: str) -> str:
-        return text.encode(errors="replace").decode().replace(TURN_SEPARATOR, separator).strip()
+        return trim(whole(text).replace(TURN_SEPARATOR, separator))
 
-    def turns(given: Iterable[Turn]) -> tuple[Turn, ...]:
-        return tuple(turn._replace(text=plain(turn.text)) for turn in given)
+    def cleaned(message: Message) -> Message:
+        calls = tuple(ToolCall(*map(whole, call)) for call in message.tool_calls)
+        return message._replace(
+            content=plain(message.content),
+            reasoning=whole(message.reasoning),
+            tool_calls=calls,
+            tool_call_id=whole(message.tool_call_id),
+            name=whole(message.name),
+        )
 
-    knowledge = dialogue.knowledge and turns(dialogue.knowledge)
-    reply = dialogue.reply and turns([dialogue.reply])[0]
     return dataclasses.replace(
-        dialogue, context=turns(dialogue.context), reply=reply, knowledge=knowledge, system=plain(dialogue.system)
+        dialogue,
+        context=tuple(map(cleaned, dialogue.context)),
+        reply=dialogue.reply and cleaned(dialogue.reply),
+        knowledge=dialogue.knowledge and tuple(map(cleaned, dialogue.knowledge)),
+        system=plain(dialogue.system),
+        tools=whole(dialogue.tools),
     )
 
 
@@ -73,6 +81,10 @@ def live_example(
     builder: RecordBuilder, config: ModelConfig, dialogue: Dialogue, data_id: int = 0
 ) -> tuple[Example, list[str]]:
     """Also what it lost to the budgets. Without knowledge of its own, it gets the persona. Raises RowError."""
+    if unusable := first_unusable(builder.abilities, dialogue.tools, dialogue.context):
+        raise UnusableError(
+            f"it has {unusable[1]}. Send only text. Tools are not supported unless the model's chat template has them."
+        )
     knowledge = dialogue.knowledge or persona_items(builder.options.persona)
     dialogue = _as_plain_text(dataclasses.replace(dialogue, knowledge=knowledge), builder.tokenizer)
     dialogue, cuts_before = builder.placed(dialogue, stays=True), builder.tally.copy()

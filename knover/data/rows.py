@@ -1,23 +1,27 @@
 """The rows of some files, one after another, with each bad one named or skipped."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from knover.common.errors import UserError, some_of
+from knover.common.errors import UserError, counted, some_of
 from knover.data.dialogue import RowError
 from knover.data.formats.base import DataFormat, Reading
 from knover.data.formats.conversation import ConversationFormat
 from knover.data.formats.detection import open_format
+from knover.data.formats.numerical import NumericalFormat
+from knover.data.one_pass import in_one_pass
+from knover.data.remarks import Remarks
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _BAD_ROWS_NAMED = 5
+_ROWS_TRIED_AFTER_A_BAD_ONE = 100
 
 
 class Cursor(NamedTuple):
@@ -38,7 +42,7 @@ class RowReader:
         self.line = 0
         self.row: Any = None
         """The last row, as its format found it."""
-        self.remarks: Counter[str] = Counter()
+        self.remarks = Remarks()
         """What the files hold that is not used as it stands."""
         self.holds_conversations = False
         self._paths = paths
@@ -47,7 +51,7 @@ class RowReader:
         # A file that has gone is reported when its turn comes.
         self._sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
         self._format: DataFormat[Any] | None = None
-        self._files_done = self._skipped = 0
+        self._files_done = self._skipped = self._conversation_number = 0
 
     @property
     def share_read(self) -> float:
@@ -58,7 +62,7 @@ class RowReader:
     def source(self) -> Hashable:
         """Of the last row, and shared by the rows of one conversation. A line of JSON may hold many."""
         assert self._format
-        return self._format.file.path, self.line, self._format.conversations_read
+        return self._format.file.path, self.line, self._conversation_number
 
     def read(self, make: Callable[[int, Any], T]) -> Iterator[T]:
         """`make` gets each row's number and its Dialogue or Record, and may raise RowError."""
@@ -68,14 +72,18 @@ class RowReader:
             self._files_done = index
             self._format = source = open_format(self._paths[index], self._reading, self.remarks)
             self.holds_conversations = isinstance(source, ConversationFormat)
-            for self.line, self.row in islice(source.rows(), rows_done, None):
+            rows = ((line, source.conversations_read, row) for line, row in source.rows())
+            is_parsed = False
+            if self._reading.teachable_replies and not isinstance(source, NumericalFormat):
+                rows, is_parsed = in_one_pass(source, self._reading.teachable_replies), True
+            for self.line, self._conversation_number, self.row in islice(rows, rows_done, None):
                 rows_done += 1
                 try:
                     if isinstance(self.row, RowError):
                         raise self.row
-                    made = make(data_id, source.parse(self.row))
+                    made = make(data_id, self.row if is_parsed else source.parse(self.row))
                 except RowError as error:
-                    self._skip(f"{source.file.path}, {source.file.place(self.line)}: {error}")
+                    self._skip(error, skipping_helps=has_rows or self._any_is_good(rows, is_parsed))
                     data_id += self._reading.numbers_bad_rows
                     self.cursor = Cursor(index, rows_done, data_id)
                     continue
@@ -85,21 +93,55 @@ class RowReader:
                 yield made
             rows_done = 0
         if not has_rows:
-            reasons = [f"{self._skipped:,} bad rows were skipped"] * bool(self._skipped) + self._described_remarks()
+            reasons = [
+                *self.remarks.sentences(warnings=True).values(),
+                *self.remarks.sentences(warnings=False).values(),
+            ]
+            if self._skipped:
+                reasons.insert(0, f"{self._skipped:,} bad rows were skipped")
             raise UserError(f"{self.name} has no rows" + (f": {'; '.join(reasons)}." if reasons else ". Add some."))
 
     def report(self) -> None:
-        if self._described_remarks():
-            logger.info(f"{self.name}: {'; '.join(self._described_remarks())}.")
+        """Log what the files hold that is not used as it stands."""
+        self.warn(set())
+        self.inform()
+
+    def warn(self, already_said: set[str], prefix: str = "") -> None:
+        """Log the remarks that the user should act on, and add them to `already_said`."""
+        for remark, sentence in self.remarks.sentences(warnings=True).items():
+            if remark not in already_said:
+                already_said.add(remark)
+                logger.warning(f"{self.name}: {prefix}{sentence}.")
+
+    def inform(self) -> None:
+        if sentences := self.remarks.sentences(warnings=False):
+            logger.info(f"{self.name}: {'; '.join(sentences.values())}.")
         if self._skipped:
-            logger.warning(f"{self.name}: skipped {self._skipped:,} bad row{'s' * (self._skipped > 1)}.")
+            logger.warning(f"{self.name}: skipped {counted(self._skipped, 'bad row')}.")
 
-    def _described_remarks(self) -> list[str]:
-        return [f"{count:,} {what}" for what, count in self.remarks.most_common() if count]
+    def _any_is_good(self, rows: Iterator[tuple[int, int, Any]], is_parsed: bool) -> bool:
+        """Before the job stops at its first row: whether skip_bad_rows would leave any. It uses up `rows`."""
+        if self._reading.skip_bad_rows:
+            return True
+        assert self._format
+        with suppress(UserError):
+            for _, _, row in islice(rows, _ROWS_TRIED_AFTER_A_BAD_ONE):
+                if not isinstance(row, RowError):
+                    with suppress(RowError):
+                        if not is_parsed:
+                            self._format.parse(row)
+                        return True
+        return False
 
-    def _skip(self, problem: str) -> None:
-        if not self._reading.skip_bad_rows:
-            raise UserError(f"{problem} To pass over such rows, set skip_bad_rows=true.") from None
+    def _skip(self, error: RowError, skipping_helps: bool) -> None:
         self._skipped += 1
-        if self._skipped <= _BAD_ROWS_NAMED and not self._is_quiet:
+        if self._reading.skip_bad_rows and (self._skipped > _BAD_ROWS_NAMED or self._is_quiet):
+            return
+        assert self._format
+        problem = f"{self._format.file.path}, {self._format.file.place(self.line)}: {error}"
+        if self._reading.skip_bad_rows:
             logger.warning(f"Skipping {problem}")
+        elif skipping_helps:
+            raise UserError(f"{problem} To pass over such rows, set skip_bad_rows=true.") from None
+        else:
+            raise UserError(problem) from None

@@ -36,7 +36,7 @@ def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[
     plain = cache(letters)
 
     def turns_of(index: int) -> list[str]:
-        return [plain(turn.text) for turn in (*rows[index].context, rows[index].reply) if turn]
+        return [plain(turn.content) for turn in (*rows[index].context, rows[index].reply) if turn]
 
     continuations, settings = defaultdict(set), defaultdict(set)
     for index in last_rows.values():

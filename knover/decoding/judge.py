@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.dataset import Example, dialogue_of
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
+from knover.data.message import Message
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 from knover.data.words import consensus
@@ -72,18 +73,18 @@ class Judge:
             spelt, ids, score, score, latent_id=latent_id, demoted=objection if text.has_ended(ids) else UNFINISHED
         )
 
-    def _whole_reply(self, record: Record, candidate: Candidate) -> Turn:
+    def _whole_reply(self, record: Record, candidate: Candidate) -> Message:
         """With any forced prefix, since that is what has to fit the context."""
         ids = [*record.reply_ids, *self._tokenizer.without_ending(candidate.token_ids)]
         return self._tokenizer.turn_of(ids, record.role_ids[-1] if record.role_ids else None)
 
-    def _words(self, turn: Turn) -> list[str]:
+    def _words(self, turn: Message) -> list[str]:
         """As the model would write them, so that they compare with a candidate's."""
         return self._tokenizer.decode(self._tokenizer.ids_of_turn(turn)).split()
 
 
 def _describe(data_id: int, dialogue: Dialogue, candidates: Sequence[Candidate]) -> str:
-    lines = [f"Example {data_id}: {' [SEP] '.join(turn.text for turn in dialogue.context)}"]
+    lines = [f"Example {data_id}: {' [SEP] '.join(turn.content for turn in dialogue.context)}"]
     for candidate in best_first(candidates):
         reason = f"  ({candidate.demoted})" if candidate.demoted else ""
         lines.append(f"  {candidate.score:10.4f}  {candidate.text}{reason}")

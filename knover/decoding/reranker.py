@@ -8,7 +8,8 @@ from knover.backends.scoring import pair_scores
 from knover.common.errors import UserError
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import check_ids
-from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.dialogue import Dialogue, RowError
+from knover.data.message import Message
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
 from knover.models.nsp_model import NSPModel
@@ -25,7 +26,7 @@ class Reranker:
         self._is_cn = is_cn
         self._shares_pieces = builder.tokenizer.tokens == generator_tokenizer.tokens
 
-    def scores(self, dialogue: Dialogue, replies: Sequence[Turn]) -> list[float]:
+    def scores(self, dialogue: Dialogue, replies: Sequence[Message]) -> list[float]:
         """Identical replies are scored once, so they tie exactly."""
         context, background = self._readable(dialogue.context), self._readable(dialogue.background())
         pinned = dialogue.pinned
@@ -55,10 +56,12 @@ class Reranker:
                 dataclasses.replace(dialogue, context=dialogue.context[dialogue.pinned :], pinned=0)
             )
 
-    def _readable(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+    def _readable(self, turns: Sequence[Message]) -> tuple[Message, ...]:
         """Another tokenizer's pieces go back to text."""
-        return turns if self._shares_pieces else tuple(Turn(self._text(turn), turn.role) for turn in turns)
+        if self._shares_pieces:
+            return tuple(turns)
+        return tuple(Message(turn.role, self._text(turn), turn.role_id) for turn in turns)
 
-    def _text(self, turn: Turn) -> str:
+    def _text(self, turn: Message) -> str:
         text = self._generator_tokenizer.text_of(turn)
         return without_chinese_spaces(text) if self._is_cn else text

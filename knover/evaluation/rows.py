@@ -11,8 +11,9 @@ from typing import Any
 from knover.common.errors import UserError
 from knover.common.reading import TextFile
 from knover.common.writing import metrics_json, replacing
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
 from knover.data.groups import Groups
+from knover.data.message import Message
 
 ROWS_FILE = "evaluation_rows.jsonl"
 FORMAT_VERSION = 1
@@ -50,12 +51,14 @@ class Row:
     overlaps: dict[str, bool] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, data_id: int, dialogue: Dialogue, text_of: Callable[[Turn], str] = lambda turn: turn.text) -> "Row":
+    def of(
+        cls, data_id: int, dialogue: Dialogue, text_of: Callable[[Message], str] = lambda turn: turn.content
+    ) -> "Row":
         return cls(
             data_id,
             list(map(text_of, dialogue.context)),
             text_of(dialogue.reply) if dialogue.reply else "",
-            [text_of(item) for item in dialogue.background() if item.text],
+            [text_of(item) for item in dialogue.background() if item.content],
             dialogue.label,
         )
 

@@ -10,13 +10,13 @@ from knover.common.errors import Findings, UserError
 from knover.config.jobs import MODEL_JOBS, RECORD_JOBS, SCORED_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
-from knover.data.builders.choice import make_builder
 from knover.data.dataset import DataSet
 from knover.data.dialogue import Dialogue
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
 from knover.data.holdout import hold_out
+from knover.data.parsing.names import names_for
 from knover.data.rows import RowReader
 from knover.data.tokenizers.base import Tokenizer
 from knover.planning.job_spec import job_spec
@@ -45,6 +45,11 @@ def plan_files(
                 )
     files: dict[str, list[Path]] = defaultdict(list)
     reading = reading_of(options)
+    try:
+        names_for(reading.field_names, reading.role_names, reading.task_columns)
+    except UserError as error:
+        findings.problems += error.problems
+        return files
     try:
         "".encode(reading.encoding or "utf-8")
     except (LookupError, ValueError):
@@ -85,13 +90,13 @@ def data_sets(
 def _data_set(
     options: Options, tokenizer: Tokenizer, config: ModelConfig | None, paths: list[Path], is_main: bool
 ) -> DataSet:
-    reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id)
-    is_learnt, is_chat, step = is_main and options.job.does(TRAIN), tokenizer.record_style == "chat", options.step
-    if is_learnt and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
-        turns_kept = make_builder(tokenizer, options.records).turns_kept
-        reading = dataclasses.replace(reading, turns_kept=turns_kept, learns_both_speakers=not is_chat)
+    task, step = task_spec(options), options.step
+    builder = task.make_builder(tokenizer, options.records)
+    reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id, abilities=builder.abilities)
+    is_learnt, is_chat = is_main and options.job.does(TRAIN), tokenizer.record_style == "chat"
+    if is_learnt and task.generated_fields and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
+        reading = dataclasses.replace(reading, teachable_replies=builder.teachable_replies)
     most_rows = 0 if is_learnt or not options.job.does(SCORED_JOBS) else options.batches.max_eval_rows
-    task = task_spec(options)
     needs_replies = options.job.does(MODEL_JOBS) and task.has_replies and not task.generates(options)
     return DataSet(
         paths,
@@ -116,6 +121,11 @@ def reading_of(options: Options) -> Reading:
         skip_bad_rows=batches.skip_bad_rows,
         allows_open_end=task.generates(options),
         needs_labels=task.uses_labels,
+        skips_bad_replies=bool(task.generated_fields) and options.job.does(SCORED_JOBS),
+        field_names=batches.field_names,
+        role_names=batches.role_names,
+        task_columns=task.columns,
+        has_replies=task.has_replies,
     )
     return dataclasses.replace(reading, **job_spec(options).reading)
 
@@ -143,11 +153,6 @@ def _check_columns(
         findings.problems.append(f"{path} has no {column} column, which this job needs. Check its header.")
     if "src" not in columns | needed:
         findings.warnings.append(f"{path} has no src column, so its replies have no context.")
-
-    if "label" in columns and not task.uses_labels and "label" not in task.columns:
-        findings.warnings.append(
-            f"{path}: {options.model.task} does not use the label column, and takes every row as right."
-        )
 
     if "knowledge" not in columns:
         return

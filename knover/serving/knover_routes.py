@@ -7,7 +7,8 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from knover.config.options import Options
-from knover.data.dialogue import Dialogue, Turn, split_turns
+from knover.data.dialogue import Dialogue, split_turns
+from knover.data.message import SYSTEM, Message, alternating
 from knover.decoding import draft
 from knover.serving.exchange import Exchange, check_limit, read_body
 from knover.serving.options import ServerOptions
@@ -43,7 +44,7 @@ def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             raise Refusal(404, "not_found", f"The route here is /api/{server.api_name}.")
         body = await read_body(request, Question, server.max_request_bytes)
         context, knowledge = (_turns(body, field, server.max_request_turns) for field in ("context", "knowledge"))
-        asked = draft.Request(Dialogue(context, knowledge=knowledge or None), options.decoding)
+        asked = draft.Request(Dialogue(alternating(context), knowledge=knowledge or None), options.decoding)
         exchange = Exchange(scheduler, request, Work([asked], wants_candidates=True))
         notes = (await exchange.started()).notes
         (candidates,) = [event.candidates async for event in exchange.rest() if isinstance(event, Finished)]
@@ -66,13 +67,15 @@ def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
     return router
 
 
-def _turns(body: Question, field: str, most: int) -> tuple[Turn, ...]:
+def _turns(body: Question, field: str, most: int) -> tuple[Message, ...]:
     """As in Knover, [SEP] divides an item."""
     texts, roles = getattr(body, field) or [], getattr(body, f"{field}_role")
     if roles and len(roles) != len(texts):
         raise Refusal(400, "invalid_value", f"{field}_role needs one role for each item of {field}, or none.")
     turns = tuple(
-        Turn(turn, roles[index] if roles else None) for index, text in enumerate(texts) for turn in split_turns(text)
+        Message(SYSTEM, turn, roles[index] if roles else None)
+        for index, text in enumerate(texts)
+        for turn in split_turns(text)
     )
     check_limit(field, len(turns), "max_request_turns", most)
     return turns

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from knover.common.errors import UserError
 from knover.data.builders.base import LAST_TURN_CUT, explain_cut
-from knover.data.dialogue import NoRoomError, RowError
+from knover.data.dialogue import NoRoomError, RowError, UnusableError
 from knover.decoding.draft import Draft
 from knover.decoding.engine import CELLS_AT_ONCE, ReplyEngine
 from knover.runtime.ranks import Ranks
@@ -88,7 +88,8 @@ class Scheduler:
                     return
         except RowError as error:
             code = "context_length_exceeded" if isinstance(error, NoRoomError) else "invalid_value"
-            self._drop(order, Refusal(400, code, f"The model cannot take this input: {error}"))
+            param = "messages" if isinstance(error, UnusableError) else None
+            self._drop(order, Refusal(400, code, f"The model cannot take this input: {error}", param))
             return
         order.send(Started(len(drafts[0].example.record), list(map(explain_cut, drafts[0].cuts))))
 

@@ -58,7 +58,7 @@ def _signature(paths: Sequence[Path], options: Options) -> dict[str, Any]:
     order = {name: options[name] for name in ("random_seed", "neg_pool_size", "mix_negative_sample")}
     order |= {
         name: options[name]
-        for name in ("reply_turns", "last_turn_only", "val_set_size", "drop_remainder")
+        for name in ("field_names", "role_names", "reply_turns", "last_turn_only", "val_set_size", "drop_remainder")
         if options[name] != SPECS[name].default
     }
     order["sort_pool_size"], order["shuffle_pool_size"] = pool_sizes(options.batches)

@@ -11,8 +11,9 @@ from knover.common.errors import UserError
 from knover.common.reading import MAX_LINE_LENGTH
 from knover.common.registry import DATA_FORMATS
 from knover.data import json_records
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
 from knover.data.formats.base import Reading
+from knover.data.message import messages_of_texts
 from knover.data.rows import RowReader
 from tests.support import CORPORA, TOKENIZER, losses, needs_reference, output_rows, plan, run, same_bits, write
 
@@ -64,7 +65,7 @@ def read(path, **reading):
 
 
 def texts(rows):
-    return [([turn.text for turn in row.context], row.reply and row.reply.text) for row in rows]
+    return [([turn.content for turn in row.context], row.reply and row.reply.content) for row in rows]
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -90,7 +91,7 @@ def test_without_roles_every_turn_after_the_first_is_a_reply(tmp_path):
     everything = [(turns[:index], turns[index]) for turns in CHATS for index in range(1, len(turns))]
     assert texts(read(write(tmp_path / "a", FILES["dailydialog"]))[0]) == everything
     assert texts(read(write(tmp_path / "b", FILES["messages"]), reply_turns="all")[0]) == everything
-    assert texts(read(tmp_path / "b", turns_kept=lambda row: len(row.context))[0]) == EXPECTED[1:]
+    assert texts(read(tmp_path / "b", teachable_replies=lambda row: range(len(row.context)))[0]) == EXPECTED[1:]
 
 
 PERSONAS = {
@@ -121,21 +122,19 @@ def test_a_persona_is_knowledge_or_else_leads_the_context(name, budget, as_table
 
 def test_what_is_not_trained_on_is_counted_and_reported(trained, tmp_path):
     chat = [
-        {"role": "user", "content": [{"type": "text", "text": "Look."}, {"type": "image_url", "image_url": {}}]},
-        {"role": "assistant", "content": None, "tool_calls": [{}, {}]},
-        {"role": "tool", "content": "42"},
+        {"role": "user", "content": [{"type": "text", "text": "Look."}]},
         {"role": "user", "content": "Well?"},
         {"role": "assistant", "content": "Wrong.", "weight": 0},
         {"role": "user", "content": "No."},
         {"role": "assistant", "content": "Right."},
         {"role": "user", "content": "Thanks."},
     ]
-    path = write(tmp_path / "chat.jsonl", json.dumps({"messages": chat, "tools": [{}]}))
+    path = write(tmp_path / "chat.jsonl", json.dumps({"messages": chat}))
     rows, remarks = read(path)
     assert texts(rows) == [(["Look.\nWell?", "Wrong.", "No."], "Right.")]
     assert [turn.is_learnt for turn in rows[0].context] == [True, False, True]
-    assert sorted(remarks.values()) == [1, 1, 1, 1, 1, 1, 2]
-    assert "2 tool calls are left out" in run("evaluate", init_params=trained["Plato"], eval_file=path).ok().out
+    assert sorted(remarks.values()) == [1, 1, 1]
+    assert "1 replies have weight 0" in run("evaluate", init_params=trained["Plato"], eval_file=path).ok().out
     assert texts(read(path, allows_open_end=True)[0])[-1] == (
         ["Look.\nWell?", "Wrong.", "No.", "Right.", "Thanks."],
         None,
@@ -187,7 +186,7 @@ def test_a_broken_array_cannot_be_skipped(content, message, tmp_path):
 def test_a_long_array_on_one_line_streams(tmp_path):
     records = [{"instruction": "a" * 5000, "output": str(index)} for index in range(1000)]
     rows, _ = read(write(tmp_path / "data", json.dumps(records)))
-    assert [row.reply.text for row in rows] == [record["output"] for record in records]
+    assert [row.reply.content for row in rows] == [record["output"] for record in records]
 
 
 def test_skipped_rows_are_counted_and_keep_their_lines_in_inference(training, trained, tmp_path):
@@ -264,7 +263,7 @@ chats = st.lists(st.lists(st.tuples(words, words), min_size=1, max_size=3), min_
 def test_whatever_is_written_is_read_back(tmp_path_factory, chats, name, saved, block):
     rows = []
     for index, exchanges in enumerate(chats):
-        turns = [Turn(f"{index} {text}") for pair in exchanges for text in pair]
+        turns = messages_of_texts([f"{index} {text}" for pair in exchanges for text in pair], last_role="assistant")
         rows += [Dialogue(tuple(turns[:place]), turns[place]) for place in range(1, len(turns), 2)]
     path = write(tmp_path_factory.mktemp("data") / "data", SAVED[saved]("\n".join(DATA_FORMATS.load(name).lines(rows))))
     with pytest.MonkeyPatch.context() as patch:
@@ -289,7 +288,7 @@ def test_a_damaged_file_gives_rows_or_a_clear_error(tmp_path_factory, name, data
     ("name", "count"),
     [
         ("openai_messages.jsonl", 50),
-        ("openai_messages_tools.jsonl", 5),
+        ("openai_messages_tools.jsonl", 10),
         ("messages_typed_content.jsonl", 50),
         ("sharegpt.json", 1000),
         ("alpaca.json", 100),
@@ -317,13 +316,13 @@ def test_with_train_on_inputs_a_dialogue_is_learnt_once(training, tmp_path):
         ({"train_on_inputs": True, "max_src_len": 5}, ["the", "you", "to"]),
     ):
         rows = plan("train", **training | {"train_file": data} | options).data
-        assert [example.dialogue.reply.text for example in rows] == replies
+        assert [example.dialogue.reply.content for example in rows] == replies
 
 
 @pytest.mark.parametrize(
     ("content", "remark"),
     [
-        ("text:Hi\tlabels:Yes\tknowledge:Tea is a drink", "the key 'knowledge' are not used"),
+        ("text:Hi\tlabels:Yes\ttopic:Tea", "the key 'topic' are not used"),
         (json.dumps({"messages": messages(["Hi", "Yes"]), "output": "No"}), "the key 'output' are not used"),
         (json.dumps({"messages": messages(["Hi", "Tea?", "Yes"], roles=("assistant", "user"))}), "opening turns"),
     ],

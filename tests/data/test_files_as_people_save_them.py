@@ -172,7 +172,8 @@ def test_vocabulary_json_and_file_list_from_windows(tmp_path):
 
 def rows_of(path, **reading):
     return [
-        (row.context[0].text, row.reply.text) for row in RowReader([path], Reading(**reading)).read(lambda _, row: row)
+        (row.context[0].content, row.reply.content)
+        for row in RowReader([path], Reading(**reading)).read(lambda _, row: row)
     ]
 
 

@@ -1,14 +1,15 @@
 import pytest
 
 from knover.data import splitting
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
+from knover.data.message import Message, messages_of_texts
 from knover.data.splitting import related_rows
 
 LONG = ["Where did you leave the keys last night?", "They should be on the kitchen table."]
 
 
 def row(*turns, label=None):
-    return Dialogue(tuple(map(Turn, turns[:-1])), Turn(turns[-1]), label=label)
+    return Dialogue(messages_of_texts(turns[:-1]), Message("assistant", turns[-1]), label=label)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOpt
 from knover.data.batching import batches
 from knover.data.builders.knover_style import KnoverBuilder
 from knover.data.dataset import DataSet, Example
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
 from knover.data.formats.base import Reading
+from knover.data.message import Message, messages_of_texts
 from knover.data.negatives import draw_wrong_replies
 from knover.data.prefetch import prefetched
 from knover.data.record import Record
@@ -117,7 +118,7 @@ def test_a_wrong_reply_is_never_the_right_one(replies, seed):
         assert example.wrong_reply_ids[0] in (replies if len(set(replies)) > 1 else [9])
 
 
-turns = st.lists(st.text(max_size=30).map(Turn), min_size=1, max_size=5).map(tuple)
+turns = st.lists(st.text(max_size=30), min_size=1, max_size=5).map(messages_of_texts)
 record_options = st.builds(
     RecordOptions,
     max_src_len=st.integers(3, 20),
@@ -133,7 +134,7 @@ record_options = st.builds(
 
 @given(turns, turns, st.text(max_size=30), record_options)
 def test_any_text_fits_its_budgets(context, knowledge, reply, options):
-    record = KnoverBuilder(tokenizer, options).build(Dialogue(context, Turn(reply), knowledge))
+    record = KnoverBuilder(tokenizer, options).build(Dialogue(context, Message("assistant", reply), knowledge))
     assert len(record) == len(record.type_ids) == len(record.pos_ids) == len(record.role_ids) <= options.total_budget
     assert max(record.pos_ids) < options.total_budget
     assert record.type_ids.count(2) <= options.max_knowledge_len

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from knover.commands.building import build_task
 from knover.config.data_options import RecordOptions, TokenizerOptions
 from knover.data.builders.choice import make_builder
-from knover.data.chat_template import ChatTemplate, Message, TemplateRefusal
+from knover.data.chat_template import ChatTemplate, TemplateRefusal
 from knover.data.dataset import Example
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
+from knover.data.message import Message, messages_of_texts
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from knover.decoding.reply_text import ReplyText
 from knover.evaluation.rows import read_rows
@@ -40,7 +41,9 @@ def spell(llama):
 
 
 def dialogue(*turns, knowledge=None):
-    return Dialogue(tuple(map(Turn, turns[:-1])), Turn(turns[-1]), knowledge and tuple(map(Turn, knowledge)))
+    return Dialogue(
+        messages_of_texts(turns[:-1]), Message("assistant", turns[-1]), knowledge and messages_of_texts(knowledge)
+    )
 
 
 def learnt(model, turns, for_training=True, **options):
@@ -285,7 +288,7 @@ def test_the_reranker_sees_a_chat_models_system_turn(llama, trained, tmp_path):
     def score(system):
         data = write(tmp_path / "chat.jsonl", json.dumps({"messages": as_messages(["Hi"], system)}))
         job = plan("infer", init_params=llama, nsp_init_params=trained["NSPModel"], infer_file=data)
-        return build_task(job).reranker.scores(next(iter(job.data)).dialogue, [Turn("Yes")])
+        return build_task(job).reranker.scores(next(iter(job.data)).dialogue, [Message("assistant", "Yes")])
 
     assert score("I cook.") != score("I sing.")
 

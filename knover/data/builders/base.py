@@ -4,9 +4,12 @@ import dataclasses
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 
 from knover.config.data_options import RecordOptions
-from knover.data.dialogue import Dialogue, RowError
+from knover.data.conversation import THOUGHT_IN_TEXT
+from knover.data.dialogue import Dialogue
+from knover.data.message import SYSTEM
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 
@@ -53,17 +56,53 @@ class RecordBuilder(ABC):
         """Free the turns that are remembered. Those of a long-lived process may be of any size."""
 
     def placed(self, dialogue: Dialogue, stays: bool) -> Dialogue:
-        """A system turn and a persona, where this model can see them. `stays`: however long the dialogue is."""
-        items = dialogue.background()
-        if self.options.max_knowledge_len or not items:
-            return Dialogue(dialogue.context, dialogue.reply, items or None)
-        return Dialogue(items + dialogue.context, dialogue.reply, pinned=len(items) * stays)
+        """Put the system text and the knowledge where this model can see them.
 
-    def turns_kept(self, dialogue: Dialogue) -> int:
-        try:
-            return len(self.build(dataclasses.replace(dialogue, reply=None)).context_turns(self.tokenizer.eos_id))
-        except RowError:  # it is reported when the row itself is built
-            return len(dialogue.context)
+        Without a knowledge budget they lead the context, where they are the first turns to be dropped, unless `stays`.
+        """
+        dialogue = self.with_system_text_first(dialogue, stays)
+        items = dialogue.background()
+        if not items:
+            return dialogue
+        if self.options.max_knowledge_len:
+            return dataclasses.replace(dialogue, knowledge=items, system="")
+        if not stays and len(dialogue.context) > self.most_turns:
+            return dataclasses.replace(dialogue, knowledge=None, system="")
+        return dataclasses.replace(
+            dialogue,
+            context=(*items, *dialogue.context),
+            knowledge=None,
+            system="",
+            pinned=len(items) if stays else 0,
+            taught=dialogue.taught and frozenset(index + len(items) for index in dialogue.taught),
+        )
+
+    @property
+    def most_turns(self) -> int:
+        """No more context turns than this can fit, since each takes a token. Older ones need not be looked at."""
+        return self.options.max_src_len + self.options.max_knowledge_len
+
+    def with_system_text_first(self, dialogue: Dialogue, stays: bool) -> Dialogue:
+        """Move later system messages into the opening system text, for a model that has no place for them."""
+        recent = dialogue.context if stays else dialogue.context[-self.most_turns :]
+        later = [message.content for message in recent if message.role == SYSTEM]
+        if not later:
+            return dialogue
+        context = tuple(message for message in recent if message.role != SYSTEM)
+        system = "\n".join(filter(None, (dialogue.system, *later)))
+        return dataclasses.replace(dialogue, context=context, system=system, taught=None)
+
+    @property
+    def abilities(self) -> frozenset[str]:
+        """Which of the things that are named in conversation.py the model can take."""
+        return frozenset({THOUGHT_IN_TEXT})
+
+    def teachable_replies(self, dialogue: Dialogue) -> Iterable[int]:
+        """The indices of the context turns that this row can teach beside its reply. May raise RowError."""
+        context = dialogue.context
+        kept = len(self.build(self.placed(dialogue, stays=False)).context_turns(self.tokenizer.eos_id))
+        first_kept = max(len(context) - kept, 0)
+        return range(first_kept + 1, len(context))  # the first has lost the turn that it answers
 
     def count(self, record: Record) -> None:
         self._counts["records"] += 1

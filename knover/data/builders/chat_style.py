@@ -13,8 +13,9 @@ from knover.data.builders.base import (
     REPLY_CUT,
     RecordBuilder,
 )
-from knover.data.chat_template import ASSISTANT, SYSTEM, USER, EncodedChat, Message, TemplateRefusal
-from knover.data.dialogue import Dialogue, NoRoomError, Turn
+from knover.data.chat_template import EncodedChat, TemplateRefusal
+from knover.data.dialogue import Dialogue, NoRoomError
+from knover.data.message import ASSISTANT, SYSTEM, USER, Message
 from knover.data.record import CONTEXT_TYPE, Record
 from knover.data.tokenizers.base import Tokenizer
 
@@ -38,9 +39,9 @@ class ChatBuilder(RecordBuilder):
         context = _without_empty_turns(dialogue.context)
         if 0 < len(context) < len(dialogue.context):
             self.tally["had an empty turn left out"] += 1
-        if context and not context[-1].text:
+        if context and not context[-1].content:
             self.tally["ended with an empty turn, taken as the user's"] += 1
-        texts = [turn.text for turn in context] or [""]
+        texts = [turn.content for turn in context] or [""]
         turns = [Message(USER if (len(texts) - index) % 2 else ASSISTANT, text) for index, text in enumerate(texts)]
         turns, prompt = self._fit(system, turns, options.max_src_len + options.max_knowledge_len)
 
@@ -57,19 +58,24 @@ class ChatBuilder(RecordBuilder):
         )
         return record.with_reply(self._reply(system + turns, dialogue.reply)) if dialogue.reply else record
 
+    def teachable_replies(self, dialogue: Dialogue) -> set[int]:
+        indices = cast(range, super().teachable_replies(dialogue))
+        return {index for index in indices if dialogue.context[index].role == ASSISTANT}
+
     def forget(self) -> None:
         self._length.cache_clear()
 
     def placed(self, dialogue: Dialogue, stays: bool) -> Dialogue:
+        dialogue = self.with_system_text_first(dialogue, stays)
         if self.options.max_knowledge_len or not dialogue.knowledge:
             return dialogue
-        lines = (dialogue.system or self.options.system_prompt, *(item.text for item in dialogue.knowledge))
+        lines = (dialogue.system or self.options.system_prompt, *(item.content for item in dialogue.knowledge))
         return Dialogue(dialogue.context, dialogue.reply, system="\n".join(filter(None, lines)))
 
-    def _knowledge(self, items: Sequence[Turn]) -> str:
+    def _knowledge(self, items: Sequence[Message]) -> str:
         budget = self.options.max_knowledge_len
         ordered = reversed(items) if self.options.knowledge_style == "reversed" else items
-        text = "\n".join(item.text for item in ordered if item.text and budget)
+        text = "\n".join(item.content for item in ordered if item.content and budget)
         if self._length(text) > budget:
             self.tally[KNOWLEDGE_CUT] += 1
             return self._chat.shorten(text, budget, keep_end=self.options.knowledge_truncate == "left")
@@ -79,7 +85,7 @@ class ChatBuilder(RecordBuilder):
         """The most recent turns that fit, and their prompt."""
         most, room = 0, budget
         for turn in reversed(turns):  # no more than these can fit, even without their markers
-            room -= max(self._length(turn.text), 1)
+            room -= max(self._length(turn.content), 1)
             if room < 0:
                 break
             most += 1
@@ -92,7 +98,7 @@ class ChatBuilder(RecordBuilder):
                 high = count - 1
             count = (low + high) // 2
         if fitting is None:
-            return self._fit_the_last_turn(system, turns[-1].text, budget)
+            return self._fit_the_last_turn(system, turns[-1].content, budget)
         if len(fitting[0]) < len(turns):
             self.tally[OLD_TURNS_LOST] += 1
         return fitting
@@ -117,8 +123,8 @@ class ChatBuilder(RecordBuilder):
                 raise
             return self._prompt(system, turns[1:])  # some templates insist that the user speaks first
 
-    def _reply(self, context: list[Message], reply: Turn) -> list[int]:
-        whole = self._chat.encode_chat([*context, Message(ASSISTANT, reply.text)], for_reply=False)
+    def _reply(self, context: list[Message], reply: Message) -> list[int]:
+        whole = self._chat.encode_chat([*context, Message(ASSISTANT, reply.content)], for_reply=False)
         span = self._with_end(whole, whole.spans[-1])
         ids = whole.ids[span.start : span.stop]
         if ids[-1:] != [self.tokenizer.eos_id]:  # a template may leave the last turn open
@@ -135,16 +141,16 @@ class ChatBuilder(RecordBuilder):
         return range(span.start, span.stop + gap.index(eos_id) + 1) if eos_id in gap else span
 
 
-def _without_empty_turns(turns: Sequence[Turn]) -> list[Turn]:
+def _without_empty_turns(turns: Sequence[Message]) -> list[Message]:
     """The turns on both sides of an empty one are one speaker's, and are joined, so that nobody changes sides."""
-    kept: list[Turn] = []
+    kept: list[Message] = []
     last_place = 0
     for place, turn in enumerate(turns):
-        if not turn.text:
+        if not turn.content:
             continue
         if kept and (place - last_place) % 2 == 0:
             before = kept.pop()
-            turn = turn._replace(text=f"{before.text}\n{turn.text}", is_learnt=before.is_learnt and turn.is_learnt)
+            turn = turn._replace(content=f"{before.content}\n{turn.content}", weight=min(before.weight, turn.weight))
         kept.append(turn)
         last_place = place
     if kept and (len(turns) - last_place) % 2 == 0:  # the user's answer to the last of them is empty

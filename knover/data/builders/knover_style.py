@@ -12,7 +12,8 @@ from knover.data.builders.base import (
     REPLY_CUT,
     RecordBuilder,
 )
-from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.data.dialogue import Dialogue, RowError
+from knover.data.message import USER, Message
 from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, REPLY_TYPE, Record
 from knover.data.tokenizers.base import Tokenizer
 
@@ -25,7 +26,7 @@ Segments = list[tuple[list[int], int]]
 class KnoverBuilder(RecordBuilder):
     def __init__(self, tokenizer: Tokenizer, options: RecordOptions) -> None:
         super().__init__(tokenizer, options)
-        self._ids = lru_cache(REMEMBERED_TURNS)(lambda turn: [*tokenizer.ids_of_turn(turn), tokenizer.eos_id])
+        self._encode = lru_cache(REMEMBERED_TURNS)(self._encode_with_eos)
         # Records of the same lengths share these lists, which nothing changes.
         self._types_and_positions = lru_cache(_REMEMBERED_LAYOUTS)(self._lay_out)
         self._bos = ([tokenizer.bos_id], 0)
@@ -47,7 +48,13 @@ class KnoverBuilder(RecordBuilder):
         return Record(tokens, types, positions, roles, reply_start)
 
     def forget(self) -> None:
-        self._ids.cache_clear()
+        self._encode.cache_clear()
+
+    def _ids(self, turn: Message) -> list[int]:
+        return self._encode(turn.content, turn.is_tokenized)
+
+    def _encode_with_eos(self, text: str, is_tokenized: bool) -> list[int]:
+        return [*self.tokenizer.ids_of_turn(Message(USER, text, is_tokenized=is_tokenized)), self.tokenizer.eos_id]
 
     def _after_pinned(self, dialogue: Dialogue, budget: int) -> Segments:
         turns = dialogue.context
@@ -69,15 +76,15 @@ class KnoverBuilder(RecordBuilder):
             return types, [*range(last + context + knowledge - 1, last - 1, -1), *range(reply)]
         return types, list(range(len(types)))
 
-    def _context(self, turns: Sequence[Turn], budget: int) -> Segments:
+    def _context(self, turns: Sequence[Message], budget: int) -> Segments:
         if not turns:
             return []
-        if self.options.use_role and len({turn.role is None for turn in turns}) > 1:
+        if self.options.use_role and len({turn.role_id is None for turn in turns[-budget:]}) > 1:
             raise RowError("some context turns have a role and some have none. Give every turn a role, or none.")
         room = budget - 1
         kept = []
         for age, turn in enumerate(reversed(turns), 1):
-            ids, role = self._ids(turn), age % 2 if turn.role is None else turn.role
+            ids, role = self._ids(turn), age % 2 if turn.role_id is None else turn.role_id
             if len(ids) > room:
                 kept.append((self._shortened(ids, room, is_first=age == len(turns), is_last=age == 1), role))
                 break
@@ -96,21 +103,21 @@ class KnoverBuilder(RecordBuilder):
         self.tally[OLD_TURNS_LOST] += 1
         return []
 
-    def _knowledge(self, items: Sequence[Turn] | None) -> Segments:
+    def _knowledge(self, items: Sequence[Message] | None) -> Segments:
         """A segment for each token, since a cut can fall anywhere."""
         budget = self.options.max_knowledge_len
         if items is None or not budget:
             return []
         ordered = reversed(items) if self.options.knowledge_style == "reversed" else items
-        tokens = [self._bos, *(([token], item.role or 0) for item in ordered for token in self._ids(item))]
+        tokens = [self._bos, *(([token], item.role_id or 0) for item in ordered for token in self._ids(item))]
         if (excess := len(tokens) - budget) > 0:
             self.tally[KNOWLEDGE_CUT] += 1
             del tokens[slice(1, 1 + excess) if self.options.knowledge_truncate == "left" else slice(-1 - excess, -1)]
         return tokens
 
-    def _reply(self, turn: Turn | None) -> tuple[list[int], int]:
+    def _reply(self, turn: Message | None) -> tuple[list[int], int]:
         tokens = [self.tokenizer.bos_id, *(self._ids(turn) if turn else ())]
         if len(tokens) > self.options.max_tgt_len:
             self.tally[REPLY_CUT] += 1
             del tokens[self.options.max_tgt_len :]
-        return tokens, (turn and turn.role) or 0
+        return tokens, (turn and turn.role_id) or 0

@@ -4,7 +4,8 @@ import dataclasses
 
 from knover.config.data_options import RecordOptions
 from knover.data.builders.knover_style import KnoverBuilder
-from knover.data.dialogue import Dialogue, Turn
+from knover.data.dialogue import Dialogue
+from knover.data.message import USER, Message
 from knover.data.record import CONTEXT_TYPE, REPLY_TYPE, Record
 from knover.data.tokenizers.base import Tokenizer
 
@@ -18,10 +19,10 @@ class PairBuilder(KnoverBuilder):
         )
 
     def build(self, dialogue: Dialogue) -> Record:
-        has_knowledge = any(item.text for item in dialogue.knowledge or ())
+        has_knowledge = any(item.content for item in dialogue.knowledge or ())
         whole = super().build(
             Dialogue(
-                dialogue.context or (Turn(""),),
+                dialogue.context or (Message(USER, ""),),
                 dialogue.reply,
                 dialogue.knowledge if has_knowledge else None,
                 pinned=dialogue.pinned,

@@ -1,15 +1,17 @@
 """What a data format provides."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from knover.common.errors import Findings
+from knover.data.conversation import EVERYTHING_BUT_MEDIA, THOUGHT_IN_TEXT
 from knover.data.data_file import DataFile
 from knover.data.dialogue import Dialogue, RowError
+from knover.data.parsing.names import Names, names_for
 from knover.data.record import Record
+from knover.data.remarks import Remarks
 
 Row = TypeVar("Row")
 
@@ -27,19 +29,36 @@ class Reading:
     """A skipped row keeps its data_id, so that the output lines up with the input."""
     allows_open_end: bool = False
     """A conversation that ends with the user's turn gives a row without a reply."""
-    turns_kept: Callable[[Dialogue], int] | None = None
-    """For a model that learns its earlier turns too: how many of a row's context turns fit its budget."""
-    learns_both_speakers: bool = False
-    """Those earlier turns include the other speaker's."""
+    teachable_replies: Callable[[Dialogue], Iterable[int]] | None = None
+    """For training that learns a conversation in one pass: which of a row's context turns the row can teach."""
+    abilities: frozenset[str] = EVERYTHING_BUT_MEDIA
+    """What the model, or the format to be written, can take. A conversation ends before anything else."""
+    skips_bad_replies: bool = False
+    """A reply that is marked as bad gives no row. Otherwise its row has the label 0."""
+    keeps_every_conversation: bool = False
+    """A conversation with nothing to learn gives one row without a reply, so that it can be written again."""
+    field_names: str = ""
+    role_names: str = ""
+    task_columns: tuple[str, ...] = ()
+    """The task's own columns, whose raw text goes into `Dialogue.fields`."""
+    has_replies: bool = True
+    """If not, as for a classifier, a record gives one row, and all its turns are the context."""
     needs_labels: bool = True
     """Otherwise a label that is not 0 or 1, such as an emotion, does no harm."""
     bos_id: int = -1
+
+    @property
+    def names(self) -> Names:
+        return names_for(self.field_names, self.role_names, self.task_columns)
 
 
 class DataFormat(ABC, Generic[Row]):
     """One file. Finding rows and parsing them are separate, so that resuming passes over rows cheaply."""
 
-    def __init__(self, file: DataFile, reading: Reading, remarks: Counter[str]) -> None:
+    abilities: frozenset[str] = frozenset({THOUGHT_IN_TEXT})
+    """Which of the things that are named in conversation.py the format can write."""
+
+    def __init__(self, file: DataFile, reading: Reading, remarks: Remarks) -> None:
         self.file = file
         self.reading = reading
         self.remarks = remarks
@@ -50,9 +69,13 @@ class DataFormat(ABC, Generic[Row]):
         """Whether data_format=raw should take a file that starts so for this format."""
         return False
 
+    def resolved(self) -> "DataFormat[Any]":
+        """The format that reads this file: itself, unless a table's header calls for another."""
+        return self
+
     @abstractmethod
     def inspect(self, findings: Findings) -> set[str]:
-        """Which of src, tgt, knowledge and label the file has, from a quick look at its start."""
+        """Which of src, tgt, knowledge, label and the task's columns the file has, from a quick look at its start."""
 
     @abstractmethod
     def rows(self) -> Iterator[tuple[int, Row | RowError]]:

@@ -1,45 +1,31 @@
 """Formats that hold whole conversations, and the one rule that turns a conversation into rows."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-from knover.common.errors import Findings, excerpt
-from knover.data.dialogue import Dialogue, RowError, Turn
+from knover.common.errors import Findings
+from knover.data.conversation import (
+    MEDIA,
+    REASONING,
+    THOUGHT_IN_TEXT,
+    TOOL_DEFINITIONS,
+    Conversation,
+    first_unusable,
+)
+from knover.data.dialogue import Dialogue, RowError
 from knover.data.formats.base import DataFormat
+from knover.data.message import ASSISTANT, END_OF_THOUGHT, SYSTEM, TOOL, USER, Message, other_speaker
+from knover.data.parsing.values import BAD_REPLIES
+from knover.data.prefix import prefix
 
-_MOST_REMARKS = 30
-
-
-class Speech(NamedTuple):
-    turn: Turn
-    is_assistant: bool
-
-
-@dataclass
-class Conversation:
-    """The two speakers alternate."""
-
-    speeches: list[Speech] = field(default_factory=list)
-    system: str = ""
-    persona: tuple[Turn, ...] = ()
-
-    def exchanges(self) -> Iterator[tuple[str, Turn]]:
-        """Each of the assistant's turns, after what the user said, for formats that hold pairs."""
-        said = ""
-        for turn, is_assistant in self.speeches:
-            if is_assistant:
-                yield said, turn
-            said = turn.text
-
-    def background(self) -> list[str]:
-        return [item.text for item in Dialogue((), None, self.persona, system=self.system).background()]
+_REMEDIES = {
+    TOOL_DEFINITIONS: "use a chat template with tools, or set field_names=tools= to leave the definitions out",
+    MEDIA: "only text can be learnt",
+}
+_THOUGHTS_LOST = "replies lose their reasoning, as there is no place for it (a chat template with thoughts has one)"
 
 
 class ConversationFormat(DataFormat[Dialogue]):
-    has_roles = True
-
     @abstractmethod
     def conversations(self) -> Iterator[tuple[int, Conversation | RowError]]:
         """Each with the line that it starts on."""
@@ -48,33 +34,17 @@ class ConversationFormat(DataFormat[Dialogue]):
     @abstractmethod
     def conversation_lines(cls, conversations: Iterable[Conversation]) -> Iterator[str]: ...
 
-    def say(self, conversation: Conversation, text: str, is_assistant: bool, is_learnt: bool = True) -> None:
-        """Add a turn. An empty one is left out, and a speaker's turns in a row become one."""
-        speeches, text = conversation.speeches, text.strip()
-        if not text:
-            self.remarks["empty turns are left out"] += 1
-            return
-        if speeches and speeches[-1].is_assistant == is_assistant:
-            self.remarks["turns are joined to the same speaker's turn before them"] += 1
-            before = speeches.pop().turn
-            text, is_learnt = f"{before.text}\n{text}", is_learnt and before.is_learnt
-        speeches.append(Speech(Turn(text, is_learnt=is_learnt), is_assistant))
-
-    def count_unused(self, content: Mapping[str, object], *used: str) -> None:
-        for key, value in content.items():
-            if key not in used and value not in (None, "", [], {}):
-                remark = f"values of the key {excerpt(key, 30)} are not used"
-                is_named = remark in self.remarks or len(self.remarks) < _MOST_REMARKS
-                self.remarks[remark if is_named else "values of other keys are not used"] += 1
-
     def inspect(self, findings: Findings) -> set[str]:
         return {"src", "tgt"}
 
     def rows(self) -> Iterator[tuple[int, Dialogue | RowError]]:
         for line, conversation in self.conversations():
             self.conversations_read += 1
-            for row in [conversation] if isinstance(conversation, RowError) else self._rows_of(conversation):
-                yield line, row
+            if isinstance(conversation, RowError):
+                yield line, conversation
+            else:
+                for row in self._rows_of(conversation):
+                    yield line, row
 
     def parse(self, row: Dialogue) -> Dialogue:
         return row
@@ -84,63 +54,105 @@ class ConversationFormat(DataFormat[Dialogue]):
         return cls.conversation_lines(conversations_of(rows))
 
     def _rows_of(self, conversation: Conversation) -> Iterator[Dialogue]:
-        reading, speeches = self.reading, conversation.speeches
-        turns = tuple(speech.turn for speech in speeches)
-        takes_all = reading.reply_turns == "all" or (reading.reply_turns == "auto" and not self.has_roles)
-        replies = [
-            index
-            for index, (turn, is_assistant) in enumerate(speeches)
-            if index and turn.is_learnt and (is_assistant or takes_all)
-        ]
+        reading = self.reading
+        takes_all = reading.reply_turns == "all" or (reading.reply_turns == "auto" and not conversation.has_roles)
+        is_whole = self._cut_before_unusable(conversation)
+        messages = conversation.messages
+        if not reading.has_replies:
+            if messages and is_whole:
+                yield conversation.row(tuple(messages), None)
+            return
 
-        def row(index: int) -> Dialogue:
-            reply = turns[index] if index < len(turns) else None
-            return Dialogue(turns[:index], reply, conversation.persona or None, system=conversation.system)
+        # In a row, the reply is always the assistant's. Where it is the other speaker's, the two change places.
+        by_speaker = {ASSISTANT: messages}
+        if takes_all and not any(message.role == TOOL or message.tool_calls for message in messages):
+            by_speaker[USER] = [_as_other_speaker(message) for message in messages]
+        has_rows = False
+        for index, message in enumerate(messages):
+            if index and message.role in by_speaker and self._gives_a_row(message):
+                has_rows = True
+                seen_by_speaker = by_speaker[message.role]
+                yield conversation.row(prefix(seen_by_speaker, index), seen_by_speaker[index])
 
-        # A row stands for the earlier replies that it teaches, as far back as they and their questions fit.
-        if reading.turns_kept:
-            pending, replies = replies, []
-            while pending:
-                last = pending.pop()
-                first_kept = last - reading.turns_kept(row(last))
-                stride = 1 if reading.learns_both_speakers else 2
-                pending = [index for index in pending if index <= first_kept or (last - index) % stride]
-                replies.insert(0, last)
-        if speeches and speeches[0].is_assistant and self.has_roles:
+        if messages and messages[0].role == ASSISTANT and conversation.has_roles:
             self.remarks["opening turns of the assistant answer nothing, and are context only"] += 1
-        has_open_end = bool(speeches) and not speeches[-1].is_assistant
-        if has_open_end and reading.allows_open_end and (self.has_roles or not takes_all):
-            replies.append(len(turns))
-        elif has_open_end and not takes_all:
-            self.remarks["last turns of the user have no reply, and are left out"] += 1
-        if not replies:
-            self.remarks["conversations have no reply to learn"] += 1
-        return map(row, replies)
+        has_open_end = is_whole and bool(messages) and messages[-1].role != ASSISTANT
+        if has_open_end and reading.allows_open_end and (conversation.has_roles or not takes_all):
+            yield conversation.row(prefix(messages, len(messages)), None)
+        elif reading.keeps_every_conversation:
+            if not has_rows and messages and is_whole:
+                yield conversation.row(prefix(messages, len(messages)), None)
+        else:
+            if has_open_end and not takes_all:
+                self.remarks["last turns of the user have no reply, and are left out"] += 1
+            if not has_rows and is_whole:
+                self.remarks["conversations have no reply to learn"] += 1
+
+    def _cut_before_unusable(self, conversation: Conversation) -> bool:
+        """Remove the first message that the model cannot take, and all that rest on it. True if there was none."""
+        unusable = first_unusable(self.reading.abilities, conversation.tools, conversation.messages)
+        if not unusable:
+            return True
+        index, what = unusable
+        remedy = _REMEDIES.get(what, "use a chat template with tools")
+        self.remarks.warn(
+            f"conversations have {what}, which there is no place for, "
+            f"so the replies from there on are not learnt or used ({remedy})"
+        )
+        del conversation.messages[index:]
+        return False
+
+    def _gives_a_row(self, reply: Message) -> bool:
+        """Also counts the reason why not, or what the row loses."""
+        reading = self.reading
+        if reply.label is False and reading.skips_bad_replies:
+            self.remarks.warn(BAD_REPLIES)
+            return False
+        if reply.label is not False and not reply.is_learnt:
+            self.remarks["replies have weight 0, and are context only"] += 1
+            return False
+        if reply.rejected and not reading.keeps_every_conversation:
+            self.remarks["rejected replies are not used"] += 1
+        if (reply.reasoning and REASONING not in reading.abilities) or (
+            THOUGHT_IN_TEXT not in reading.abilities and END_OF_THOUGHT in reply.content
+        ):
+            self.remarks.warn(_THOUGHTS_LOST)
+        return True
+
+
+def _as_other_speaker(message: Message) -> Message:
+    if message.role == SYSTEM:
+        return message
+    return Message(other_speaker(message.role), *message[1:])
 
 
 def conversations_of(rows: Iterable[Dialogue]) -> Iterator[Conversation]:
-    """Rows that each carry on from the one before become one conversation, whose first reply is the assistant's."""
+    """The conversations that the rows came from. A table's rows that carry on from each other become one."""
     run: list[Dialogue] = []
     for row in rows:
-        if run and not _carries_on(run[-1], row):
-            yield _conversation(run)
+        if run and not _belongs_with(run[-1], row):
+            yield run[-1].conversation or _conversation_of_table_rows(run)
             run = []
         run.append(row)
     if run:
-        yield _conversation(run)
+        yield run[-1].conversation or _conversation_of_table_rows(run)
 
 
-def _carries_on(before: Dialogue, row: Dialogue) -> bool:
-    size = len(before.context) + 1
-    return row.context[:size] == (*before.context, before.reply) and row.background() == before.background()
+def _belongs_with(before: Dialogue, row: Dialogue) -> bool:
+    if row.conversation or before.conversation:
+        return row.conversation is before.conversation
+    return row.carries_on(before) and row.background() == before.background()
 
 
-def _conversation(run: Sequence[Dialogue]) -> Conversation:
-    last, replies = run[-1], {len(row.context) for row in run}
-    speeches = []
-    for index, turn in enumerate((*last.context, last.reply) if last.reply else last.context):
-        is_assistant = (index - len(run[0].context)) % 2 == 0
-        speeches.append(
-            Speech(turn._replace(is_learnt=not is_assistant or not index or index in replies), is_assistant)
-        )
-    return Conversation(speeches, last.system, tuple(item for item in last.knowledge or () if item.text))
+def _conversation_of_table_rows(run: Sequence[Dialogue]) -> Conversation:
+    """The first reply is the assistant's. A turn of the assistant that is no row's reply is context only."""
+    last = run[-1]
+    replies = {len(row.context): row.reply for row in run}
+    messages = []
+    for index, message in enumerate((*last.context, last.reply) if last.reply else last.context):
+        role = USER if (index - len(run[0].context)) % 2 else ASSISTANT
+        if reply := replies.get(index):
+            messages.append(reply._replace(role=role))
+        else:
+            messages.append(message._replace(role=role, weight=0.0 if index and role == ASSISTANT else 1.0))
+    return Conversation(messages, last.system, tuple(item for item in last.knowledge or () if item.content))

@@ -1,6 +1,5 @@
 """Which format a file has."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ from knover.common.errors import UserError, excerpt
 from knover.common.registry import DATA_FORMATS
 from knover.data.data_file import DataFile
 from knover.data.formats.base import DataFormat, Reading
-from knover.data.table import NoHeaderError, Table
+from knover.data.remarks import Remarks
 
 _LINE_FORMATS = ("parlai", "convai2", "dailydialog", "turns", "numerical")
 
@@ -17,7 +16,7 @@ def format_name(path: Path, reading: Reading) -> str:
     return _format_of(DataFile(path, reading.encoding), reading)
 
 
-def open_format(path: Path, reading: Reading, remarks: Counter[str] | None = None) -> DataFormat[Any]:
+def open_format(path: Path, reading: Reading, remarks: Remarks | None = None) -> DataFormat[Any]:
     file = DataFile(path, reading.encoding)
     if file.container not in ("json", "xlsx"):
         file.selection.refuse_split(path)
@@ -25,7 +24,7 @@ def open_format(path: Path, reading: Reading, remarks: Counter[str] | None = Non
     if file.selection.is_sliced and name in _LINE_FORMATS:
         raise UserError(f"{path}: a slice cannot be taken of {name} data. Remove it, or run convert_data first.")
     kind: type[DataFormat[Any]] = DATA_FORMATS.load(name)
-    return kind(file, reading, Counter() if remarks is None else remarks)
+    return kind(file, reading, Remarks() if remarks is None else remarks).resolved()
 
 
 def _format_of(file: DataFile, reading: Reading) -> str:
@@ -34,14 +33,8 @@ def _format_of(file: DataFile, reading: Reading) -> str:
     if file.container == "xlsx":
         return "tsv"
     if file.container != "text":
-        try:
-            Table(file, ("src", "tgt"))
-        except NoHeaderError:
-            start = file.start if file.container == "json" else ""
-            return next(
-                (name for name in ("sharegpt", "alpaca") if DATA_FORMATS.load(name).recognises(start)), "messages"
-            )
-        return "tsv"
+        start = file.start if file.container == "json" else ""
+        return next((name for name in ("sharegpt", "alpaca") if DATA_FORMATS.load(name).recognises(start)), "messages")
     # A table's header decides first, since its cells may hold anything.
     for name in ("tsv", *DATA_FORMATS):
         if DATA_FORMATS.load(name).recognises(file.start):

@@ -5,13 +5,18 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from knover.common.errors import excerpt
-from knover.data.dialogue import RowError, Turn
-from knover.data.formats.conversation import Conversation, ConversationFormat
+from knover.common.errors import excerpt, nearest
+from knover.data.conversation import Conversation
+from knover.data.dialogue import RowError, knowledge_items
+from knover.data.formats.conversation import ConversationFormat
+from knover.data.message import ASSISTANT, USER, Message
+from knover.data.parsing.values import knowledge_of, take_marks
 
 _PERSONA, _PARTNERS_PERSONA, _SILENCE = "your persona:", "partner's persona:", "__SILENCE__"
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "__PIPE__": "|"}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
+_PARLAI_KEYS = ("text", "labels", "eval_labels", "label_candidates", "episode_done")
+_SPACES_BEFORE_KEY = re.compile(r" (labels|eval_labels|episode_done):")
 
 
 class _Line(NamedTuple):
@@ -21,6 +26,9 @@ class _Line(NamedTuple):
     starts_episode: bool = False
     ends_episode: bool = False
     error: RowError | None = None
+    reply: Message = Message(ASSISTANT, "")
+    """The reply's marks and knowledge."""
+    has_media: bool = False
 
 
 def _unescaped(text: str) -> str:
@@ -60,16 +68,16 @@ class _EpisodeFormat(ConversationFormat):
             said = []
             for part in map(str.strip, _unescaped(line.text).split("\n")):
                 if part.startswith(_PERSONA):
-                    conversation.persona += (Turn(part.removeprefix(_PERSONA).strip()),)
+                    conversation.knowledge += knowledge_items([part.removeprefix(_PERSONA).strip()])
                 elif part.startswith(_PARTNERS_PERSONA):
                     self.remarks["lines of the partner's persona are left out"] += 1
                 elif part != _SILENCE:
                     said.append(part)
-            if said:
-                self.say(conversation, "\n".join(said), is_assistant=False)
+            if said or line.has_media:
+                conversation.add(Message(USER, "\n".join(said).strip(), has_media=line.has_media), self.remarks)
             if line.labels is not None:
                 reply, *others = line.labels.split("|")
-                self.say(conversation, _unescaped(reply), is_assistant=True)
+                conversation.add(line.reply._replace(content=_unescaped(reply).strip()), self.remarks)
                 self.remarks["further labels are left out"] += len(others)
             self.remarks["lists of candidates are left out"] += line.has_candidates
         return episode[0][0], conversation
@@ -86,12 +94,34 @@ class ParlaiFormat(_EpisodeFormat):
         ends = fields.get("episode_done", "").strip().lower() in ("true", "1")
         if "text" not in fields or not all(colon for _, colon, _ in parts):
             return _Line(ends_episode=ends, error=RowError(f"expected text:...<TAB>labels:..., found {excerpt(line)}."))
-        self.count_unused(fields, "id", "text", "labels", "eval_labels", "label_candidates", "episode_done")
-        return _Line(
-            fields["text"],
-            fields.get("labels", fields.get("eval_labels")),
-            "label_candidates" in fields,
-            ends_episode=ends,
+        for value in fields.values():
+            if (spaced := _SPACES_BEFORE_KEY.search(value)) and spaced[1] not in fields:
+                error = RowError(
+                    f"expected a tab before {spaced[1]}:, found spaces in {excerpt(line)}. Put a tab there."
+                )
+                return _Line(ends_episode=ends or "episode_done:" in line, error=error)
+        self.remarks.records += 1
+        labels = fields.get("labels", fields.get("eval_labels"))
+        read = _Line(fields["text"], labels, "label_candidates" in fields, ends_episode=ends)
+        others = {key: value.strip() for key, value in fields.items() if key not in _PARLAI_KEYS}
+        try:
+            return self._with_other_fields(read, others) if others else read
+        except RowError as error:
+            return read._replace(error=error)
+
+    def _with_other_fields(self, line: _Line, fields: dict[str, str]) -> _Line:
+        for key in list(fields):
+            if meant := nearest(key, _PARLAI_KEYS, cutoff=0.7):
+                self.remarks.unused_key(key, resembles=meant)
+                del fields[key]
+        names = self.reading.names.message
+        found = names.read(fields, self.remarks)
+        weight, label = take_marks(found, self.remarks)
+        facts = knowledge_of(_unescaped(found.pop("knowledge", "")))
+        has_media = bool(found.pop("media", None))
+        names.count_unused(fields, found, self.remarks)
+        return line._replace(
+            reply=Message(ASSISTANT, "", weight=weight, label=label, knowledge=facts), has_media=has_media
         )
 
     @classmethod
@@ -101,7 +131,9 @@ class ParlaiFormat(_EpisodeFormat):
             pairs = list(conversation.exchanges())
             for index, (said, turn) in enumerate(pairs):
                 text = _escaped(persona * (index == 0) + (said or _SILENCE))
-                yield f"text:{text}\tlabels:{_escaped(turn.text)}" + "\tepisode_done:True" * (index == len(pairs) - 1)
+                yield f"text:{text}\tlabels:{_escaped(turn.content)}" + "\tepisode_done:True" * (
+                    index == len(pairs) - 1
+                )
 
 
 class ConvAI2Format(_EpisodeFormat):
@@ -122,5 +154,7 @@ class ConvAI2Format(_EpisodeFormat):
     def conversation_lines(cls, conversations: Iterable[Conversation]) -> Iterator[str]:
         for conversation in conversations:
             lines = [f"{_PERSONA} {_escaped(item)}" for item in conversation.background()]
-            lines += [f"{_escaped(said or _SILENCE)}\t{_escaped(turn.text)}" for said, turn in conversation.exchanges()]
+            lines += [
+                f"{_escaped(said or _SILENCE)}\t{_escaped(turn.content)}" for said, turn in conversation.exchanges()
+            ]
             yield from (f"{number} {line}" for number, line in enumerate(lines, 1))

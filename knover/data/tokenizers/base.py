@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from knover.common.registry import TOKENIZERS
 from knover.config.data_options import TokenizerOptions
-from knover.data.dialogue import Turn
+from knover.data.message import ASSISTANT, Message
 
 NO_ID = -1
 
@@ -61,14 +61,14 @@ class Tokenizer(ABC):
     def without_ending(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         return next((ids[: -len(ending)] for ending in self.endings if ids[-len(ending) :] == ending), ids)
 
-    def ids_of_turn(self, turn: Turn) -> list[int]:
-        return self.encode(turn.text)
+    def ids_of_turn(self, turn: Message) -> list[int]:
+        return self.encode(turn.content)
 
-    def turn_of(self, ids: Iterable[int], role: int | None) -> Turn:
-        return Turn(self.decode(ids), role)
+    def turn_of(self, ids: Iterable[int], role: int | None) -> Message:
+        return Message(ASSISTANT, self.decode(ids), role)
 
-    def text_of(self, turn: Turn) -> str:
-        return turn.text
+    def text_of(self, turn: Message) -> str:
+        return turn.content
 
     def pieces_of(self, ids: Iterable[int]) -> list[str]:
         return [self.tokens.get(token_id) or self.tokens.get(self.unk_id, "") for token_id in ids]

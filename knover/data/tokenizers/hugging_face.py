@@ -15,16 +15,14 @@ from knover.common.errors import UserError
 from knover.common.reading import TextFile, read_json_object
 from knover.config.data_options import TokenizerOptions
 from knover.data.chat_template import (
-    ASSISTANT,
     PLAIN_NEXT_TURN,
     PLAIN_TEMPLATE,
-    USER,
     ChatTemplate,
     EncodedChat,
-    Message,
     Rendered,
 )
 from knover.data.dialogue import RowError
+from knover.data.message import ASSISTANT, USER, Message
 from knover.data.tokenizers.added_tokens import add_tokens, end_of_turn_tokens, named_tokens
 from knover.data.tokenizers.base import NO_ID, Tokenizer, TokenizerFile
 from knover.data.tokenizers.tokenizer_json import read_tokenizer_json

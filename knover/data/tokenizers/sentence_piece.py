@@ -11,7 +11,7 @@ import sentencepiece
 from knover.common.errors import UserError, excerpt
 from knover.common.reading import TextFile, read_entries
 from knover.config.data_options import TokenizerOptions
-from knover.data.dialogue import Turn
+from knover.data.message import ASSISTANT, Message
 from knover.data.tokenizers.base import Tokenizer, TokenizerFile
 
 WORD_START = "\u2581"
@@ -110,15 +110,15 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self._merged(self.pieces_of(ids))
 
-    def ids_of_turn(self, turn: Turn) -> list[int]:
-        return self._ids_of(turn.text.split()) if turn.is_tokenized else self.encode(turn.text)
+    def ids_of_turn(self, turn: Message) -> list[int]:
+        return self._ids_of(turn.content.split()) if turn.is_tokenized else self.encode(turn.content)
 
-    def turn_of(self, ids: Iterable[int], role: int | None) -> Turn:
+    def turn_of(self, ids: Iterable[int], role: int | None) -> Message:
         """As pieces, because a model can spell a word in a way that encoding its text would not."""
-        return Turn(" ".join(self.pieces_of(ids)), role, is_tokenized=True)
+        return Message(ASSISTANT, " ".join(self.pieces_of(ids)), role, is_tokenized=True)
 
-    def text_of(self, turn: Turn) -> str:
-        return self._merged(turn.text.split()) if turn.is_tokenized else turn.text
+    def text_of(self, turn: Message) -> str:
+        return self._merged(turn.content.split()) if turn.is_tokenized else turn.content
 
     def _ids_of(self, pieces: Iterable[str]) -> list[int]:
         return [self.vocabulary.get(piece, self.unk_id) for piece in pieces]

@@ -10,6 +10,7 @@ from knover.common.seeds import random_stream
 from knover.data.batching import sample
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
+from knover.data.message import alternating
 from knover.decoding.ranking import best_first
 from knover.evaluation.questions import from_other_dialogues
 from knover.evaluation.rows import Row
@@ -74,11 +75,11 @@ def _alter_contexts(task: "DialogGeneration", rows: Sequence[Row], examples: Seq
 
     def shuffled(index: int, given: Dialogue) -> Dialogue:
         order = random_stream(seed, "turns", rows[index].data_id).permutation(len(given.context))
-        return dataclasses.replace(given, context=tuple(given.context[place] for place in order))
+        return dataclasses.replace(given, context=alternating(given.context[place] for place in order))
 
     alterations: dict[str, Callable[[int, Dialogue], Dialogue]] = {
         "no_history": lambda _, given: dataclasses.replace(given, context=()),
-        "last_turn_only": lambda _, given: dataclasses.replace(given, context=given.context[-1:]),
+        "last_turn_only": lambda _, given: dataclasses.replace(given, context=alternating(given.context[-1:])),
         "shuffled": shuffled,
         "swapped": lambda index, given: dataclasses.replace(given, context=dialogues[partners[index]].context),
         "no_knowledge": lambda _, given: dataclasses.replace(given, knowledge=None, system=""),

@@ -24,7 +24,7 @@ def rank_among_distractors(task: Task[Any, Any], rows: Sequence[Row], examples: 
     logger.info(f"ranking_metrics: {counted(len(rows), 'row')}.")
     builder, seed = task.new_builder(), task.options.run.random_seed
     replies = (example.dialogue.reply for example in examples if example.dialogue)
-    distinct_texts = list(dict.fromkeys(reply.text for reply in replies if reply))
+    distinct_texts = list(dict.fromkeys(reply.content for reply in replies if reply))
     for some_rows in chunks(rows, _ROWS_AT_ONCE):
         groups = []
         for row in some_rows:
@@ -42,8 +42,8 @@ def _distractors(example: Example, texts: Sequence[str], builder: RecordBuilder,
         return []
     rng = random_stream(seed, "distractors", example.data_id)
     drawn = rng.choice(len(texts), min(DISTRACTORS + 1, len(texts)), replace=False)  # one may be the row's own
-    others = [texts[index] for index in drawn if texts[index] != dialogue.reply.text]
+    others = [texts[index] for index in drawn if texts[index] != dialogue.reply.content]
     return [
-        with_dialogue(example, dataclasses.replace(dialogue, reply=dialogue.reply._replace(text=text)), builder)
+        with_dialogue(example, dataclasses.replace(dialogue, reply=dialogue.reply._replace(content=text)), builder)
         for text in others[:DISTRACTORS]
     ]

@@ -1,0 +1,94 @@
+"""The fewest rows that teach each reply of a conversation once, for training that also learns from the context."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from knover.data.dialogue import Dialogue, RowError
+from knover.data.formats.base import DataFormat
+from knover.data.message import ASSISTANT
+from knover.data.prefix import prefix
+
+Teachable = Callable[[Dialogue], Iterable[int]]
+
+
+class _Row(NamedTuple):
+    line: int
+    conversation_number: int
+    dialogue: Dialogue
+
+
+def in_one_pass(source: DataFormat[Any], teachable: Teachable) -> Iterator[tuple[int, int, Dialogue | RowError]]:
+    """Rows with their line and the number of their conversation.
+
+    Neighbouring records that carry on from each other, such as a table's row for every turn, are one conversation.
+    """
+    pending: dict[int, _Row] = {}  # the conversation's rows, by the index of their reply
+    last: Dialogue | None = None
+    for (line, number), group in groupby(_parsed(source), key=lambda item: item[:2]):
+        parsed = [item[2] for item in group]
+        rows = [row for row in parsed if isinstance(row, Dialogue)]
+        if not (last and rows and rows[-1].carries_on(last)):
+            yield from _fewest_rows(pending, teachable)
+            pending = {}
+            if rows and not rows[0].conversation and not (last and _repeats_a_part(rows[0], last)):
+                rows = [*_replies_in_context(rows[0]), *rows]
+        yield from ((line, number, error) for error in parsed if isinstance(error, RowError))
+        for row in rows:
+            pending.setdefault(len(row.context), _Row(line, number, row))
+        last = rows[-1] if rows else None
+    yield from _fewest_rows(pending, teachable)
+
+
+def _parsed(source: DataFormat[Any]) -> Iterator[tuple[int, int, Dialogue | RowError]]:
+    for line, row in source.rows():
+        try:
+            parsed = row if isinstance(row, RowError) else source.parse(row)
+        except RowError as error:
+            parsed = error
+        assert isinstance(parsed, Dialogue | RowError)
+        yield line, source.conversations_read, parsed
+
+
+def _repeats_a_part(row: Dialogue, before: Dialogue) -> bool:
+    """Whether a table keeps only the last few turns in src, so that earlier rows have taught them."""
+    if not (before.reply and before.context):
+        return False
+    exchange = [before.context[-1].content, before.reply.content]
+    recent = [message.content for message in row.context[-3:]]
+    return exchange in (recent[:2], recent[-2:]) or recent[-2:-1] == exchange[1:]
+
+
+def _replies_in_context(row: Dialogue) -> Iterator[Dialogue]:
+    """A table's row may hold a whole dialogue. Each earlier turn of the assistant is then a reply too."""
+    for index, message in enumerate(row.context):
+        if index and message.role == ASSISTANT and message.is_learnt and message.content:
+            yield dataclasses.replace(row, context=prefix(row.context, index), reply=message)
+
+
+def _fewest_rows(pending: dict[int, _Row], teachable: Teachable) -> Iterator[_Row]:
+    """From the last reply back: each row teaches the earlier replies that it can, and the others keep their rows."""
+    chosen = []
+    for index in sorted(pending, reverse=True):
+        if index not in pending:
+            continue
+        line, number, row = pending.pop(index)
+        taught = []
+        for earlier in _indices(teachable, row) if pending else ():
+            if earlier in pending and _same_setting(pending[earlier].dialogue, row):
+                taught.append(earlier)
+                del pending[earlier]
+        chosen.append(_Row(line, number, dataclasses.replace(row, taught=frozenset(taught))))
+    return reversed(chosen)
+
+
+def _indices(teachable: Teachable, row: Dialogue) -> Iterable[int]:
+    try:
+        return teachable(row)
+    except RowError:  # it is reported when the row itself is built
+        return ()
+
+
+def _same_setting(first: Dialogue, second: Dialogue) -> bool:
+    return (first.system, first.knowledge, first.tools) == (second.system, second.knowledge, second.tools)
