@@ -1,5 +1,6 @@
 """ONNX Runtime as a back end: on a CPU it has the packed and int8 products that Paddle lacks."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import onnxruntime
 from knover.backends.base import Cache, CacheIndex, Pass
 from knover.checkpoint.exported import ONNX_GRAPH
 from knover.config.model_config import ModelConfig
+from knover.data.batch import Ints
 from knover.runtime.device import threads
 from knover.runtime.tensors import Floats
 
 _SPARE_STEPS = 32
-_COLUMNS_BOUND_TOGETHER = 16
-"""Binding every layer's cache again at each step would cost more than a few masked columns."""
+_BINDING_STEP = 16
+"""Binding every layer's cache again at each step would cost more than a few masked positions."""
 _FATAL_ONLY = 4
 
 
@@ -29,57 +31,89 @@ class OnnxBackend:
         # Otherwise a generator's idle threads would spin on the cores that its reranker needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(folder / ONNX_GRAPH, options, providers=["CPUExecutionProvider"])
-        self._inputs = {item.name for item in self._session.get_inputs()}
+        self._input_names = {item.name for item in self._session.get_inputs()}
+        self._num_outputs = self._session.get_outputs()[-1].shape[1]
         self._config = config
 
-    def cache(self, num_slots: int, columns: int, growth: int) -> Cache:
-        spare = max(_SPARE_STEPS * growth, columns) if growth else 0
-        return _Cache(self._session, self._config, num_slots, columns + spare, self._config.num_hidden_layers)
+    def cache(self, num_slots: int, length: int, growth: int) -> Cache:
+        spare = max(_SPARE_STEPS * growth, length) if growth else 0
+        return _Cache(self._session, self._config, num_slots, length + spare)
 
-    def logits(self, work: Pass, cache: Cache | None = None) -> Floats:
-        tokens, layout = work.tokens, work.layout
-        if not isinstance(cache, _Cache):  # nothing is kept, so every layer can use the same memory
-            cache = _Cache(self._session, self._config, layout.num_slots, layout.width, distinct_layers=1)
+    def logits(self, inputs: Pass, cache: Cache | None = None) -> Floats:
+        layout = inputs.layout
+        is_chunked = layout.width > self.tokens_per_pass and layout.is_causal and not len(inputs.latent_ids)
+        if not isinstance(cache, _Cache):
+            cache = _Cache(self._session, self._config, layout.num_slots, layout.width, is_scratch=not is_chunked)
+        lengths = None
+        if "sequence_lengths" in self._input_names:
+            lengths = layout.sequence_lengths(np.pad(inputs.tokens.pos_ids, (0, len(inputs.latent_ids))))
+        if is_chunked:
+            return self._run_in_chunks(inputs, lengths, cache)
+        return self._run(inputs, lengths, cache)
+
+    def _run_in_chunks(self, inputs: Pass, sequence_lengths: Ints | None, cache: "_Cache") -> Floats:
+        """Chunked prefill. The graph holds all the scores of a pass, so a long prompt would take quadratic memory."""
+        logits = np.empty((len(inputs.wanted), self._num_outputs), np.float32)
+        num_tokens = len(inputs.tokens.token_ids)
+        for start in range(0, num_tokens, self.tokens_per_pass):
+            chunk = np.arange(start, min(start + self.tokens_per_pass, num_tokens))
+            is_in_chunk = (inputs.wanted >= start) & (inputs.wanted <= chunk[-1])
+            wanted = inputs.wanted[is_in_chunk] - start
+            at_least_one = wanted if len(wanted) else np.zeros(1, np.int64)  # the graph needs one
+            part = Pass(inputs.tokens.at(chunk), inputs.layout.only(chunk), at_least_one)
+            lengths = None if sequence_lengths is None else sequence_lengths[chunk]
+            logits[is_in_chunk] = self._run(part, lengths, cache)[: len(wanted)]
+        return logits
+
+    def _run(self, inputs: Pass, sequence_lengths: Ints | None, cache: "_Cache") -> Floats:
+        tokens, layout = inputs.tokens, inputs.layout
         binding = cache.bind(layout.width)
-        inputs = {
+        offered = {
             "token_ids": tokens.token_ids,
             "type_ids": tokens.type_ids,
             "pos_ids": tokens.pos_ids,
             "role_ids": np.full_like(tokens.token_ids, -1) if tokens.role_ids is None else tokens.role_ids,
-            "latent_ids": work.latent_ids,
+            "latent_ids": inputs.latent_ids,
+            "sequence_lengths": sequence_lengths,
             "lines": layout.slots,
             "columns": layout.cache_positions,
-            "visible": layout.dense_mask(cache.columns_bound),
-            "wanted": work.wanted,
+            "visible": layout.dense_mask(cache.bound_length),
+            "wanted": inputs.wanted,
         }
-        arrays = {name: np.ascontiguousarray(array) for name, array in inputs.items() if name in self._inputs}
+        # The binding does not keep an array alive, so this dictionary has to.
+        arrays = {name: np.ascontiguousarray(array) for name, array in offered.items() if name in self._input_names}
         for name, array in arrays.items():
             binding.bind_cpu_input(name, array)
-        logits = np.empty((len(work.wanted), self._session.get_outputs()[-1].shape[1]), np.float32)
+        logits = np.empty((len(inputs.wanted), self._num_outputs), np.float32)
         binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
         self._session.run_with_iobinding(binding)
         return logits
 
 
 class _Cache:
-    """Columns come first, so those in use are one block of memory, and the spare ones are never touched."""
+    """A store is [positions, slots, kv_heads, size], so the positions in use are one block of memory."""
 
-    def __init__(self, session: Any, config: ModelConfig, num_slots: int, capacity: int, distinct_layers: int) -> None:
+    def __init__(
+        self, session: Any, config: ModelConfig, num_slots: int, capacity: int, is_scratch: bool = False
+    ) -> None:
+        """A scratch cache serves one pass, so all the layers can use the same memory."""
         self.num_slots, self.capacity = num_slots, capacity
-        self.columns_bound = 0
+        self.bound_length = 0
         self._binding = session.io_binding()
         self._stores: dict[str, Floats] = {}
+        copies = 1 if is_scratch else config.num_hidden_layers
         for kind, size in (("keys", config.key_size), ("values", config.value_size)):
-            memory = np.zeros((distinct_layers, capacity, num_slots, config.num_key_value_heads, size), np.float32)
+            memory = np.zeros((copies, capacity, num_slots, config.num_key_value_heads, size), np.float32)
             for depth in range(config.num_hidden_layers):
-                self._stores[f"{kind}.{depth}"] = memory[depth % distinct_layers]
+                self._stores[f"{kind}.{depth}"] = memory[depth % copies]
 
-    def bind(self, width: int) -> Any:
-        columns = min(width + -width % _COLUMNS_BOUND_TOGETHER, self.capacity)
-        if columns != self.columns_bound:
-            self.columns_bound = columns
+    def bind(self, length: int) -> Any:
+        """Bind at least the first `length` positions, as the graph's inputs and as its outputs."""
+        length = min(math.ceil(length / _BINDING_STEP) * _BINDING_STEP, self.capacity)
+        if length != self.bound_length:
+            self.bound_length = length
             for name, store in self._stores.items():
-                value = onnxruntime.OrtValue.ortvalue_from_numpy(store[:columns])
+                value = onnxruntime.OrtValue.ortvalue_from_numpy(store[:length])
                 self._binding.bind_ortvalue_input(name, value)
                 self._binding.bind_ortvalue_output(f"new_{name}", value)
         return self._binding

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_onnx(model: DialogueModel, checkpoint: Checkpoint, quantization: str) -> OnnxBackend:
+    """Raises NotImplementedInOnnx, or OSError if the conversion cannot be written."""
     match_weights(model, checkpoint, is_new_stage=False)
     if isinstance(checkpoint, ExportedModel):
         backend = OnnxBackend(checkpoint.path, model.config)
@@ -27,14 +28,11 @@ def load_onnx(model: DialogueModel, checkpoint: Checkpoint, quantization: str) -
             convert(model, checkpoint, quantization, folder)
 
         key = [GRAPH_VERSION, checkpoint.fingerprint(), dataclasses.asdict(model.config), quantization]
-        backend = load_converted(
-            [*key, list(model.trainable())], convert_into, partial(OnnxBackend, config=model.config)
-        )
+        key += [model.onnx_head, [name for name, _ in model.named_parameters()]]
+        backend = load_converted(key, convert_into, partial(OnnxBackend, config=model.config))
     logger.info(f"Back end: ONNX Runtime on the CPU, {'float32' if quantization == 'none' else quantization}.")
     return backend
 
 
 def convert(model: DialogueModel, checkpoint: Checkpoint, quantization: str, folder: Path) -> None:
-    write_graph(
-        folder, model.config, set(model.trainable()), partial(finite_weight, checkpoint), quantization == "int8"
-    )
+    write_graph(folder, model, partial(finite_weight, checkpoint), int8=quantization == "int8")

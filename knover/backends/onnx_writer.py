@@ -15,10 +15,10 @@ from knover.checkpoint.exported import ONNX_WEIGHTS
 _OPSET, _IR_VERSION = 23, 11
 _CONTRIB = "com.microsoft"
 _PAGE = 4096
-"""A weight that starts on a page can be mapped, and dropped once it is packed."""
+"""A weight that starts on a page can be mapped, and unmapped once ONNX Runtime has repacked it."""
 
-Operand = str | int | Sequence[int] | NDArray[Any]
-"""A value's name, or a constant."""
+Operand = str | float | Sequence[int] | NDArray[Any]
+"""A value's name, or a constant. Python's integers become int64, and its floats float32."""
 
 
 class GraphWriter:
@@ -28,17 +28,31 @@ class GraphWriter:
         self._numbers = count()
 
     def input(self, name: str, dtype: type, shape: Sequence[str | int]) -> str:
-        self._graph.input.append(_described(name, dtype, shape))
+        if all(item.name != name for item in self._graph.input):
+            self._graph.input.append(_value_info(name, dtype, shape))
         return name
 
     def output(self, name: str, shape: Sequence[str | int]) -> None:
-        self._graph.output.append(_described(name, np.float32, shape))
+        self._graph.output.append(_value_info(name, np.float32, shape))
 
     def op(self, kind: str, *operands: Operand, name: str = "", **attributes: Any) -> str:
         return self._node(kind, operands, [name or self._fresh(kind)], attributes)[0]
 
-    def split(self, value: str, sizes: Sequence[int]) -> list[str]:
-        return self._node("Split", [value, sizes], [self._fresh("Split") for _ in sizes], {"axis": -1})
+    def split(self, value: str, parts: int, sizes: Operand | None = None, axis: int = -1) -> list[str]:
+        """Without `sizes`, into equal parts."""
+        outputs = [self._fresh("Split") for _ in range(parts)]
+        if sizes is None:
+            return self._node("Split", [value], outputs, {"axis": axis, "num_outputs": parts})
+        return self._node("Split", [value, sizes], outputs, {"axis": axis})
+
+    def top_k(self, value: str, count: Operand, largest: bool = True) -> list[str]:
+        """The values and their indices, along the last axis. Of equal values, the first comes first."""
+        return self._node("TopK", [value, count], [self._fresh("TopK") for _ in range(2)], {"largest": int(largest)})
+
+    def constant(self, values: NDArray[Any]) -> str:
+        name = self._fresh("constant")
+        self._graph.initializer.append(numpy_helper.from_array(values, name))
+        return name
 
     def weight(self, name: str, values: NDArray[Any]) -> str:
         self._file.write(bytes(-self._file.tell() % _PAGE))
@@ -75,14 +89,13 @@ class GraphWriter:
     def _named(self, operand: Operand) -> str:
         if isinstance(operand, str):
             return operand
-        values = operand if isinstance(operand, np.ndarray) else np.array(operand, np.int64)
-        name = self._fresh("constant")
-        self._graph.initializer.append(numpy_helper.from_array(values, name))
-        return name
+        if isinstance(operand, np.ndarray):
+            return self.constant(operand)
+        return self.constant(np.array(operand, np.float32 if isinstance(operand, float) else np.int64))
 
     def _fresh(self, kind: str) -> str:
         return f"{kind}_{next(self._numbers)}"
 
 
-def _described(name: str, dtype: type, shape: Sequence[str | int]) -> onnx.ValueInfoProto:
+def _value_info(name: str, dtype: type, shape: Sequence[str | int]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

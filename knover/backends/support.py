@@ -5,6 +5,7 @@ A key that is not listed here must have its default value, so a new key keeps a 
 implements it.
 """
 
+from knover.common.errors import UserError
 from knover.config.model_config import KEYS, ModelConfig
 
 ONNX_KEYS = frozenset(
@@ -23,6 +24,7 @@ ONNX_KEYS = frozenset(
         "latent_type_size",
         "emb_size",
         "emb_mapping_in",
+        "scale_embeddings",
         # Attention
         "num_attention_heads",
         "num_key_value_heads",
@@ -31,6 +33,11 @@ ONNX_KEYS = frozenset(
         "qkv_bias",
         "attention_output_bias",
         "context_attention",
+        "qk_norm",
+        "query_pre_attn_scalar",
+        "attention_softcap",
+        "sliding_window",
+        "window_pattern",
         # Positions
         "position_type",
         "rope_theta",
@@ -38,6 +45,17 @@ ONNX_KEYS = frozenset(
         "rope_low_freq_factor",
         "rope_high_freq_factor",
         "rope_original_positions",
+        "rope_pattern",
+        "rope_local_theta",
+        "partial_rotary_factor",
+        "rope_interleaved",
+        "rope_type",
+        "rope_attention_factor",
+        "rope_beta_fast",
+        "rope_beta_slow",
+        "rope_truncate",
+        "rope_short_factors",
+        "rope_long_factors",
         # Norms and residuals
         "norm_type",
         "epsilon",
@@ -48,11 +66,28 @@ ONNX_KEYS = frozenset(
         "hidden_act",
         "gated_mlp",
         "mlp_bias",
+        # Experts
+        "num_experts",
+        "num_experts_per_token",
+        "expert_hidden_size",
+        "num_shared_experts",
+        "shared_expert_hidden_size",
+        "shared_expert_gate",
+        "num_dense_layers",
+        "router_activation",
+        "router_pre_softmax",
+        "normalize_expert_weights",
+        "expert_weight_scale",
+        "num_expert_groups",
+        "expert_groups_per_token",
+        "expert_bias",
         # Output layer
         "head_transform",
         "post_cls_cmd",
         "cls_bias",
         "weight_sharing",
+        "final_logit_softcap",
+        "pooler_act",
     }
 )
 
@@ -71,33 +106,20 @@ TRAINING_KEYS = frozenset(
 )
 """These have no effect on inference, so no back end needs to implement them."""
 
-_EXPERT_KEYS = frozenset(
-    {
-        "num_experts_per_token",
-        "expert_hidden_size",
-        "num_shared_experts",
-        "shared_expert_hidden_size",
-        "shared_expert_gate",
-        "num_dense_layers",
-        "router_activation",
-        "router_pre_softmax",
-        "normalize_expert_weights",
-        "expert_weight_scale",
-        "num_expert_groups",
-        "expert_groups_per_token",
-        "expert_bias",
-    }
-)
-"""These have no effect in a model without experts."""
+
+class NotImplementedInOnnx(UserError):
+    """With backend=auto, a job then uses Paddle."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"ONNX Runtime cannot run {what}. Unset backend and quantization, and use Paddle.")
+        self.what = what
 
 
 def why_onnx_cannot(config: ModelConfig) -> str | None:
     """What the ONNX graph lacks for this model, or None. The words fit after "ONNX Runtime cannot generate with"."""
-    if config.num_experts:
-        return "a mixture of experts"
     unsupported = []
     for name, spec in KEYS.items():
         value = getattr(config, name)
-        if name not in ONNX_KEYS | TRAINING_KEYS | _EXPERT_KEYS and value != spec.default:
+        if name not in ONNX_KEYS | TRAINING_KEYS and value != spec.default:
             unsupported.append(f"{name}={value}")
     return f"a model that has {', '.join(unsupported)}" if unsupported else None

@@ -9,6 +9,7 @@ import paddle
 
 from knover.backends.base import Backend
 from knover.backends.paddle_backend import PaddleBackend
+from knover.backends.support import NotImplementedInOnnx
 from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights, is_adapter_weight
 from knover.checkpoint.added_tokens import grown_to
 from knover.checkpoint.base import Checkpoint
@@ -120,6 +121,10 @@ def _build(
 
         try:
             return model, load_onnx(model, checkpoint, choice.quantization)
+        except NotImplementedInOnnx as error:
+            if choice.needs_onnx:
+                raise
+            logger.warning(f"ONNX Runtime cannot run {error.what}, so Paddle is used.")
         except OSError as error:
             problem = (
                 f"The model cannot be converted for ONNX Runtime: {error}. Set KNOVER_CACHE to a folder with room."

@@ -40,7 +40,7 @@ class PromptEncoder:
         self.backend = backend
         self._model = model
         # Where a context attends both ways, a new turn changes the keys and values of all the others.
-        self._reuses_prefixes = is_chat and model.config.context_attention == "causal" and not model.has_slot
+        self._reuses_prefixes = is_chat and model.config.context_attention == "causal" and not model.has_latent
         self._previous: Encoded | None = None
 
     def encode(self, prompts: Sequence[Prompt]) -> Iterator[Encoded]:
@@ -50,7 +50,7 @@ class PromptEncoder:
 
     def _encode(self, prompts: Sequence[Prompt]) -> Encoded:
         tokens = Sequences.of([prompt.record for prompt in prompts])
-        latent_ids = as_ints(prompt.latent_id for prompt in prompts if self._model.has_slot)
+        latent_ids = as_ints(prompt.latent_id for prompt in prompts if self._model.has_latent)
         layout = self._model.layout(tokens)
         cache = self.backend.cache(len(tokens), layout.width, growth=0)
         inputs = Pass(tokens, layout, tokens.ends - 1, latent_ids)
@@ -62,7 +62,7 @@ class PromptEncoder:
             rest = np.arange(reused, layout.width)
             inputs = Pass(tokens.at(rest), layout.only(rest), inputs.wanted - reused)
 
-        lengths = tokens.lengths + int(self._model.has_slot)
+        lengths = tokens.lengths + int(self._model.has_latent)
         encoded = Encoded(prompts, tokens, cache, lengths, self.backend.logits(inputs, cache))
         if is_kept:
             self._previous = encoded

@@ -1,6 +1,6 @@
 """What every model provides."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from paddle import Tensor, nn
 
@@ -20,11 +20,25 @@ class Term(NamedTuple):
     """
     weight: float = 0.0
     addends: Tensor | None = None
-    """Of lm_loss: each label's share, so that evaluation can tell the rows apart."""
+    """For lm_loss: each label's loss, so that evaluation can report each example's."""
+
+
+class OnnxHead(NamedTuple):
+    """What a model's `logits` computes, by the names of its modules, so that the ONNX back end can do the same."""
+
+    output_layer: str
+    """A VocabularyHead or, after a pooler, a Linear with any number of outputs."""
+    pooler: str | None = None
+    """A Linear, which is followed by the activation pooler_act."""
+    unused: tuple[str, ...] = ()
+    """The starts of the names of the weights that inference does not need. Any other unread weight is an error."""
 
 
 class DialogueModel(nn.Layer):
     """A transformer and heads. Calling it with a Batch gives a Term for each metric."""
+
+    onnx_head: ClassVar[OnnxHead | None] = None
+    """Without one, the model runs only on Paddle."""
 
     def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
         """`heads` holds the options that the model's spec declares, or is None if it declares none."""
@@ -40,11 +54,11 @@ class DialogueModel(nn.Layer):
         return self.config
 
     def embed(self, sequences: Sequences, latent_ids: Ints) -> Tensor:
-        """The transformer's input: a row for each token, then one for each latent value, if the model has any."""
+        """The transformer's input, [tokens, emb_size]. A model with latent values appends a token for each."""
         return self.transformer.embeddings(sequences)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Of the head that inference uses."""
+        """Apply the head that inference uses: [tokens, hidden_size] -> [tokens, outputs]."""
         raise NotImplementedError
 
     def trainable(self) -> dict[str, Any]:

@@ -13,12 +13,14 @@ from knover.models.layers import FeedForward, Module, zeros
 from knover.models.routing import choose_experts, within_capacity
 from knover.runtime.tensors import take, tensor, to_floats
 
+SUM_EPSILON = 1e-20
+
 
 class Routed(NamedTuple):
-    """What one call did."""
+    """The routing statistics of one forward pass through one layer."""
 
     load: Ints
-    """The tokens that chose each expert."""
+    """[experts]: how many tokens chose each."""
     dropped: int
     balance_loss: Tensor
 
@@ -36,15 +38,17 @@ class Experts(Module):
         has_gate = shared_width and config.shared_expert_gate
         self.shared_gate = self.create_parameter([config.hidden_size, 1], zeros()) if has_gate else None
         self.calls: list[Routed] | None = None
-        """Where calls are noted, while someone listens."""
+        """Training sets this to a list, to which each forward pass appends its statistics."""
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden_size] to the same."""
         config = self._config
-        with paddle.amp.auto_cast(enable=False):  # half precision would tie the experts
+        with paddle.amp.auto_cast(enable=False):  # half precision would give experts equal scores
             logits = hidden.astype("float32") @ self.router
         scores = F.softmax(logits) if config.router_activation == "softmax" else F.sigmoid(logits)
-        bias = 0 if self.router_bias is None else to_floats(self.router_bias)
-        chosen = choose_experts(to_floats(scores) + bias, config)
+        ranked = scores if self.router_bias is None else scores + self.router_bias
+        # The one read from the device in a layer: the host has to know how many tokens each expert takes.
+        chosen: Ints = choose_experts(ranked.detach(), config).numpy()  # [tokens, experts per token]
         weights = self._weights(scores, chosen)
         choices = np.arange(chosen.size)
         if self.training and config.expert_capacity_factor:
@@ -54,7 +58,7 @@ class Experts(Module):
         if self.shared is not None:
             shared = self.shared(hidden)
             mixed = mixed + (shared if self.shared_gate is None else shared * F.sigmoid(hidden @ self.shared_gate))
-        if self.training:  # also when nobody listens: a recomputation must repeat every operation
+        if self.training:  # also without `calls`: a recomputation must repeat every operation
             load = np.bincount(chosen.ravel(), minlength=config.num_experts)
             routed = Routed(load, chosen.size - len(choices), _balance_loss(scores, load))
             if self.calls is not None:
@@ -63,30 +67,38 @@ class Experts(Module):
 
     def _weights(self, scores: Tensor, chosen: Ints) -> Tensor:
         config = self._config
-        places = np.arange(len(chosen))[:, None] * config.num_experts + chosen
-        weights = take(scores.flatten(), places.ravel()).reshape(chosen.shape)
-        # A softmax over the chosen alone is their share of the softmax over all.
-        is_after_choice = config.router_activation == "softmax" and not config.router_pre_softmax
-        if is_after_choice or (config.normalize_expert_weights and config.num_experts_per_token > 1):
-            weights = _shares(weights)
+        indices = np.arange(len(chosen))[:, None] * config.num_experts + chosen
+        weights = take(scores.flatten(), indices.ravel()).reshape(chosen.shape)
+        if normalizes_weights(config):
+            weights = _normalized(weights)
         return weights * config.expert_weight_scale
 
     def _run_experts(self, hidden: Tensor, chosen: Ints, choices: Ints) -> Tensor:
-        """Each expert once, on its own tokens: [tokens, experts for each token, width]. A dropped choice gives 0."""
+        """[tokens, experts per token, hidden_size]. Each expert runs once, on its own tokens.
+
+        `choices` are the indices into the flattened `chosen` that were not dropped. The others give zeros.
+        """
         choices = choices[np.argsort(chosen.ravel()[choices], kind="stable")]
         experts, counts = np.unique(chosen.ravel()[choices], return_counts=True)
         inputs = paddle.split(take(hidden, choices // chosen.shape[1]), counts.tolist())
         outputs = [self.experts[expert](rows) for expert, rows in zip(experts.tolist(), inputs, strict=True)]
         outputs.append(paddle.zeros([1, hidden.shape[1]], outputs[0].dtype))
-        places = np.full(chosen.size, len(choices))
-        places[choices] = np.arange(len(choices))
-        return take(paddle.concat(outputs), places).reshape([*chosen.shape, -1])
+        indices = np.full(chosen.size, len(choices))
+        indices[choices] = np.arange(len(choices))
+        return take(paddle.concat(outputs), indices).reshape([*chosen.shape, -1])
 
 
-def _shares(weights: Tensor) -> Tensor:
-    return weights / (weights.sum(axis=1, keepdim=True) + 1e-20)
+def normalizes_weights(config: ModelConfig) -> bool:
+    """Whether the weights of a token's experts are divided by their sum."""
+    # A softmax over the chosen experts alone equals the softmax over all, normalised like that.
+    is_softmax_of_chosen = config.router_activation == "softmax" and not config.router_pre_softmax
+    return is_softmax_of_chosen or (config.normalize_expert_weights and config.num_experts_per_token > 1)
+
+
+def _normalized(weights: Tensor) -> Tensor:
+    return weights / (weights.sum(axis=1, keepdim=True) + SUM_EPSILON)
 
 
 def _balance_loss(scores: Tensor, load: Ints) -> Tensor:
-    """The Switch Transformer's: 1 where the load is even."""
-    return (_shares(scores).mean(axis=0) * tensor((len(load) * load / load.sum()).astype(np.float32))).sum()
+    """The Switch Transformer's auxiliary loss. It is 1 where the load is even."""
+    return (_normalized(scores).mean(axis=0) * tensor((len(load) * load / load.sum()).astype(np.float32))).sum()

@@ -49,17 +49,28 @@ class VocabularyHead(Module):
         return logits
 
 
-class PairHead(Module):
-    """Two logits: the reply does not fit its context (0), or does (1)."""
+class Pooler(Module):
+    """The dense layer between a sequence's pooled token and a classifier."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self._activation = getattr(F, config.pooler_act)
+        self._activation: Callable[[Tensor], Tensor] = getattr(F, config.pooler_act)
         self.pooler = Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[sequences, hidden_size] to the same."""
+        return self._activation(self.pooler(hidden))
+
+
+class PairHead(Pooler):
+    """Two logits: the reply does not fit its context (0), or does (1)."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
         self.classifier = Linear(config.hidden_size, 2)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.classifier(self._activation(self.pooler(hidden)))
+        return self.classifier(super().forward(hidden))
 
 
 def cross_entropies(logits: Tensor, labels: Ints) -> Tensor:

@@ -55,10 +55,17 @@ class Layout:
         """How many cache positions are in use in the fullest slot."""
         return int(self.key_ends.max())
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether no token sees a later one."""
+        return bool((self.key_ends == self.cache_positions + 1).all())
+
     def dense_mask(self, width: int) -> Bools:
         """[tokens, width]: the cache positions that each token sees, in a layer without a window."""
         if self.visible is not None:
-            return np.pad(self.visible, ((0, 0), (0, width - self.visible.shape[1])))
+            mask = np.zeros((len(self.slots), width), np.bool_)
+            mask[:, : self.width] = self.visible[:, : self.width]
+            return mask
         index = np.arange(width)
         return (index >= self.key_starts[:, None]) & (index < self.key_ends[:, None])
 

@@ -1,13 +1,15 @@
 """The reranker: does this reply fit this context?"""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences
-from knover.models.base import DialogueModel, Term
+from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.models.cross_entropy import chunked_cross_entropy
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
 from knover.models.layout import Layout
 from knover.models.options import NSPOptions
@@ -23,6 +25,7 @@ class PairBatch(Batch):
 
 class NSPModel(DialogueModel):
     heads: NSPOptions
+    onnx_head = OnnxHead("nsp_head.classifier", pooler="nsp_head.pooler", unused=("lm_head.",))
 
     def __init__(self, config: ModelConfig, heads: NSPOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
@@ -41,12 +44,13 @@ class NSPModel(DialogueModel):
             "nsp_acc": Term(count_correct(logits, batch.classes), "examples"),
         }
         if len(batch.label_ids):
-            token_logits = self.lm_head(hidden[len(pooled) :], self.token_embeddings)
-            terms["mlm_loss"] = Term(cross_entropies(token_logits, batch.label_ids).sum(), "labels", weight=1.0)
+            head = partial(self.lm_head, token_embeddings=self.token_embeddings)
+            masked = chunked_cross_entropy(head, hidden[len(pooled) :], batch.label_ids, self.config.vocab_size)
+            terms["mlm_loss"] = Term(masked.losses.sum(), "labels", weight=1.0)
         return terms
 
     def layout(self, sequences: Sequences) -> tuple[Layout, Ints]:
-        """Also the row of each sequence that is pooled."""
+        """The layout, and for each sequence the index of the token that is pooled."""
         if self.heads.attention_style == "bidirectional":
             return Layout.of(sequences, sequences.lengths), sequences.starts
         return Layout.of(sequences, sequences.context_lengths), sequences.ends - 1

@@ -1,4 +1,4 @@
-"""PLATO: a generator with a discrete latent variable in a slot before the context."""
+"""PLATO: a generator with a discrete latent variable whose token precedes the context."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from paddle import Tensor
 from knover.common.seeds import random_stream
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences
-from knover.models.base import Term
+from knover.models.base import OnnxHead, Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
 from knover.models.layers import Linear, Module, zeros
 from knover.models.layout import Layout
@@ -22,7 +22,7 @@ _GUMBEL_TEMPERATURE = 0.67
 
 
 class Latent(Module):
-    """One table both recognises a latent value and embeds it."""
+    """The latent values' embeddings, which are also the output layer that predicts them."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -31,15 +31,18 @@ class Latent(Module):
         self.bias = self.create_parameter([config.latent_type_size], is_bias=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """The posterior's logits: [sequences, hidden_size] -> [sequences, latent values]."""
         return (F.tanh(self.pooler(hidden)) @ self.embedding + self.bias).astype("float32")
 
     def embed(self, weights: Tensor) -> Tensor:
+        """[sequences, latent values] -> [sequences, emb_size]"""
         embedded: Tensor = paddle.matmul(weights, self.embedding, transpose_y=True)
         return embedded
 
 
 class Plato(UnifiedTransformer):
     heads: PlatoOptions
+    onnx_head = OnnxHead("lm_head", unused=("latent.pooler.", "latent.bias", "bow_head.", "nsp_head."))
 
     def __init__(self, config: ModelConfig, heads: PlatoOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
@@ -50,7 +53,7 @@ class Plato(UnifiedTransformer):
             self.nsp_head = PairHead(config)
 
     @property
-    def has_slot(self) -> bool:
+    def has_latent(self) -> bool:
         return True
 
     @property
@@ -64,10 +67,10 @@ class Plato(UnifiedTransformer):
     def forward(self, batch: Batch) -> dict[str, Term]:
         recognised = self._recognise(batch.sequences)
         latent_logits = self.latent(recognised)
-        label_states, slots = self._generate(batch, latent_logits)
+        label_states, latent_states = self._generate(batch, latent_logits)
         terms = self.language_terms(label_states, batch)
         if self.heads.use_bow:
-            terms["bow_loss"] = self._bag_of_words_term(slots, batch)
+            terms["bow_loss"] = self._bag_of_words_term(latent_states, batch)
         log_posterior = latent_logits - paddle.logsumexp(latent_logits, axis=-1, keepdim=True)
         entropy_weight = self.heads.entropy_loss_coef if self.heads.use_entropy else 0.0
         terms["entropy_loss"] = Term((log_posterior.exp() * log_posterior).sum(), "examples", entropy_weight)
@@ -82,29 +85,29 @@ class Plato(UnifiedTransformer):
         if not len(latent_ids):
             return super().embed(sequences, latent_ids)
         one_hot = tensor(np.eye(self.num_latents, dtype=np.float32)[latent_ids])
-        return self._with_slot(sequences, self.latent.embed(one_hot))
+        return self._with_latent(sequences, self.latent.embed(one_hot))
 
-    def _with_slot(self, sequences: Sequences, slot: Tensor) -> Tensor:
+    def _with_latent(self, sequences: Sequences, latent: Tensor) -> Tensor:
         embedded = self.transformer.embeddings(sequences)
-        return paddle.concat([embedded, slot.astype(embedded.dtype)])
+        return paddle.concat([embedded, latent.astype(embedded.dtype)])
 
     def _recognise(self, sequences: Sequences) -> Tensor:
-        """The slot's hidden state, with everything in view."""
+        """[sequences, hidden_size]: the state of a MASK in the latent token's place, which sees the reply too."""
         mask = self.transformer.embeddings.of_tokens(np.full(len(sequences), self.mask_id))
         layout = Layout.of(sequences, sequences.lengths, with_latent=True)
         return self.transformer.encode(
-            self._with_slot(sequences, mask), sequences.pos_ids, layout, _slot_rows(sequences)
+            self._with_latent(sequences, mask), sequences.pos_ids, layout, _latent_indices(sequences)
         )
 
     def _generate(self, batch: Batch, latent_logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states at the labels, and those of the slots."""
+        """The hidden states at the labels, and those of the latent tokens."""
         if self.training:  # without the noise, evaluation and scoring repeat exactly
             latent_logits = latent_logits + self._gumbel_noise(batch.seeds)
-        slot = self.latent.embed(F.softmax(latent_logits / _GUMBEL_TEMPERATURE))
+        latent = self.latent.embed(F.softmax(latent_logits / _GUMBEL_TEMPERATURE))
         sequences, labels = batch.sequences, len(batch.label_places)
-        wanted = np.append(batch.label_places, _slot_rows(sequences))
+        wanted = np.append(batch.label_places, _latent_indices(sequences))
         hidden = self.transformer.encode(
-            self._with_slot(sequences, slot), sequences.pos_ids, self.layout(sequences), wanted
+            self._with_latent(sequences, latent), sequences.pos_ids, self.layout(sequences), wanted
         )
         return hidden[:labels], hidden[labels:]
 
@@ -113,9 +116,9 @@ class Plato(UnifiedTransformer):
             np.array([random_stream(seed, "latent").gumbel(size=self.num_latents) for seed in seeds], np.float32)
         )
 
-    def _bag_of_words_term(self, slots: Tensor, batch: Batch) -> Term:
-        """One softmax for each example serves all the tokens of its reply."""
-        logits = self.bow_head(slots, self.token_embeddings).astype("float32")
+    def _bag_of_words_term(self, latent_states: Tensor, batch: Batch) -> Term:
+        """The latent token alone predicts every token of the reply, with one softmax for each example."""
+        logits = self.bow_head(latent_states, self.token_embeddings).astype("float32")
         owners = batch.sequences.owners[batch.label_places[batch.label_is_reply]]
         chosen = take(logits.flatten(), owners * self.config.vocab_size + batch.label_ids[batch.label_is_reply])
         return Term((take(paddle.logsumexp(logits, axis=-1), owners) - chosen).sum(), "reply_labels", weight=1.0)
@@ -129,5 +132,6 @@ class Plato(UnifiedTransformer):
         }
 
 
-def _slot_rows(sequences: Sequences) -> Ints:
+def _latent_indices(sequences: Sequences) -> Ints:
+    """The latent tokens come after all the others."""
     return len(sequences.token_ids) + np.arange(len(sequences))

@@ -1,8 +1,10 @@
-"""Which experts each token goes to."""
+"""Which experts each token goes to. Ties go to the expert with the lower number."""
 
 import math
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
@@ -10,16 +12,16 @@ from knover.models.layout import Bools, index_within_group
 from knover.runtime.tensors import Floats
 
 
-def choose_experts(scores: Floats, config: ModelConfig) -> Ints:
-    """From [tokens, experts] to [tokens, experts for each token]."""
+def choose_experts(scores: Tensor, config: ModelConfig) -> Tensor:
+    """From scores, [tokens, experts], to the numbers of the best experts, [tokens, experts per token]."""
     count, groups = config.num_experts_per_token, config.expert_groups_per_token
     if 0 < groups < config.num_expert_groups:
-        grouped = scores.reshape(len(scores), config.num_expert_groups, -1)
-        # As in Megatron: a group is worth the experts that it would supply.
-        worth = np.sort(grouped, axis=2)[:, :, -max(count // groups, 1) :].sum(axis=2)
-        is_open = np.zeros(worth.shape, np.bool_)
-        np.put_along_axis(is_open, _highest(worth, groups), True, axis=1)
-        scores = np.where(is_open[:, :, None], grouped, -np.inf).reshape(scores.shape)
+        grouped = scores.reshape([len(scores), config.num_expert_groups, -1])
+        # As in Megatron: a group's score is the sum of those of the experts that it would supply.
+        group_scores = paddle.topk(grouped, max(count // groups, 1))[0].sum(axis=2)  # [tokens, groups]
+        closed = paddle.full_like(group_scores, -math.inf)
+        bias = paddle.put_along_axis(closed, _highest(group_scores, groups), 0.0, axis=1)
+        scores = (grouped + bias.unsqueeze(2)).flatten(1)
     return _highest(scores, count)
 
 
@@ -33,5 +35,5 @@ def within_capacity(chosen: Ints, weights: Floats, config: ModelConfig) -> Bools
     return is_kept
 
 
-def _highest(scores: Floats, count: int) -> Ints:
-    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+def _highest(scores: Tensor, count: int) -> Tensor:
+    return paddle.argsort(-scores, axis=1, stable=True)[:, :count].contiguous()

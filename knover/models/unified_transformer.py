@@ -7,54 +7,59 @@ from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Sequences
-from knover.models.base import DialogueModel, Term
-from knover.models.heads import VocabularyHead, count_correct, cross_entropies
+from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.models.cross_entropy import TokenLosses, chunked_cross_entropy
+from knover.models.heads import VocabularyHead
 from knover.models.layout import Layout
 
 
 class UnifiedTransformer(DialogueModel):
+    onnx_head = OnnxHead("lm_head")
+
     def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.lm_head = VocabularyHead(config)
 
     @property
-    def has_slot(self) -> bool:
-        """Whether a latent value stands in front of each sequence."""
+    def has_latent(self) -> bool:
+        """Whether each sequence starts with a token for a latent value."""
         return False
 
     @property
     def num_latents(self) -> int:
-        """How many times each context is decoded, each time encoded differently."""
+        """Each context is encoded and decoded once for each latent value."""
         return 1
 
     @property
     def needs_wrong_pairs(self) -> bool:
+        """Whether the loss also needs each context with another example's reply."""
         return False
 
     def forward(self, batch: Batch) -> dict[str, Term]:
         return self.language_terms(self.label_states(batch), batch)
 
     def label_losses(self, batch: Batch) -> Tensor:
-        return cross_entropies(self.logits(self.label_states(batch)), batch.label_ids)
+        """[labels]: each label's negative log-probability."""
+        return self._token_losses(self.label_states(batch), batch).losses
 
     def label_states(self, batch: Batch) -> Tensor:
-        """The hidden states from which the labels are predicted."""
+        """[labels, hidden_size]: the hidden states from which the labels are predicted."""
         sequences = batch.sequences
         embedded = self.transformer.embeddings(sequences)
         return self.transformer.encode(embedded, sequences.pos_ids, self.layout(sequences), batch.label_places)
 
     def layout(self, sequences: Sequences) -> Layout:
         is_causal = self.config.context_attention == "causal"
-        open_lengths = np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths
-        return Layout.of(sequences, open_lengths, self.has_slot)
+        prefix_lengths = np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths
+        return Layout.of(sequences, prefix_lengths, self.has_latent)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.token_embeddings)
 
     def language_terms(self, label_states: Tensor, batch: Batch) -> dict[str, Term]:
-        logits = self.logits(label_states)
-        losses = cross_entropies(logits, batch.label_ids)
-        return {
-            "lm_loss": Term(losses.sum(), "labels", weight=1.0, addends=losses),
-            "acc": Term(count_correct(logits, batch.label_ids), "labels"),
-        }
+        """The language model's loss and accuracy, from the result of `label_states`."""
+        losses, num_correct = self._token_losses(label_states, batch)
+        return {"lm_loss": Term(losses.sum(), "labels", weight=1.0, addends=losses), "acc": Term(num_correct, "labels")}
+
+    def _token_losses(self, label_states: Tensor, batch: Batch) -> TokenLosses:
+        return chunked_cross_entropy(self.logits, label_states, batch.label_ids, self.config.vocab_size)

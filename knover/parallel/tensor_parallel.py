@@ -15,9 +15,10 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from knover.models.base import DialogueModel
+from knover.models.layers import Norm
 from knover.models.narrow_products import QuantizedMatrix
 from knover.parallel.quantized import TensorParallelQuantizedMatrix
-from knover.runtime.dist_tensors import REPLICATED, from_local, to_local
+from knover.runtime.dist_tensors import REPLICATED, all_reduce_sum, from_local, to_local
 from knover.runtime.ranks import Ranks
 
 _BY_ROWS = ("output", "down")
@@ -41,7 +42,9 @@ def split_layers(model: DialogueModel, ranks: Ranks) -> None:
 def _split_block(block: Any, mesh: Any) -> None:
     plan: dict[str, Any] = {}
     for name, linear in block.named_sublayers():
-        if not hasattr(linear, "weight"):
+        if isinstance(linear, Norm):
+            _sum_grads_over_ranks(linear, mesh)
+        if isinstance(linear, Norm) or not hasattr(linear, "weight"):
             continue
         is_by_rows = name.rpartition(".")[2] in _BY_ROWS
         if isinstance(linear.weight, QuantizedMatrix):
@@ -62,6 +65,13 @@ def _split_quantized(linear: Any, mesh: Any, is_by_rows: bool) -> None:
     linear.weight = TensorParallelQuantizedMatrix(linear.weight, mesh, axis=0 if is_by_rows else 1)
     if linear.bias is not None and not is_by_rows:
         linear.bias = dist.shard_tensor(linear.bias, mesh, [dist.Shard(0)])
+
+
+def _sum_grads_over_ranks(norm: Norm, mesh: Any) -> None:
+    """A QK-norm's weights are shared by all the heads, and a rank sees the gradient of its own heads alone."""
+    for weight in norm.parameters():
+        if not weight.stop_gradient:
+            weight.register_hook(partial(all_reduce_sum, mesh=mesh))
 
 
 def _enter(mesh: Any, placement: Any, _layer: object, inputs: tuple[Tensor]) -> Tensor:

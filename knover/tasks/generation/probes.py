@@ -43,7 +43,7 @@ def _note_likelihood(task: "DialogGeneration", row: Row, example: Example, nats:
     tokenizer, ids = task.tokenizer, tuple(example.record.reply_ids)
     scored_text = tokenizer.decode(tokenizer.without_ending(ids))
     row.nats, row.tokens = nats, len(ids)
-    if task.model.has_slot:
+    if task.model.has_latent:
         row.has_latent = True
     if ids[-1] != tokenizer.eos_id:
         row.is_cut = True

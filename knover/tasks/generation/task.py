@@ -109,7 +109,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
 
     def marginal_losses(self, examples: Sequence[Example]) -> list[float]:
         """Each reply's negative log-likelihood, averaged over the latent values as decoding uses them: all alike."""
-        latents = range(self.model.num_latents) if self.model.has_slot else [None]
+        latents = range(self.model.num_latents) if self.model.has_latent else [None]
         losses = np.array([self.reply_losses(examples, latent) for latent in latents])
         marginal: list[float] = (np.log(len(losses)) - np.logaddexp.reduce(-losses, axis=0)).tolist()
         return marginal
