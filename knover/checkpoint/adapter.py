@@ -57,6 +57,15 @@ class AdapterCheckpoint(Checkpoint):
             if name.endswith(TOKEN_DELTA)
         }
 
+    @property
+    def has_added_tokens(self) -> bool:
+        """Whether the token table has more rows than the base's."""
+        return self.shapes[TABLES["vocab_size"]] != self.base.shapes[TABLES["vocab_size"]]
+
+    def is_trained_whole(self, name: str) -> bool:
+        """Whether training changed a weight other than by a low-rank adapter."""
+        return name in self.trained.shapes or name in self.token_deltas
+
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:  # type: ignore[override]
         shapes = {**self._grown_base.shapes, **self.trained.shapes}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from knover.models.narrow_weights import fill_weight, named_weights
 
 logger = logging.getLogger(__name__)
 
-# An encoder from elsewhere has a pooler and no classifier.
+# Parts of their own, though their names begin like others. A hub encoder may have a pooler and no classifier.
 _SEPARATE_PARTS = ("transformer.embeddings.role", "nsp_head.classifier")
 
 
 def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
-    """Return the weights that have to start fresh."""
+    """Fill the model from the checkpoint. Return the names of the weights that must be initialised instead."""
     fresh = match_weights(model, checkpoint, is_new_stage)
     weights = named_weights(model)
     # One at a time, and the largest first, so that their float32 copies come and go while the model is still small.
@@ -47,11 +48,17 @@ def finite_weight(checkpoint: Checkpoint, name: str) -> Array:
 
 
 def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
-    """Check names, shapes and checksums. Return the weights that it lacks: whole heads, in a new training stage."""
+    """Check the checkpoint's names, shapes and checksums against the model. Return the weights that must start fresh.
+
+    Only a new training stage may have any, and only whole parts: a head, or the adapters.
+    """
     parameters = named_weights(model)
     own_parts, stored_parts = set(map(_part, parameters)), set(map(_part, checkpoint.shapes))
     absent = [name for name in parameters if name not in checkpoint.shapes]
     fresh = [name for name in absent if is_new_stage and _part(name) not in stored_parts]
+    if is_new_stage and _has_other_labels(parameters, checkpoint):
+        logger.info(f"{checkpoint} has a classifier for another number of labels.")
+        fresh += [name for name in parameters if _part(name) == "cls_head"]
     unused = [name for name in checkpoint.shapes if name not in parameters]
 
     def listed(names: list[str]) -> str:
@@ -68,7 +75,7 @@ def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bo
     if misshapen := [
         f"{checkpoint.stored_name(name)} is {list(checkpoint.shapes[name])}, not {list(parameter.shape)}"
         for name, parameter in parameters.items()
-        if name not in absent and list(checkpoint.shapes[name]) != list(parameter.shape)
+        if name not in absent and name not in fresh and list(checkpoint.shapes[name]) != list(parameter.shape)
     ]:
         problems.append(
             f"In {checkpoint}, {some_of(misshapen, 3)}. Use the config_path or the lora_rank that it was trained with."
@@ -83,8 +90,13 @@ def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bo
     return fresh
 
 
+def _has_other_labels(parameters: Mapping[str, Any], checkpoint: Checkpoint) -> bool:
+    name = "cls_head.weight"  # [hidden_size, labels]
+    return name in parameters and name in checkpoint.shapes and parameters[name].shape[1] != checkpoint.shapes[name][1]
+
+
 def _part(name: str) -> str:
-    """What can be added or left out as a whole: the adapters, or a head."""
+    """The part of the model that a weight belongs to. A part is loaded, or left out, as a whole."""
     if is_adapter_weight(name):
         return "adapters"
     return next((part for part in _SEPARATE_PARTS if name.startswith(part)), name.partition(".")[0])

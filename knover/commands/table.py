@@ -19,6 +19,8 @@ for _name in (
     "pre_numericalize",
     "merge_lora",
     "export_hf",
+    "export_peft",
+    "export_gguf",
     "expand_embedding",
     "build_tokenizer",
     "split_data",

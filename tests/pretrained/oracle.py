@@ -21,6 +21,11 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content | trim }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+CHATS = [
+    ["Hi!"],
+    ["Is it raining?", "Not yet.", "Then let us walk to the café, all the way round the lake."],
+    ["你好 🙂", "Yes?"],
+]
 SIZES = {
     "vocab_size": 420,
     "hidden_size": 24,
@@ -158,8 +163,8 @@ def write_chats(path, chats):
     return write(path, "src\ttgt\n" + "".join(f"{' [SEP] '.join(turns)}\tIt is fine.\n" for turns in chats))
 
 
-def assert_same_logits(name, rows, backends=("paddle", "onnx")):
-    theirs = load(name)
+def assert_same_logits(name, rows, backends=("paddle", "onnx"), theirs=None):
+    theirs = theirs or load(name)
     for backend in backends:
         job = plan("evaluate", init_params=name, eval_file=rows, backend=backend)
         ours = build_task(job)

@@ -12,6 +12,7 @@ from knover.commands.building import build_task
 from knover.data.batch import Sequences
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
+    CHATS,
     DECODERS,
     ENCODERS,
     MIXTURES,
@@ -27,12 +28,6 @@ from tests.pretrained.oracle import (
     write_chats,
 )
 from tests.support import EXAMPLE, TOKENIZER, losses, output_rows, plan, run, weights, write
-
-CHATS = [
-    ["Hi!"],
-    ["Is it raining?", "Not yet.", "Then let us walk to the café, all the way round the lake."],
-    ["你好 🙂", "Yes?"],
-]
 
 
 @pytest.fixture

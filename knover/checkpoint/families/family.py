@@ -69,6 +69,10 @@ class Family(ABC):
     """Its name in llama.cpp. Empty if export_gguf cannot write it."""
     gguf_interleaves_rope: ClassVar[bool] = False
     """llama.cpp rotates pairs of neighbouring coordinates, not the two halves of a head."""
+    gguf_has_windows: ClassVar[bool] = False
+    """llama.cpp applies its sliding windows."""
+    gguf_activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    """Our names for the one activation that llama.cpp gives it."""
 
     @abstractmethod
     def read_config(self, hub: HubConfig) -> Json:

@@ -32,6 +32,8 @@ class Gemma2(LlamaLike):
         "tie_word_embeddings": True,
     }
     gguf_architecture = "gemma2"
+    gguf_has_windows = True
+    gguf_activations = ("gelu_new",)
     published_window_pattern = "SF"
     layers_of_27b = 46
 

@@ -38,6 +38,7 @@ class GPT2(Family):
         "tie_word_embeddings": True,
     }
     gguf_architecture = "gpt2"
+    gguf_activations = ("gelu_new",)
 
     def class_name(self) -> str:
         return "GPT2LMHeadModel"

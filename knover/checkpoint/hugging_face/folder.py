@@ -82,7 +82,7 @@ class HuggingFaceFolder(Checkpoint):
         tensor = self._tensors[name]
         stored = self._stored[tensor.name]
         values = stored.read()
-        if name == _TOKEN_TABLE and self._is_tied:
+        if name == _TOKEN_TABLE and self.is_tied:
             output_layer = self._stored.get(_OUTPUT_LAYER, stored)
             if output_layer != stored and not np.array_equal(values, output_layer.read()):
                 raise UserError(
@@ -99,7 +99,8 @@ class HuggingFaceFolder(Checkpoint):
         return name.removeprefix("transformer.")
 
     @property
-    def _is_tied(self) -> bool:
+    def is_tied(self) -> bool:
+        """Whether the model has an output layer that is its token table."""
         return not self.family.is_encoder and self.config.weight_sharing
 
     @cached_property
@@ -133,6 +134,6 @@ class HuggingFaceFolder(Checkpoint):
             if tensor.dtype not in FLOAT_TYPES and not re.search(self.family.ignored_tensors, name):
                 raise UserError(f"{tensor.file}: {tensor.key} is {tensor.dtype}. Use a model that is not quantized.")
             stored[name] = tensor
-        if self._is_tied and _OUTPUT_LAYER in stored:  # of two tied tensors, a file may keep either
+        if self.is_tied and _OUTPUT_LAYER in stored:  # of two tied tensors, a file may keep either
             stored.setdefault(self._tensors[_TOKEN_TABLE].name, stored[_OUTPUT_LAYER])
         return stored

@@ -16,8 +16,15 @@ _NAME = re.compile(
     r"(?P<repository>(?P<owner>[A-Za-z0-9][\w.-]*)/(?P<name>\w[\w.-]*))(@(?P<revision>[\w./-]+))?", re.ASCII
 )
 _CHECKPOINT_NAME = re.compile(r"best|latest|params|step_\d+|.*\.(json|safetensors|pdparams|tar|gz)")
-_ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _OPTIONAL = ("special_tokens_map.json", "generation_config.json", "chat_template.jinja", "model.safetensors.index.json")
+_WITHOUT_TOKENIZER_JSON = ("vocab.json", "merges.txt", "added_tokens.json")
+# The cache can stand in for the hub once it has all the files of one of these.
+_COMPLETE_SETS = (
+    ("adapter_config.json", "adapter_model.safetensors"),
+    ("config.json", "tokenizer.json", "tokenizer_config.json"),
+    ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,22 +46,33 @@ def looks_like_a_hub_name(value: str) -> bool:
 
 
 def find_on_hub(value: str) -> HubModel:
-    """The small files. What is in the cache is used without asking the hub, so a run does not change by itself."""
-    from huggingface_hub import try_to_load_from_cache  # slow to import
-
+    """Fetch a model's small files. The cache is used without asking the hub, so a run does not change by itself."""
     repository, _, revision = value.partition("@")
     try:
-        cached = [try_to_load_from_cache(repository, name, revision=revision or None) for name in _ESSENTIAL]
-    except ValueError:
+        folder = _cached_folder(repository, revision or None)
+    except ValueError:  # not a valid name
         raise UserError(f"{value} does not exist. Check the path.") from None
-    if all(isinstance(path, str) for path in cached):
-        folder = Path(str(cached[0])).parent
-        if not any(folder.glob("model.safetensors*")):  # another program may have fetched the tokenizer alone
+    if folder:
+        if not any(folder.glob("*model.safetensors*")):  # another program may have fetched the tokenizer alone
             with suppress(UserError):  # the weights may not be needed; if they are, fetching them says what is wrong
                 _download(repository, folder.name, _OPTIONAL)
         return HubModel(repository, folder)
+    # The essential files come last, so that an interrupted download does not leave a cache that looks complete.
     commit = _download(repository, revision or None, _OPTIONAL).name
-    return HubModel(repository, _download(repository, revision or commit, _ESSENTIAL))
+    folder = _download(repository, revision or commit, _ESSENTIAL)
+    if not (folder / "tokenizer.json").is_file():
+        _download(repository, folder.name, _WITHOUT_TOKENIZER_JSON)
+    return HubModel(repository, folder)
+
+
+def _cached_folder(repository: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache  # slow to import
+
+    for names in _COMPLETE_SETS:
+        paths = [try_to_load_from_cache(repository, name, revision=revision) for name in names]
+        if all(isinstance(path, str) for path in paths):
+            return Path(str(paths[0])).parent
+    return None
 
 
 def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:

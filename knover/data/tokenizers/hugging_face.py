@@ -141,6 +141,11 @@ class HuggingFaceTokenizer(Tokenizer):
         ]
         return [(range(*run), index % 2 == 1) for index, run in enumerate(pairwise([0, *alone, len(rendered.text)]))]
 
+    @property
+    def control_tokens(self) -> set[str]:
+        """The tokens that only the chat template may write."""
+        return self._controls
+
     def _beside(self, name: str) -> dict[str, Any]:
         path = self._path.with_name(name)
         return read_json_object(path) if path.is_file() else {}
