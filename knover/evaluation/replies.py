@@ -7,7 +7,9 @@ from typing import Any
 
 from knover.common.errors import UserError
 from knover.common.reading import TextFile
+from knover.data.words import words
 from knover.evaluation.rows import Row
+from knover.evaluation.text_metrics import MAX_WORDS
 
 
 def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[str]) -> None:
@@ -40,6 +42,9 @@ def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[s
             raise UserError(f"{place}: this is a list of candidates. Set output_name=candidates.")
         else:
             row.response = named["response"].strip()
+        for what, text in (("reply", row.response or ""), ("reference", row.reference)):
+            if len(text) > MAX_WORDS and len(words(text)) > MAX_WORDS:
+                raise UserError(f"{place}: the {what} has more than the limit of {MAX_WORDS:,} words. Shorten it.")
 
 
 def _candidates(cell: str, place: str) -> list[dict[str, Any]]:

@@ -13,13 +13,16 @@ from sacrebleu.metrics.chrf import CHRF
 from knover.data.words import is_unspaced, ngrams, unigram_f1, words
 from knover.evaluation.statistics import Statistic, mean, ratio
 
+MAX_WORDS = 100_000
+"""Of a reply or a reference. ROUGE-L takes time and memory in proportion to the product of their lengths."""
+
 _BLEU_TOKENIZERS = {None: "13a", "zh": "zh", "ja": "char", "th": "char"}  # zh leaves kana and Thai in one piece
 _REPEATED_WORDS = 3
 _REMEMBERED_PAIRS = 1 << 17
 
 
 def unspaced_language(texts: Sequence[str]) -> str | None:
-    """zh, ja or th, if most words are in a script without spaces."""
+    """zh, ja or th if most words are in a script that is written without spaces; otherwise None."""
     found = [word[0] for text in texts[:1000] for word in words(text)]
     scripts = Counter(unicodedata.name(first, "").partition(" ")[0] for first in found if is_unspaced(first))
     if 2 * scripts.total() <= len(found):
@@ -51,8 +54,14 @@ def diversity(replies: Sequence[str]) -> dict[str, Statistic]:
 
 
 def knowledge_f1(replies: Sequence[str], knowledge: Sequence[Sequence[str]]) -> Statistic:
-    """Over the rows that have knowledge."""
-    return ratio((f1(reply, " ".join(items)), bool(items)) for reply, items in zip(replies, knowledge, strict=True))
+    """The mean F1 of a reply against its knowledge, over the rows that have any."""
+    scores = []
+    last_items, known = None, Counter[str]()
+    for reply, items in zip(replies, knowledge, strict=True):
+        if items != last_items:  # the rows of a conversation share their knowledge, which may be long
+            last_items, known = items, Counter(words(" ".join(items)))
+        scores.append((unigram_f1(Counter(words(reply)), known), bool(items)))
+    return ratio(scores)
 
 
 def f1(reply: str, reference: str) -> float:
@@ -61,13 +70,24 @@ def f1(reply: str, reference: str) -> float:
 
 def rouge_l(reply: Sequence[str], reference: Sequence[str]) -> float:
     """The F1 of the longest common subsequence."""
-    above = [0] * (len(reference) + 1)
-    for word in reply:
-        line = [0]
-        for place, other in enumerate(reference):
-            line.append(above[place] + 1 if word == other else max(above[place + 1], line[place]))
-        above = line
-    return 2 * above[-1] / (len(reply) + len(reference)) if above[-1] else 0.0
+    common = _common_subsequence_length(reply, reference)
+    return 2 * common / (len(reply) + len(reference)) if common else 0.0
+
+
+def _common_subsequence_length(first: Sequence[str], second: Sequence[str]) -> int:
+    """The bit-parallel algorithm of Allison and Dix: one integer holds a whole row of the usual table."""
+    shorter, longer = sorted((first, second), key=len)
+    shared = set(longer)
+    positions: dict[str, int] = {}  # bit i is set where the word is shorter[i]
+    for index, word in enumerate(shorter):
+        if word in shared:
+            positions[word] = positions.get(word, 0) | 1 << index
+    row = 0  # bit i is set where the subsequence grows at shorter[i]
+    for word in longer:
+        if word in positions:
+            matches = row | positions[word]
+            row = matches & (matches ^ (matches - (row << 1 | 1)))
+    return row.bit_count()
 
 
 def signatures(references: Sequence[str]) -> dict[str, str]:
@@ -75,7 +95,10 @@ def signatures(references: Sequence[str]) -> dict[str, str]:
 
 
 def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
-    """The replies that use an n-gram share its credit. Counting a resample anew would punish its duplicates."""
+    """Distinct-n as a sum over replies: each of the k replies that use an n-gram counts 1/k for it.
+
+    Counting the n-grams of a bootstrap resample directly would give too low a value, since it repeats replies.
+    """
     found = [ngrams(reply, size) for reply in replies]
     users = Counter(ngram for own in found for ngram in set(own))
     return ratio((sum(1 / users[ngram] for ngram in dict.fromkeys(own)), len(own)) for own in found)
@@ -90,7 +113,7 @@ def _sacrebleu(language: str | None) -> dict[str, Any]:
 
 
 def _sacrebleu_statistic(metric: Any, pairs: Sequence[tuple[str, str]]) -> Statistic:
-    """Through the two methods that sacrebleu's own significance tests use."""
+    """Corpus BLEU or chrF from each pair's counts, by the two methods that sacrebleu's own bootstrap uses."""
     addends = np.array([_counts(metric, *pair) for pair in pairs], np.float64)
     return Statistic(addends, lambda sums: float(metric._compute_score_from_stats(sums.astype(int).tolist()).score))
 
