@@ -15,6 +15,7 @@ from knover.common.seeds import derive_seed
 from knover.common.writing import new_folder
 from knover.config.jobs import DATA_JOBS
 from knover.config.schema import option
+from knover.data.increments import increment_of
 from knover.data.tokenizers.sentence_piece import VERBATIM_MARK
 from knover.planning.job_spec import JobSpec
 from knover.planning.option_checks import check_text_data
@@ -69,12 +70,17 @@ def run(plan: ToolPlan) -> None:
 
 
 def _sample(plan: ToolPlan) -> list[str]:
-    """Each distinct turn once, however many rows repeat it; of a large corpus, a seeded sample."""
+    """The distinct turns, with long ones in parts. A large corpus gives a seeded sample of them."""
     seed = plan.options.run.random_seed
     texts: set[str] = set()
+    before = None
     for _, row in read_corpus(plan):
-        for turn in (*row.context, row.reply, *row.background()):
-            text = " ".join(turn.content.split()) if turn else ""
+        turns = increment_of(row, before).added
+        if not before or before.system != row.system or before.knowledge != row.knowledge:
+            turns += [item.content for item in row.background()]
+        before = row
+        for turn in turns:
+            text = " ".join(turn.split())
             texts.update(text[start : start + _LONGEST_TEXT] for start in range(0, len(text), _LONGEST_TEXT))
         if len(texts) > 2 * _MOST_TEXTS:
             texts = set(sorted(texts, key=lambda text: derive_seed(seed, text))[:_MOST_TEXTS])

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from knover.common.errors import UserError
 from knover.common.registry import DATA_FORMATS
@@ -13,6 +14,7 @@ from knover.config.schema import option
 from knover.data.dataset import dialogue_of
 from knover.data.dialogue import Dialogue
 from knover.data.formats.base import Reading
+from knover.data.increments import Increment, content_of, increments
 from knover.data.rows import RowReader
 from knover.data.tokenizers.base import Tokenizer
 from knover.planning.data_plan import reading_of
@@ -40,12 +42,13 @@ def read_corpus(plan: ToolPlan) -> Iterator[tuple[Hashable, Dialogue]]:
     reader.report()
 
 
-def turns_of(reader: RowReader, tokenizer: Tokenizer | None = None) -> Iterator[list[str]]:
-    """Each row's context and reply as text. Tokenized and numerical data need the tokenizer."""
-    for row in reader.read(lambda _, row: row):
-        if tokenizer and not isinstance(row, Dialogue):
-            row = dialogue_of(row, tokenizer)
-        yield [tokenizer.text_of(turn) if tokenizer else turn.content for turn in (*row.context, row.reply) if turn]
+def turns_of(reader: RowReader, tokenizer: Tokenizer | None = None) -> Iterator[Increment]:
+    """The turns that each row adds, as text. Tokenized and numerical data need the tokenizer."""
+
+    def as_dialogue(_: int, row: Any) -> Any:
+        return dialogue_of(row, tokenizer) if tokenizer and not isinstance(row, Dialogue) else row
+
+    yield from increments(reader.read(as_dialogue), tokenizer.text_of if tokenizer else content_of)
     reader.report()
 
 

@@ -14,7 +14,7 @@ from knover.data.batching import chunks, sample
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps
-from knover.evaluation.rows import Row, number_dialogues
+from knover.evaluation.rows import Row, RowMaker, number_dialogues
 from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
 from knover.tasks.totals import Totals, format_metrics
@@ -65,9 +65,10 @@ def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
     """Every row, even where only some are scored: the others tell which belong to one dialogue."""
     reader = Reader(dataclasses.replace(data, most_rows=0), data.paths, is_quiet=True)
     rows, examples, sources = [], [], []
+    maker = RowMaker(data.tokenizer.text_of)
     for example in reader:
         example.dialogue = example.dialogue or dialogue_of(example.record, data.tokenizer)
-        rows.append(Row.of(example.data_id, example.unplaced or example.dialogue, data.tokenizer.text_of))
+        rows.append(maker.make(example.data_id, example.unplaced or example.dialogue))
         examples.append(example)
         sources.append(reader.rows.source)
     number_dialogues(rows, sources)

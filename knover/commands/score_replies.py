@@ -11,7 +11,7 @@ from knover.config.schema import option
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps
 from knover.evaluation.replies import read_replies
-from knover.evaluation.rows import Row, number_dialogues
+from knover.evaluation.rows import RowMaker, number_dialogues
 from knover.planning.data_plan import reading_of
 from knover.planning.job_spec import JobSpec
 from knover.planning.option_checks import check_text_data
@@ -42,9 +42,10 @@ def run(plan: ToolPlan) -> None:
         raise UserError(f"save_path: {folder} has a model's evaluation, which would be lost. Choose another folder.")
     reader = RowReader(plan.paths, reading)
     rows, sources = [], []
+    maker = RowMaker()
     for data_id, dialogue in reader.read(lambda *numbered: numbered):
         if dialogue.reply:
-            rows.append(Row.of(data_id, dialogue))
+            rows.append(maker.make(data_id, dialogue))
             sources.append(reader.source)
         else:
             reader.remarks["rows have no reference, and are not scored"] += 1

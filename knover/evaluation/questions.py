@@ -15,7 +15,7 @@ from knover.evaluation.metrics import (
     of_texts,
     without_references,
 )
-from knover.evaluation.rows import Row
+from knover.evaluation.rows import Row, row_hashes
 from knover.evaluation.statistics import Estimate, difference, mean
 from knover.evaluation.text_metrics import f1, unspaced_language
 
@@ -114,13 +114,14 @@ def _best(row: Row, scores: Sequence[float]) -> str:
 def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> list[tuple[Row, Row]]:
     """By their text, so the files may differ in format, in order, and in the rows that they have besides."""
 
-    def key(row: Row) -> tuple[object, ...]:
-        return (row.label, *(" ".join(turn.split()) for turn in row.turns))
+    def keys(rows: Sequence[Row]) -> list[tuple[int | None, int]]:
+        hashes = row_hashes(rows, normalise=lambda turn: " ".join(turn.split()))
+        return [(row.label, own[-1]) for row, own in zip(rows, hashes, strict=True)]
 
     waiting = defaultdict(list)
-    for row in reversed(second):
-        waiting[key(row)].append(row)
-    return [(row, waiting[key(row)].pop()) for row in first if waiting[key(row)]]
+    for row, key in zip(reversed(second), reversed(keys(second)), strict=True):
+        waiting[key].append(row)
+    return [(row, waiting[key].pop()) for row, key in zip(first, keys(first), strict=True) if waiting[key]]
 
 
 def compare(pairs: Sequence[tuple[Row, Row]]) -> Changes:

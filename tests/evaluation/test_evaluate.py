@@ -12,7 +12,7 @@ from knover.data.batching import sample
 from knover.data.formats.base import Reading
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps, overlap_counts
-from knover.evaluation.rows import Row, number_dialogues, read_rows
+from knover.evaluation.rows import RowMaker, number_dialogues, read_rows
 from tests.support import (
     CORPORA,
     EXAMPLE,
@@ -203,7 +203,7 @@ def test_leakage():
     ],
 )
 def test_the_known_overlap_of_real_corpora(corpus, split, expected):
-    rows = list(RowReader([CORPORA / corpus / f"{split}.tsv.gz"], Reading()).read(Row.of))
+    rows = list(RowReader([CORPORA / corpus / f"{split}.tsv.gz"], Reading()).read(RowMaker().make))
     number_dialogues(rows, range(len(rows)))
     mark_overlaps(rows, turns_of(RowReader([CORPORA / corpus / "train.tsv.gz"], Reading())))
     _, whole, repeated, last, *clean = overlap_counts(rows).values()

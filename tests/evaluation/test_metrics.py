@@ -72,7 +72,7 @@ def test_bleu_and_chrf_are_sacrebleus(replies, references, tokenize):
     assert f"nrefs:1|case:mixed|eff:no|tok:{tokenize}" in text_metrics.signatures(references)["bleu"]
 
 
-@given(*[st.lists(st.sampled_from("abcd"), max_size=12)] * 2)
+@given(*[st.lists(st.sampled_from("abcd"), max_size=80)] * 2)
 def test_rouge_l_and_f1_are_googles(reply, reference):
     scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(["rouge1", "rougeL"])
     expected = scorer.score(" ".join(reference), " ".join(reply))
