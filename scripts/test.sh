@@ -12,5 +12,5 @@ if [[ ${1-} == --all ]]; then
     markers=""
     shift
 fi
-(($#)) || set -- -n auto --maxprocesses 4
+(($#)) || set -- -n auto --maxprocesses 4 --dist worksteal
 exec "$KNOVER_PYTHON" -m pytest -m "$markers" "$@"

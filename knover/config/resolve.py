@@ -1,4 +1,4 @@
-"""From settings to options."""
+"""Parsing the settings that the user wrote into typed options."""
 
 import os
 from collections import defaultdict
@@ -18,13 +18,14 @@ def resolve(job_name: str, sources: Sources, findings: Findings) -> Options:
     if sources.from_script:
         values = {name: spec.conf_defaults[job.name] for name, spec in SPECS.items() if job.name in spec.conf_defaults}
     origins = {}
+    # Of several settings of one option, the last wins.
     winners = {SPECS_BY_ANY_NAME[item.name].name: item for item in sources.settings if item.name in SPECS_BY_ANY_NAME}
     for name, setting in winners.items():
         spec = SPECS[name]
         if not setting.text:  # an empty value unsets the option
             continue
         origins[name] = setting.origin
-        if not spec.applies_to(job):  # it may be the user's own variable, with any value
+        if not spec.applies_to(job):  # not parsed: the conf may use the name for something else
             continue
         try:
             value = spec.parse(setting.text)
@@ -33,9 +34,14 @@ def resolve(job_name: str, sources: Sources, findings: Findings) -> Options:
             continue
         if spec.kind is str and name.endswith(("_path", "_dir", "_file", "_output")):
             value = os.path.expanduser(value)
-        found = locate(value, sources.input_folders) if spec.is_input_path else None
-        values[name] = str(found) if found and os.path.exists(found) else value
-    inline = sources.yaml.architecture if sources.yaml and job.does(MODEL_JOBS) else None
+        if spec.is_input_path:
+            found = locate(value, sources.input_folders)
+            if os.path.exists(found):
+                value = str(found)
+        values[name] = value
+    inline = None
+    if sources.yaml and job.does(MODEL_JOBS):
+        inline = sources.yaml.architecture
     return Options(job, origins=origins, inline_architecture=inline).replace(**values)
 
 

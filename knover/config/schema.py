@@ -42,11 +42,12 @@ class Spec:
     at_most: float | None = None
     below: float | None = None
     when: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The option has an effect only where these others have these values (True: any but off)."""
+    """The option has an effect only if these other options have these values. A tuple lists alternatives, and True
+    stands for any value but false, 0 or empty."""
     when_evaluating: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Further conditions of that form, which hold only for the evaluation job."""
     conf_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """By job: Knover's shell scripts had other defaults than its flags."""
+    """The default in a conf, by job name. Knover's shell scripts had other defaults than its flags."""
     required: bool = False
     is_input_path: bool = False
     is_output_path: bool = False
@@ -60,7 +61,10 @@ class Spec:
 
     @property
     def allowed(self) -> list[str]:
-        return sorted(self.choices) if isinstance(self.choices, Mapping) else list(self.choices)
+        """The choices, for showing. A registry has no order of its own."""
+        if isinstance(self.choices, Mapping):
+            return sorted(self.choices)
+        return list(self.choices)
 
     def applies_to(self, job: Job) -> bool:
         if self.name in job.never_takes:
@@ -81,8 +85,10 @@ class Spec:
             return self._parse_number(text)
         if self.words and word in self.choices:  # like the words, these choices may be in any letter case
             return word
-        text = text.strip() if self.allowed else text
-        if self.allowed and text not in self.allowed:
+        if not self.allowed:
+            return text
+        text = text.strip()
+        if text not in self.allowed:
             if text in _NOT_SUPPORTED_YET.get(self.name, ()):
                 raise ValueError(f"{text} is not supported yet. Choose from {', '.join(self.allowed)}.")
             hint = did_you_mean(text, self.allowed)
@@ -96,21 +102,29 @@ class Spec:
             number = float(text)
         except ValueError:
             number = math.nan
-        limits = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
-        if not (
+        is_valid = (
             math.isfinite(number)
             and (self.kind is float or number.is_integer())
             and (self.at_least is None or number >= self.at_least)
             and (self.above is None or number > self.above)
             and (self.at_most is None or number <= self.at_most)
             and (self.below is None or number < self.below)
-        ):
-            noun = "a whole number" if self.kind is int else "a number"
-            bounds = " and ".join(f"{word} {limit:,}" for word, limit in limits.items() if limit is not None)
-            raise ValueError(f"expected {noun}{' that is ' if bounds else ''}{bounds}, found {excerpt(text)}.")
+        )
+        if not is_valid:
+            raise ValueError(f"expected {self._describe_number()}, found {excerpt(text)}.")
         if self.kind is float:
             return number
-        return int(text) if text.isdecimal() else int(number)
+        if text.isdecimal():  # a float would round a large seed
+            return int(text)
+        return int(number)
+
+    def _describe_number(self) -> str:
+        noun = "a whole number" if self.kind is int else "a number"
+        limits = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
+        bounds = [f"{word} {limit:,}" for word, limit in limits.items() if limit is not None]
+        if not bounds:
+            return noun
+        return f"{noun} that is {' and '.join(bounds)}"
 
 
 def option(default: T, help: str, **details: Any) -> T:
@@ -129,10 +143,13 @@ def specs_of(cls: type) -> dict[str, Spec]:
     hints = typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
         spec: Spec = field.metadata["spec"]
+        kind = hints[field.name]
+        if union_members := typing.get_args(kind):  # `float | None` is parsed as a float
+            kind = union_members[0]
         specs[field.name] = dataclasses.replace(
             spec,
             name=field.name,
-            kind=next(iter(typing.get_args(hints[field.name])), hints[field.name]),
+            kind=kind,
             owner=cls,
             jobs=spec.jobs or getattr(cls, "JOBS", NO_JOB),
             when_evaluating=getattr(cls, "WHEN_EVALUATING", {}),
@@ -145,4 +162,6 @@ def as_text(value: object) -> str:
     """A value as it is written in a conf."""
     if value is None:
         return ""
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

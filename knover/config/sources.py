@@ -13,9 +13,10 @@ from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
 from knover.config.settings import COMMAND_LINE, Setting, YamlSettings
 
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
-_RERANKERS_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_config_path"}
+_RERANKER_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_config_path"}
+"""Knover's confs describe the reranker with these flags in save_args. The values are our options for them."""
 _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
-_LOOKS_MISSPELT = 0.8
+_TYPO_SIMILARITY = 0.8
 
 
 @dataclass
@@ -23,15 +24,22 @@ class Sources:
     settings: list[Setting] = field(default_factory=list)
     """Lowest precedence first."""
     from_script: bool = False
+    """One of our shell scripts started the job, so `Spec.conf_defaults` hold."""
     conf: Path | None = None
     yaml: YamlSettings | None = None
 
     @property
     def input_folders(self) -> list[Path]:
-        files = (self.conf, self.yaml and self.yaml.path)
-        return search_folders(*(path.parent for path in files if path))
+        """Where a relative input path is looked for."""
+        folders = []
+        if self.conf:
+            folders.append(self.conf.parent)
+        if self.yaml:
+            folders.append(self.yaml.path.parent)
+        return search_folders(*folders)
 
     def last(self, name: str) -> str:
+        """The text of the winning setting of this name, or nothing."""
         return next((setting.text for setting in reversed(self.settings) if setting.name == name), "")
 
 
@@ -99,23 +107,34 @@ class _Conf:
         self._environment = environment
         self._findings = findings
         self._override_names = environment.get("KNOVER_OVERRIDES", "").split()
-        is_shell = self.path and self.path.is_file() and self.path.suffix.lower() not in (".yaml", ".yml")
-        self._text = self.path.read_text("utf-8", "replace") if self.path and is_shell else ""
+        self._text = ""
+        if self.path and self.path.is_file() and self.path.suffix.lower() not in (".yaml", ".yml"):
+            self._text = self.path.read_text("utf-8", "replace")
         # The shell cannot tell that the conf set a variable which was in the environment already.
         assigned = re.findall(r"^\s*(?:export\s+)?(\w+)=", self._text, re.MULTILINE)
-        self._own_names = environment.get("KNOVER_CONF_VARIABLES", "").split() + assigned
+        self._conf_names = environment.get("KNOVER_CONF_VARIABLES", "").split() + assigned
 
     def settings(self, job: Job) -> list[Setting]:
         self._check_names()
         return self._variables() + self._args(job) + self._overrides()
 
     def _variables(self) -> list[Setting]:
-        settings = [
-            Setting(name, self._environment[name], str(self.path) if name in self._own_names else "the environment")
-            for name in _known_names()
-            if self._environment.get(name) and name not in self._override_names
-        ]
-        settings.sort(key=lambda setting: setting.name in self._own_names)
+        """Options that are inherited from the environment, and then those of the conf, which win."""
+        inherited, from_conf = [], []
+        for name in _known_names():
+            value = self._environment.get(name)
+            if not value or name in self._override_names:
+                continue
+            if name in self._conf_names:
+                from_conf.append(Setting(name, value, str(self.path)))
+            else:
+                inherited.append(Setting(name, value, "the environment"))
+        settings = inherited + from_conf
+        self._check_aliases(settings)
+        return settings
+
+    def _check_aliases(self, settings: Sequence[Setting]) -> None:
+        """Variables have no order, so two names of one option must agree."""
         first_spelling: dict[tuple[str, str], Setting] = {}
         for setting in settings:
             if spec := SPECS_BY_ANY_NAME.get(setting.name):
@@ -124,28 +143,30 @@ class _Conf:
                     self._findings.problems.append(
                         f"{setting.origin}: {other.name} and {setting.name} are one option with two values. Keep one."
                     )
-        return settings
 
     def _args(self, job: Job) -> list[Setting]:
+        """The flags in this job's own variable, such as train_args."""
         variable = job.args_variable
-        borrowed = []
+        for_reranker = []
         if job.does(REPLY_JOBS):  # Knover exported the reranker first, with these flags
-            borrowed = [
-                setting._replace(name=_RERANKERS_FLAGS[setting.name])
+            for_reranker = [
+                setting._replace(name=_RERANKER_FLAGS[setting.name])
                 for setting in self._flags("save_args", Findings())
-                if setting.name in _RERANKERS_FLAGS
+                if setting.name in _RERANKER_FLAGS
             ]
         for other in _ARGS_VARIABLES:
-            if other == "save_args" and borrowed:
-                self._findings.notes.append(f"Of save_args, {job.name} reads only {' and '.join(_RERANKERS_FLAGS)}.")
+            if other == "save_args" and for_reranker:
+                self._findings.notes.append(f"Of save_args, {job.name} reads only {' and '.join(_RERANKER_FLAGS)}.")
             elif other != variable and self._environment.get(other, "").strip():
                 self._findings.notes.append(f"{other} does not apply: {job.name} reads {variable}.")
-        return borrowed + self._flags(variable, self._findings)
+        return for_reranker + self._flags(variable, self._findings)
 
     def _flags(self, variable: str, findings: Findings) -> list[Setting]:
         text = self._environment.get(variable, "").replace("\\\n", " ")
         splitter = shlex.shlex(text, posix=True)
-        splitter.whitespace_split, splitter.commenters, splitter.escape = True, "", ""
+        splitter.whitespace_split = True
+        splitter.commenters = ""  # a # or a backslash in a value is text
+        splitter.escape = ""
         try:
             words = list(splitter)
         except ValueError:  # a lone quote mark is text, as it was in Knover
@@ -153,6 +174,7 @@ class _Conf:
         return parse_flags(words, variable, findings)
 
     def _overrides(self) -> list[Setting]:
+        """The name=value words after the conf."""
         return [
             Setting(name, self._environment.get(name, ""), COMMAND_LINE)
             for name in self._override_names
@@ -160,15 +182,16 @@ class _Conf:
         ]
 
     def _check_names(self) -> None:
+        """A conf may have variables of its own, so an unknown name there is only a warning, if it looks misspelt."""
         known = (*_known_names(), *_SHELL_VARIABLES)
-        for name in dict.fromkeys(self._own_names + self._override_names):
+        for name in dict.fromkeys(self._conf_names + self._override_names):
             is_used_by_conf = re.search(rf"\$[{{(]*{name}\b", self._text)
             if name in known or is_used_by_conf:
                 continue
-            match = nearest(name, known, _LOOKS_MISSPELT)
+            match = nearest(name, known, _TYPO_SIMILARITY)
             if name not in self._override_names:
-                # Beside batch_size, dial_batch_size is another setting and not a slip.
-                if match and not (match in self._own_names and f"_{match}_" in f"_{name}_"):
+                # Beside batch_size, dial_batch_size is another setting and not a typo.
+                if match and not (match in self._conf_names and f"_{match}_" in f"_{name}_"):
                     self._findings.warnings.append(f"{self.path}: {name} is not an option. Did you mean {match}?")
             elif match or not (name.isupper() or re.search(rf"\b{name}=", self._text)):
                 self._findings.problems.append(

@@ -162,7 +162,7 @@ def _warmup(file: Translation) -> None:
     elif name:
         file.copy("warmup_steps", name)
     elif not file.is_set("warmup_steps", "warmup_ratio"):
-        file.default(warmup_ratio=0.03)
+        file.default(warmup_ratio=0.03, max_warmup_steps=100)
 
 
 def _recompute(file: Translation) -> None:
