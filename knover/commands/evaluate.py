@@ -62,7 +62,7 @@ def _check_training_data(plan: Plan) -> None:
 
 
 def _read(data: DataSet) -> tuple[list[Row], list[Example]]:
-    """Every row, even where only some are scored: the others tell which belong to one dialogue."""
+    """Read every row, even if only a sample is scored: grouping the rows into dialogues needs them all."""
     reader = Reader(dataclasses.replace(data, most_rows=0), data.paths, is_quiet=True)
     rows, examples, sources = [], [], []
     maker = RowMaker(data.tokenizer.text_of)

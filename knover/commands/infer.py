@@ -69,11 +69,14 @@ def run(plan: Plan) -> None:
 class _Window(NamedTuple):
     batches: list[list[Example]]
     end: int
-    """The row after its last."""
+    """The data_id of the first row after this window."""
 
 
 def _windows(examples: Iterable[Example], options: BatchOptions) -> Iterator[_Window]:
-    """Batches by length. They depend on neither the ranks nor an interruption, so neither does the output."""
+    """Group the rows into batches of similar length, a window of the file at a time.
+
+    The batches do not depend on the number of ranks or on where a run resumed, so neither does the output.
+    """
     for in_file_order in chunks(batches(examples, options, record_length), _BATCHES_SORTED_TOGETHER):
         by_length = sorted(chain(*in_file_order), key=record_length)
         yield _Window(list(batches(by_length, options, record_length)), in_file_order[-1][-1].data_id + 1)
@@ -92,7 +95,7 @@ def _line(names: Sequence[str], data_id: int, prediction: Mapping[str, object]) 
 
 
 def _cell(value: object) -> str:
-    """On one line and without tabs. JSON escapes them; in plain text each run of them becomes a space."""
+    """A value as one cell. JSON escapes tabs and line breaks; in plain text each run of them becomes a space."""
     if isinstance(value, list | dict):
         return _BREAKS.sub(lambda found: json.dumps(found.group())[1:-1], json.dumps(value, ensure_ascii=False))
     return _BREAKS.sub(" ", str(value))

@@ -24,12 +24,12 @@ _OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
 # Repeating a run must not delete or continue the original.
 _NEVER_REPEATED = ("overwrite_save_path", "resume_training")
 _ALREADY_RESOLVED = ("yaml_config", "run_mode")
-# Setting these, even to their defaults, means something.
+# These are written only if the user set them, because setting one to its default differs from leaving it unset.
 _ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style", "global_norm_spike_threshold")
 
 
 def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:
-    """A run that continues keeps its first file, and adds another if its options have changed."""
+    """Write a conf that repeats this job. A resumed run keeps the first one, and adds another if its options differ."""
     path = Path(plan.options.run.save_path) / f"resolved_{plan.options.job.name}.conf"
     if plan.options.inline_architecture and plan.architecture:  # the conf must not depend on the YAML file
         config_path = path.with_suffix(".json")

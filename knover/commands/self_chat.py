@@ -64,7 +64,7 @@ class _Episode:
     number: int
     turns: list[str]
     personas: tuple[str, str]
-    """The assistant's, who replies first, and the user's."""
+    """The persona of the assistant, who replies first, and that of the user."""
 
     def example(self, engine: "ReplyEngine", side: int) -> Example:
         try:
@@ -111,9 +111,9 @@ def run(plan: Plan) -> None:
 
 
 def _play(episodes: Sequence[_Episode], engines: Sequence["ReplyEngine"], options: Options) -> Iterator[list[_Episode]]:
-    """Each batch, when it has finished."""
+    """Play the episodes in batches, and yield each batch when it has finished."""
     sides = [0, 1] * options.of(SelfChatOptions).num_turn
-    for episode in {episode.personas: episode for episode in episodes}.values():  # one that cannot be should fail now
+    for episode in {episode.personas: episode for episode in episodes}.values():  # a persona that is too long fails now
         for side, engine in enumerate(engines if options.of(SelfChatOptions).persona_file else ()):
             episode.example(engine, side)
             engine.builder.clear_counts()  # no reply is made from it
@@ -153,7 +153,7 @@ def _personas(path: Path, encoding: str) -> list[tuple[str, str]]:
 
 
 def _open_output(plan: Plan) -> ResumableLines | None:
-    """None for standard output, or another device."""
+    """Returns None if the output is standard output or another device, which cannot be resumed."""
     files = plan.options.of(SelfChatOptions)
     if not files.out_file or is_device(Path(files.out_file)):
         return None

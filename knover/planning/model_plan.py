@@ -145,7 +145,7 @@ def check_weights(
     tokenizer: Tokenizer | None,
     findings: Findings,
 ) -> None:
-    """What can be told from the tables and the records. Loading compares every other shape."""
+    """Compare the checkpoint's embedding sizes and recorded options with the job's. Loading checks the other shapes."""
     if tokenizer:
         with findings.collecting():
             _check_vocabulary(options, checkpoint, tokenizer, findings)

@@ -19,7 +19,7 @@ from knover.runtime import rank_environment
 class StartingPoint:
     checkpoint: Checkpoint | None = None
     resumes: bool = False
-    """Also the optimiser and the progress, not just the weights."""
+    """The optimiser and the progress are loaded too, not just the weights."""
     continues_in_place: bool = False
     """The checkpoint is in save_path, so what is there belongs to this run."""
 

@@ -21,14 +21,15 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 413:
 
 
 def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
+    own = options.of(ServerOptions)
     app = FastAPI(openapi_url=None)  # its pages would load outside assets
     page = resources.files(__package__).joinpath("chat.html").read_text("utf-8")
     policy = _content_policy(page)
 
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), options.of(ServerOptions).api_key.encode())
-        if options.of(ServerOptions).api_key and not (is_right and scheme.lower() == "bearer"):
+        is_right = hmac.compare_digest(given.strip().encode("latin-1"), own.api_key.encode())
+        if own.api_key and not (is_right and scheme.lower() == "bearer"):
             raise Refusal(401, "invalid_api_key", "Send the server's API key, as Authorization: Bearer KEY.")
 
     @app.exception_handler(Refusal)
@@ -40,7 +41,7 @@ def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. POST to /v1/chat/completions or /api/{options.of(ServerOptions).api_name}."
+        message = f"{error.detail}. POST to /v1/chat/completions or /api/{own.api_name}."
         return await refuse(request, Refusal(error.status_code, "unknown_url", message))
 
     @app.get("/")
@@ -58,7 +59,7 @@ def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
 
 
 def _content_policy(page: str) -> str:
-    """The page's own script and no other, and requests to this server alone."""
+    """A Content-Security-Policy that allows only the page's own script, and requests only to this server."""
     (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return (

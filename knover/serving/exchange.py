@@ -1,4 +1,4 @@
-"""The HTTP side of one request: its body, and its order's events."""
+"""The HTTP side of one request: reading its body, and waiting for the scheduler's events."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def check_limit(param: str, value: int, option: str, limit: int) -> None:
 
 
 class Exchange:
-    """A client that leaves cancels its order, whether that is waiting or being decoded."""
+    """Submits one request to the scheduler, and yields its events. A client that disconnects cancels the request."""
 
     def __init__(self, scheduler: Scheduler, request: Request, work: Work) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()

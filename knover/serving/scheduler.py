@@ -16,11 +16,14 @@ from knover.serving.orders import Finished, Order, Piece, Refusal, Started
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Scheduler:
-    """`submit`, `cancel` and `status` are for any thread. On several ranks, the first tells the others what to do."""
+    """Continuous batching: a new request joins the running ones between two decoding steps.
+
+    Any thread may call `submit`, `cancel` and `status`. On several ranks, rank 0 broadcasts what to do in each step.
+    """
 
     def __init__(self, engine: ReplyEngine, ranks: Ranks, options: ServerOptions) -> None:
         self.is_draining = False
@@ -30,19 +33,19 @@ class Scheduler:
         self._decoder = engine.decoder()
         self._waiting: deque[Order] = deque()
         self._active: dict[Order, dict[int, Draft]] = {}
-        self._has_news = threading.Condition()
+        self._queue_changed = threading.Condition()
 
     def submit(self, order: Order) -> None:
-        with self._has_news:
+        with self._queue_changed:
             if self.is_draining:
                 raise _shutting_down()
             if len(self._waiting) + len(self._active) >= self._options.max_concurrent + self._options.max_queue:
                 raise Refusal(429, "queue_full", "The server's queue is full (max_queue). Try again shortly.")
             self._waiting.append(order)
-            self._has_news.notify()
+            self._queue_changed.notify()
 
     def cancel(self, order: Order) -> None:
-        with self._has_news:
+        with self._queue_changed:
             order.is_cancelled = True
             if order in self._waiting:
                 self._waiting.remove(order)
@@ -53,15 +56,17 @@ class Scheduler:
     def run(self, is_over: Callable[[], bool]) -> None:
         while True:
             order = self._next_order() if self._ranks.is_first else None
-            gone = [other.is_cancelled for other in self._active]
-            ends, work, gone = self._ranks.broadcast((is_over(), order and order.work, gone))
-            for other in [other for other, has_left in zip(self._active, gone, strict=True) if has_left]:
-                self._drop(other)
-            if ends:
+            work = order.work if order else None
+            cancelled = [other.is_cancelled for other in self._active]
+            should_stop, work, cancelled = self._ranks.broadcast((is_over(), work, cancelled))
+            for other, is_cancelled in zip(list(self._active), cancelled, strict=True):
+                if is_cancelled:
+                    self._drop(other)
+            if should_stop:
                 self._end(order)
                 return
             try:
-                if work:  # and look again, so that a burst joins at once
+                if work:  # no step yet, so that requests which arrive together start together
                     self._begin(order or Order(work))
                 elif self._decoder.is_busy:
                     self._step()
@@ -72,9 +77,9 @@ class Scheduler:
         drafts = [draft for own in self._active.values() for draft in own.values()]
         most_cells = 1 if self._engine.decoding.mem_efficient else CELLS_AT_ONCE
         has_room = len(drafts) < self._options.max_concurrent and sum(draft.cells for draft in drafts) < most_cells
-        with self._has_news:
+        with self._queue_changed:
             if not self._waiting and not self._decoder.is_busy:
-                self._has_news.wait(_SECONDS_BETWEEN_LOOKS)
+                self._queue_changed.wait(_POLL_SECONDS)
             return self._waiting.popleft() if self._waiting and has_room else None
 
     def _begin(self, order: Order) -> None:
@@ -116,7 +121,7 @@ class Scheduler:
             order.send(refusal)
 
     def _fail(self, error: Exception) -> None:
-        """The open requests fail, and the server goes on."""
+        """Answer every running request with an error, and keep serving."""
         if self._ranks.degrees.ranks > 1:  # they may no longer be in step
             raise error
         logger.error(f"Decoding failed: {error}", exc_info=None if isinstance(error, UserError) else error)
@@ -125,7 +130,7 @@ class Scheduler:
             self._drop(order, Refusal(500, "server_error", "Decoding failed. The server's log says why."))
 
     def _end(self, taken: Order | None) -> None:
-        with self._has_news:
+        with self._queue_changed:
             self.is_draining = True
             for order in filter(None, (taken, *self._waiting, *self._active)):
                 order.send(_shutting_down())

@@ -37,7 +37,7 @@ def serve(listener: socket.socket | None, engine: ReplyEngine, ranks: Ranks, opt
 
 def _follow_rank_0(scheduler: Scheduler, ranks: Ranks) -> None:
     """Decode what rank 0 says, until it says to stop."""
-    # For good: this rank's copy of a signal may arrive after rank 0 has acted on its own.
+    # Never restored: this rank's copy of a signal may arrive after rank 0 has already acted on its own copy.
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     ranks.barrier()
@@ -70,6 +70,7 @@ def exposure_warning(address: str, has_key: bool) -> str | None:
 
 
 def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options: Options) -> None:
+    own = options.of(ServerOptions)
     config = uvicorn.Config(make_app(scheduler, options), log_config=None, access_log=False, lifespan="off", ws="none")
     server = uvicorn.Server(config)
     http_thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -87,19 +88,17 @@ def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options:
         if not signal_times:
             return False
         was_asked_again = signal_times[-1] - signal_times[0] > SECONDS_OF_ECHO
-        return was_asked_again or time.monotonic() - signal_times[0] > options.of(ServerOptions).drain_seconds
+        return was_asked_again or time.monotonic() - signal_times[0] > own.drain_seconds
 
     ranks.barrier()  # from here on, the other ranks ignore signals
     for number in _SIGNALS:
         signal.signal(number, start_draining)
         signal.siginterrupt(number, False)  # Paddle takes an interrupted read for a lost rank
-    with _explaining_address_errors(
-        options.of(ServerOptions)
-    ):  # a server that was quicker to load may have the port now
+    with _explaining_address_errors(own):  # a server that was quicker to load may have the port now
         listener.listen(config.backlog)
     address, port = listener.getsockname()[:2]
     http_thread.start()
-    _announce(address, port, options.of(ServerOptions))
+    _announce(address, port, own)
 
     scheduler.run(should_stop)
     if not server.should_exit:

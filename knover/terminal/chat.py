@@ -34,7 +34,7 @@ _HELP = {
 
 
 class Chat:
-    """Every rank runs the same chat. The first has the keyboard."""
+    """Every rank runs the same chat. Rank 0 reads the keyboard, and broadcasts each line."""
 
     def __init__(self, task: DialogGeneration) -> None:
         self._task = task
@@ -132,7 +132,10 @@ class Chat:
         self._console.write("".join(f"{name.removesuffix('_score'):>10}" for name in names) + "  reply")
         for item in candidates:
             scores = "".join(f"{getattr(item, name):10.3f}" for name in names)
-            self._console.write(f"{scores}  {' '.join(item.text.split())}" + f"  ({item.demoted})" * bool(item.demoted))
+            line = f"{scores}  {' '.join(item.text.split())}"
+            if item.demoted:
+                line += f"  ({item.demoted})"
+            self._console.write(line)
 
     def _start_again(self) -> None:
         self._turns, self._drafts = [], []
@@ -158,4 +161,6 @@ def _append(path: Path, line: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-            file.write(b"\n" * (file.read(1) not in (b"", b"\n")) + line.encode() + b"\n")
+            if file.read(1) not in (b"", b"\n"):  # an editor has left the last line without its end
+                line = "\n" + line
+            file.write(line.encode() + b"\n")

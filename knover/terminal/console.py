@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from knover.common.reading import MAX_LINE_LENGTH
@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _PROMPT = "[Human]: "
 _SECONDS_OF_A_FRAME = 0.12
+_ECHOED_CHARACTERS = 1000
 
 
 class Console:
@@ -25,11 +26,13 @@ class Console:
     def read(self) -> str | None:
         """None at Ctrl-D or the end of the input. On a terminal, Ctrl-C only drops the line."""
         while True:
-            with suppress(*[KeyboardInterrupt] * self.is_terminal):
-                try:
-                    return self._read().encode(errors="replace").decode().removeprefix("\ufeff").strip()
-                except EOFError:
-                    return None
+            try:
+                return self._read().encode(errors="replace").decode().removeprefix("\ufeff").strip()
+            except EOFError:
+                return None
+            except KeyboardInterrupt:
+                if not self.is_terminal:
+                    raise
 
     def write(self, text: str = "", end: str = "\n") -> None:
         print(printable(text), end=end, flush=True)
@@ -73,7 +76,10 @@ def _read_plainly() -> str:
     while part and not part.endswith("\n"):  # the line is too long to use anyway
         part = sys.stdin.readline(MAX_LINE_LENGTH)
     if not (line and sys.stdin.isatty()):  # a terminal has echoed it
-        print(printable(line.strip()[:1000]) + "..." * (len(line.strip()) > 1000))
+        echo = line.strip()
+        if len(echo) > _ECHOED_CHARACTERS:
+            echo = echo[:_ECHOED_CHARACTERS] + "..."
+        print(printable(echo))
     if not line:
         raise EOFError
     return line

@@ -118,7 +118,7 @@ def test_knovers_way_of_averaging_gives_knovers_acc_and_loss(name, tmp_path):
     for examples in task.stream(job.data, shuffled=False):
         totals = Totals()
         task.evaluate([examples], totals)
-        found.append([totals.metrics()["acc"], totals.metrics()["loss"]])
+        found.append([task.metrics(totals)["acc"], task.metrics(totals)["loss"]])
         sizes.append(len(examples))
     assert list(np.average(found, axis=0, weights=sizes)) == close(
         [expected["metrics"]["acc"], expected["metrics"]["loss"]]

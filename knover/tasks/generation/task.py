@@ -87,7 +87,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         return metrics
 
     def results_by_example(self, batch: Batch, terms: Mapping[str, Term]) -> list[float] | None:
-        """Each reply's negative log-likelihood. A plugin's model may not tell."""
+        """Each reply's negative log-likelihood, or None if a plugin's model does not give its tokens' losses."""
         token_losses = terms["lm_loss"].addends if "lm_loss" in terms else None
         return None if token_losses is None else batch.by_example(to_floats(token_losses))
 
@@ -108,7 +108,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         return batch.by_example(label_scores(self.model, self.backend, batch, latent_id)[0])
 
     def marginal_losses(self, examples: Sequence[Example]) -> list[float]:
-        """Each reply's negative log-likelihood, averaged over the latent values as decoding uses them: all alike."""
+        """Each reply's negative log-likelihood, with every latent value equally likely, as in decoding."""
         latents = range(self.model.num_latents) if self.model.has_latent else [None]
         losses = np.array([self.reply_losses(examples, latent) for latent in latents])
         marginal: list[float] = (np.log(len(losses)) - np.logaddexp.reduce(-losses, axis=0)).tolist()
