@@ -4,12 +4,12 @@ import importlib
 
 TYPE_CHECKING = False  # importing typing would take longer than all the rest
 if TYPE_CHECKING:
-    from knover.api import Chatbot, load, run
+    from knover.api import Chatbot, Prediction, load, run
     from knover.common.errors import UserError
     from knover.decoding.ranking import Candidate
 
 __version__ = "0.1.0"
-__all__ = ["Candidate", "Chatbot", "UserError", "load", "run"]
+__all__ = ["Candidate", "Chatbot", "Prediction", "UserError", "load", "run"]
 
 _MODULES = {"Candidate": "decoding.ranking", "UserError": "common.errors"}
 

@@ -16,6 +16,7 @@ from knover.config.decoding_options import DecodingOptions
 from knover.config.options import LIST_SEPARATORS, SPECS
 from knover.config.schema import as_text
 from knover.data.builders.base import OLD_TURNS_LOST, explain_cut
+from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import dialogue_of_messages, live_example, persona_items
 from knover.data.message import ASSISTANT, Message, messages_of_texts
@@ -24,6 +25,7 @@ from knover.decoding.reply_text import stop_texts
 from knover.planning.plan import make_plan
 from knover.planning.plugins import read_with_plugins
 from knover.runtime import device
+from knover.tasks.table import task_spec
 
 if TYPE_CHECKING:
     from knover.decoding.decoder import Decoder
@@ -91,6 +93,15 @@ def _setting(name: str, value: object) -> str:
     return f"{name}={as_text(value)}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """What a classifier says. A label is a name, or an index if the classes have no names."""
+
+    label: str | int
+    probabilities: dict[str | int, float]
+    """Of every label, the likeliest first."""
+
+
 class Chatbot:
     """A loaded model. Get one from `load`. It keeps no conversation, and threads may share it.
 
@@ -145,19 +156,39 @@ class Chatbot:
         """A generator's log-probability of the reply and its end, in nats; a reranker's probability that it fits."""
         if not isinstance(reply, str):
             raise UserError(f"reply must be one string, not {type(reply).__name__}.")
-        task = self._task
         dialogue = dataclasses.replace(_dialogue(turns, persona), reply=Message(ASSISTANT, reply))
         with self._lock:
-            try:
-                example, cuts = live_example(task.new_builder(), task.model.config, dialogue)
-            except RowError as error:
-                raise UserError(f"The model cannot take this input: {error}") from None
-            _report(cuts)
-            return task.score(example)
+            return self._task.score(self._example(dialogue))
+
+    def classify(self, turns: Turns, *, persona: str = "") -> Prediction:
+        """A classifier's label for a message or a dialogue. The last turn may be either speaker's."""
+        if not self._is_classifier:
+            raise UserError(f"{self._task.options.model.model} has no labels. Train one with model=Classifier.")
+        dialogue = _dialogue(turns, persona, may_end_with_reply=True)
+        if dialogue.reply:
+            dialogue = dataclasses.replace(dialogue, context=(*dialogue.context, dialogue.reply), reply=None)
+        with self._lock:
+            [fields] = self._task.predict([self._example(dialogue)])
+        likeliest_first = sorted(fields["probabilities"].items(), key=lambda item: -item[1])
+        return Prediction(fields["label"], dict(likeliest_first))
+
+    @property
+    def _is_classifier(self) -> bool:
+        return "probabilities" in task_spec(self._task.options).scored_fields
+
+    def _example(self, dialogue: Dialogue) -> Example:
+        try:
+            example, cuts = live_example(self._task.new_builder(), self._task.model.config, dialogue)
+        except RowError as error:
+            raise UserError(f"The model cannot take this input: {error}") from None
+        _report(cuts)
+        return example
 
     @property
     def _engine(self) -> "ReplyEngine":
         engine: ReplyEngine | None = getattr(self._task, "engine", None)
+        if self._is_classifier:
+            raise UserError("A classifier cannot write replies. Use classify.")
         if engine is None:
             raise UserError("A reranker cannot write replies. Use score, or name it in nsp_init_params.")
         return engine
@@ -205,7 +236,7 @@ class Chatbot:
         return options.decoding
 
 
-def _dialogue(turns: Turns, persona: str) -> Dialogue:
+def _dialogue(turns: Turns, persona: str, may_end_with_reply: bool = False) -> Dialogue:
     given: list[object] = list(turns) if isinstance(turns, Sequence) and not isinstance(turns, str) else [turns]
     texts = [turn for turn in given if isinstance(turn, str)]
     messages = [turn for turn in given if isinstance(turn, Mapping)]
@@ -214,7 +245,10 @@ def _dialogue(turns: Turns, persona: str) -> Dialogue:
     if not isinstance(persona or "", str):
         raise UserError("persona must be one string. Join its items with [SEP].")
     try:
-        dialogue = dialogue_of_messages(messages) if messages else Dialogue(messages_of_texts(texts))
+        if messages:
+            dialogue = dialogue_of_messages(messages, allows_prefill=may_end_with_reply)
+        else:
+            dialogue = Dialogue(messages_of_texts(texts))
     except RowError as error:
         raise UserError(f"turns: {error}") from None
     return dataclasses.replace(

@@ -12,6 +12,8 @@ from knover.models.base import Term
 from knover.models.nsp_model import NSPModel
 from knover.models.plato import Plato
 from knover.models.unified_transformer import UnifiedTransformer
+from knover.tasks.classification.model import Classifier
+from knover.tasks.classification.task import Classification
 from knover.tasks.generation.task import DialogGeneration
 from knover.tasks.next_sentence.task import NextSentencePrediction
 
@@ -19,6 +21,8 @@ __all__ = [
     "MODELS",
     "TASKS",
     "TOKENIZERS",
+    "Classification",
+    "Classifier",
     "DialogGeneration",
     "NSPModel",
     "NextSentencePrediction",

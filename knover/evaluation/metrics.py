@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knover.evaluation.classification import has_labels, label_statistics
 from knover.evaluation.rows import DISTRACTORS, Row
 from knover.evaluation.statistics import Bootstrap, Estimate, Statistic, mean, perplexity, ratio
 from knover.evaluation.text_metrics import diversity, knowledge_f1, similarity
@@ -18,6 +19,8 @@ Estimates = dict[str, Estimate]
 
 
 class Family(NamedTuple):
+    """Metrics that need the same things of a row. `has` tells whether a row has them."""
+
     has: Callable[[Row], bool]
     statistics: Callable[[Sequence[Row]], Statistics]
 
@@ -34,7 +37,7 @@ def likelihood(rows: Sequence[Row]) -> Statistics:
 
 
 def of_texts(rows: Sequence[Row], texts: Sequence[str]) -> Statistics:
-    """Of any replies to these rows."""
+    """The text metrics of any replies to these rows: a model's, or a baseline's."""
     return similarity(texts, [row.reference for row in rows]) | without_references(rows, texts)
 
 
@@ -101,6 +104,7 @@ FAMILIES = {
     ),
     "generation": Family(lambda row: row.response is not None, generation),
     "ranking": Family(lambda row: row.pair_score is not None, ranking),
+    "classification": Family(has_labels, label_statistics),
 }
 
 
@@ -110,7 +114,7 @@ def estimate_each(rows: Sequence[Row], statistics: Statistics) -> Estimates:
 
 
 def measure(rows: Sequence[Row]) -> Estimates:
-    """Whatever these rows allow."""
+    """Every metric for which some of these rows have what it needs."""
     found: Estimates = {}
     for family in FAMILIES.values():
         if members := list(filter(family.has, rows)):

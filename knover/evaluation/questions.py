@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from knover.common.seeds import derive_seed, random_stream
 from knover.data.words import consensus
+from knover.evaluation.classification import has_labels, majority_statistics
 from knover.evaluation.metrics import (
     FAMILIES,
     Estimates,
@@ -56,6 +57,9 @@ def from_other_dialogues(rows: Sequence[Row], seed: object) -> list[int]:
 
 
 def baselines(rows: Sequence[Row]) -> dict[str, Estimates]:
+    """The metrics of trivial answers to the same rows, by the name of each baseline."""
+    if labelled := list(filter(has_labels, rows)):
+        return {"majority_label": estimate_each(labelled, majority_statistics(labelled))}
     rows = list(filter(FAMILIES["generation"].has, rows))
     if not rows:
         return {}
@@ -112,11 +116,11 @@ def _best(row: Row, scores: Sequence[float]) -> str:
 
 
 def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> list[tuple[Row, Row]]:
-    """By their text, so the files may differ in format, in order, and in the rows that they have besides."""
+    """Match the rows of two runs by their text, so that the files may differ in format, in order and in other rows."""
 
-    def keys(rows: Sequence[Row]) -> list[tuple[int | None, int]]:
+    def keys(rows: Sequence[Row]) -> list[tuple[object, ...]]:
         hashes = row_hashes(rows, normalise=lambda turn: " ".join(turn.split()))
-        return [(row.label, own[-1]) for row, own in zip(rows, hashes, strict=True)]
+        return [(row.label, row.true_label, own[-1]) for row, own in zip(rows, hashes, strict=True)]
 
     waiting = defaultdict(list)
     for row, key in zip(reversed(second), reversed(keys(second)), strict=True):

@@ -39,7 +39,7 @@ def render(runs: Sequence[Run]) -> str:
     for name, summary in summaries.items():
         if summary.metrics:  # only runs on the same rows belong in one table
             replied = tuple(row.data_id for row in summary.rows if row.response is not None)
-            data = tuple(row.reference for row in summary.rows)
+            data = tuple((row.reference, row.true_label) for row in summary.rows)
             by_data.setdefault((data, "auc" in summary.metrics, replied), {})[name] = summary
     writers = [run for run in runs if any(row.response is not None for row in run.rows)]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

@@ -18,20 +18,20 @@ _RESAMPLES_AT_ONCE = 50
 
 
 class Statistic(NamedTuple):
-    """A function of sums over rows, so that a resample costs one product."""
+    """A metric as a function of sums over rows, so that a bootstrap resample costs one matrix product."""
 
-    addends: Sums
-    """[rows, sums]"""
+    addends: NDArray[np.float64] | NDArray[np.bool_]
+    """[rows, sums]: what each row adds to each sum."""
     of_sums: Callable[[Sums], float]
 
     @property
     def value(self) -> float:
-        return self.of_sums(self.addends.sum(axis=0))
+        return self.of_sums(self.addends.sum(axis=0, dtype=np.float64))
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% interval, which is NaN where there is only one dialogue."""
+    """A value with its 95% confidence interval, which is NaN where there is only one dialogue."""
 
     value: float
     low: float
@@ -50,7 +50,7 @@ def perplexity(mean_loss: float) -> float:
 
 
 def ratio(pairs: Iterable[tuple[float, float]], then: Callable[[float], float] = float) -> Statistic:
-    addends = np.array(list(pairs), np.float64).reshape(-1, 2)
+    addends: Sums = np.array(list(pairs), np.float64).reshape(-1, 2)
     return Statistic(addends, lambda sums: then(sums[0] / sums[1]) if sums[1] else math.nan)
 
 
@@ -69,7 +69,7 @@ def difference(first: Statistic, second: Statistic) -> Statistic:
 
 class Bootstrap:
     def __init__(self, dialogues: Sequence[int]) -> None:
-        """Each row's dialogue."""
+        """`dialogues` has the number of each row's dialogue."""
         names, self._owners = np.unique(dialogues, return_inverse=True)
         self._count = len(names)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from knover.common.writing import metrics_json, replacing
+from knover.evaluation.classification import commonest_confusions
 from knover.evaluation.leakage import overlap_counts, without_overlap
 from knover.evaluation.metrics import FAMILIES, measure
 from knover.evaluation.questions import Change, baselines, context_use, selection
@@ -26,6 +27,7 @@ class Summary:
         self.baselines = baselines(rows)
         self.context_use = context_use(rows)
         self.selection = selection(rows)
+        self.confusions = commonest_confusions(rows)
         self.overlap = overlap_counts(rows) if rows[0].overlaps else {}
         self.without_overlap = measure(without_overlap(rows))
         self.only_overlap = measure([row for row in rows if row.overlaps.get("dialogue")])
@@ -34,23 +36,25 @@ class Summary:
 
     @property
     def notes(self) -> list[str]:
-        """Where a figure says less than it seems to."""
-        rows = self.rows
-        lossy, cut = sum(bool(row.is_lossy) for row in rows), sum(bool(row.is_cut) for row in rows)
-        holds = {
-            f"Normalisation or unknown tokens changed {lossy:,} of the {len(rows):,} replies. What they lose is "
-            "free, so bits_per_byte is too low beside that of a tokenizer that keeps everything.": lossy,
-            f"max_tgt_len cuts {cut:,} of the replies, and bits_per_byte covers only what is left.": cut,
-            "Plato's ppl and bits_per_byte use a latent recognised from the reply itself, so they are too low "
-            "beside another model's. marginal_bits_per_byte, from marginal_likelihood=true, is not.": rows[
-                0
-            ].has_latent,
-            f"r10_at_1 and mrr need {DISTRACTORS + 1} different replies, which this file lacks.": "accuracy"
-            in self.metrics
-            and "mrr" not in self.metrics,
-            "The rows are of one dialogue, so there are no intervals.": self.dialogues < 2,
-        }
-        return [note for note, applies in holds.items() if applies]
+        """Caveats for the reader, where a figure says less than it seems to."""
+        rows, notes = self.rows, []
+        if lossy := sum(bool(row.is_lossy) for row in rows):
+            notes.append(
+                f"Normalisation or unknown tokens changed {lossy:,} of the {len(rows):,} replies. What they lose is "
+                "free, so bits_per_byte is too low beside that of a tokenizer that keeps everything."
+            )
+        if cut := sum(bool(row.is_cut) for row in rows):
+            notes.append(f"max_tgt_len cuts {cut:,} of the replies, and bits_per_byte covers only what is left.")
+        if rows[0].has_latent:
+            notes.append(
+                "Plato's ppl and bits_per_byte use a latent recognised from the reply itself, so they are too low "
+                "beside another model's. marginal_bits_per_byte, from marginal_likelihood=true, is not."
+            )
+        if "ranking" in self.rows_measured and "mrr" not in self.metrics:
+            notes.append(f"r10_at_1 and mrr need {DISTRACTORS + 1} different replies, which this file lacks.")
+        if self.dialogues < 2:
+            notes.append("The rows are of one dialogue, so there are no intervals.")
+        return notes
 
     def write(self, folder: Path, losses: Mapping[str, float]) -> None:
         leakage = {**self.overlap, "without_overlap": self.without_overlap, "only_overlap": self.only_overlap}
@@ -62,6 +66,7 @@ class Summary:
             "context_use": self.context_use,
             "leakage": self.overlap and leakage,
             "selection": self.selection,
+            "confusions": [confusion._asdict() for confusion in self.confusions],
             "notes": self.notes,
         }
         content = {

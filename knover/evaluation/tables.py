@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from knover.common.errors import excerpt
 from knover.evaluation.leakage import without_overlap
 from knover.evaluation.metrics import FAMILIES, LOWER_IS_BETTER, NEITHER_IS_BETTER, Estimates
 from knover.evaluation.questions import Change, compare, pair_rows
@@ -41,8 +42,9 @@ def figure(value: float, sign: str = "") -> str:
 def with_interval(estimate: Estimate | None, sign: str = "") -> str:
     if estimate is None:
         return ""
-    interval = f" [{figure(estimate.low, sign)}, {figure(estimate.high, sign)}]" * math.isfinite(estimate.low)
-    return figure(estimate.value, sign) + interval
+    if not math.isfinite(estimate.low):
+        return figure(estimate.value, sign)
+    return f"{figure(estimate.value, sign)} [{figure(estimate.low, sign)}, {figure(estimate.high, sign)}]"
 
 
 def verdict(metric: str, change: Change) -> str:
@@ -55,7 +57,7 @@ def verdict(metric: str, change: Change) -> str:
 
 
 def metrics_table(summaries: Mapping[str, Summary]) -> Table:
-    """Of runs on one set of rows."""
+    """A column for each run and each baseline. The runs must have evaluated the same rows."""
     first = next(iter(summaries.values()))
     with_replies = next((summary for summary in summaries.values() if summary.baselines), first)
     columns = [(name, summary.metrics) for name, summary in summaries.items()]
@@ -98,11 +100,19 @@ def question_tables(summary: Summary) -> list[Table]:
         header = ["chosen by", *summary.selection["oracle"], "f1 against decode_score"]
         caption = "The same candidates, chosen in other ways. The oracle knows the reference."
         tables.append(Table("What does ranking buy?", caption, header, lines))
+    if summary.confusions:
+        lines = [
+            [item.true_label, item.predicted_label, f"{item.rows:,}", f"{item.share:.0%}", excerpt(item.example)]
+            for item in summary.confusions
+        ]
+        caption = "The commonest mistakes. The share is of the rows that have the true label."
+        header = ["true label", "predicted", "rows", "share", "example"]
+        tables.append(Table("Which labels does it confuse?", caption, header, lines))
     return tables
 
 
 def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequence[Row]) -> list[Table]:
-    """None where the runs have no measured row in common."""
+    """The second run against the first. Empty if they have no measured row in common."""
     pairs = pair_rows(first, second)
     clean = set(map(id, without_overlap([*first, *second])))
     subsets = {
@@ -133,13 +143,14 @@ def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequ
 def _likelihood_caveats(pairs: Sequence[tuple[Row, Row]]) -> str:
     cut = sum((first.bytes, first.is_cut) != (second.bytes, second.is_cut) for first, second in pairs)
     lossy = sum(first.is_lossy != second.is_lossy for first, second in pairs)
-    holds = {
-        " Plato has seen each reply, so its likelihood does not compare.": pairs[0][0].has_latent
-        != pairs[0][1].has_latent,
-        f" Likelihood leaves out {cut:,} replies that the two cut differently.": cut,
-        f" One tokenizer loses some text of {lossy:,} replies, which flatters its likelihood.": lossy,
-    }
-    return "".join(caveat for caveat, applies in holds.items() if applies)
+    caveats = ""
+    if pairs[0][0].has_latent != pairs[0][1].has_latent:
+        caveats += " Plato has seen each reply, so its likelihood does not compare."
+    if cut:
+        caveats += f" Likelihood leaves out {cut:,} replies that the two cut differently."
+    if lossy:
+        caveats += f" One tokenizer loses some text of {lossy:,} replies, which flatters its likelihood."
+    return caveats
 
 
 def describe(summary: Summary) -> str:

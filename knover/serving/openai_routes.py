@@ -123,9 +123,12 @@ def _decoding(body: Completion, usual: DecodingOptions) -> DecodingOptions:
     else:
         changes |= {"temperature": body.temperature, "topk": body.top_k, "topp": body.top_p}
         if body.top_k or body.top_p:
-            has_k = body.top_k or "topk" in usual.decoding_strategy
-            has_p = body.top_p or "topp" in usual.decoding_strategy
-            changes["decoding_strategy"] = "topk_" * bool(has_k) + "topp_" * bool(has_p) + "sampling"
+            filters = []
+            if body.top_k or "topk" in usual.decoding_strategy:
+                filters.append("topk")
+            if body.top_p or "topp" in usual.decoding_strategy:
+                filters.append("topp")
+            changes["decoding_strategy"] = "_".join([*filters, "sampling"])
     return dataclasses.replace(usual, **{name: value for name, value in changes.items() if value is not None})
 
 

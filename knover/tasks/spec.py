@@ -99,8 +99,6 @@ class TaskSpec(_Spec):
     """A label column of 0 and 1 marks wrong and right replies."""
     has_replies: bool = True
     """If not, all the turns of a row are its context."""
-    row_metrics: str = ""
-    """Where its `Family` of evaluation metrics is, as `module:name`, if the shared ones do not cover it."""
 
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         """Values for options that the user has not set."""

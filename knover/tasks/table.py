@@ -3,6 +3,7 @@
 from knover.checkpoint.base import Checkpoint
 from knover.common.registry import MODELS, TASKS
 from knover.config.options import Options
+from knover.tasks.classification import spec as classification
 from knover.tasks.generation import spec as generation
 from knover.tasks.next_sentence import spec as next_sentence
 from knover.tasks.spec import ModelSpec, TaskSpec
@@ -10,6 +11,7 @@ from knover.tasks.spec import ModelSpec, TaskSpec
 for _module in (
     generation,
     next_sentence,
+    classification,
 ):
     TASKS.add(_module.TASK)
     for _model in _module.MODELS:

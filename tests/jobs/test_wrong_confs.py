@@ -31,7 +31,7 @@ def test_every_problem_is_named_at_once_and_paddle_is_never_imported(training, t
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"model": "Classifier"}, ["Classifier is not supported yet"]),
+        ({"model": "Diamante"}, ["Diamante is not supported yet"]),
         ({"model": "PlatoKAG", "task": "KnowledgeAugmentedGeneration"}, ["PlatoKAG is not supported yet"]),
         ({"model": "Diamante"}, ["Diamante is not supported yet"]),
         ({"model": "plato"}, ["Did you mean Plato?"]),

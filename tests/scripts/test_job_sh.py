@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from knover.commands.table import JOBS
+from knover.commands import table
 from knover.config.options import SPECS
 from tests.support import (
     EXAMPLE,
@@ -281,8 +281,8 @@ def test_help_explains_each_flag(job):
     assert shell(sys.executable, ROOT / "knover" / "scripts" / f"{job}.py", "--help").ok().out == by_module
     text = " ".join(by_module.split())
     for name, spec in SPECS.items():
-        assert (f"--{name} " in text) == spec.applies_to(JOBS[job])
-        assert not spec.applies_to(JOBS[job]) or spec.help.replace("- ", "-") in text.replace("- ", "-")
+        assert (f"--{name} " in text) == spec.applies_to(table.JOBS[job])
+        assert not spec.applies_to(table.JOBS[job]) or spec.help.replace("- ", "-") in text.replace("- ", "-")
 
 
 def test_empty_arrays_tildes_and_backslashes(resolved):

@@ -1,0 +1,1 @@
+"""Classification: giving a whole dialogue one label, with Classifier."""
