@@ -5,6 +5,7 @@ from pathlib import Path
 
 from knover.config.degrees import Degrees
 from knover.config.model_config import ModelConfig
+from knover.config.training_options import StepOptions
 from knover.runtime import device
 
 PACKAGE = Path(__file__).resolve().parents[1] / "package" / "dialog_en"
@@ -17,27 +18,28 @@ TRAINING = {
     "`sharding_degree=2 mp_degree=4`": Degrees(sharding=2, mp=4),
 }
 INFERENCE = {"one rank": Degrees(), "`mp_degree=2`": Degrees(mp=2), "`mp_degree=8`": Degrees(mp=8)}
-TOKENS, LENGTH = 8192, 256
+TOKENS = 8192
 
 
 def table() -> str:
     import paddle
 
     from knover.models.unified_transformer import UnifiedTransformer
-    from knover.parallel.memory import activation_memory, weight_memory
+    from knover.parallel.memory import training_activations, weight_memory
 
     keys = {name: json.loads((PACKAGE / f"{name}.json").read_text()) for name in ("24L", "32L")}
     keys["11B"] = keys["24L"] | PLATO_XL
     with paddle.LazyGuard():
         models = [UnifiedTransformer(ModelConfig(**shape), None, None) for shape in keys.values()]
     rows = {
-        f"Training: {name}": [sum(weight_memory(model, layout)) for model in models]
+        f"Training: {name}": [sum(weight_memory(model, layout, StepOptions())) for model in models]
         for name, layout in TRAINING.items()
     }
     for name, recomputes in (("Add: activations", False), ("or, with `use_recompute`", True)):
-        rows[name] = [activation_memory(model, Degrees(), TOKENS, LENGTH, recomputes) for model in models]
+        options = StepOptions(use_recompute=recomputes)
+        rows[name] = [training_activations(model, Degrees(), options, TOKENS) for model in models]
     for name, layout in INFERENCE.items():
-        rows[f"Inference: {name}"] = [weight_memory(model, layout).weights for model in models]
+        rows[f"Inference: {name}"] = [weight_memory(model, layout, StepOptions()).weights for model in models]
     lines = [["GiB on each rank", *keys], ["---"] * 4]
     lines += [[name, *(f"{size / 2**30:.1f}" for size in sizes)] for name, sizes in rows.items()]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

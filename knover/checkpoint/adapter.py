@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from knover.checkpoint.added_tokens import grown_to, with_token_delta
+from knover.checkpoint.added_tokens import GrownCheckpoint, with_token_delta
 from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
 from knover.common.errors import UserError
 from knover.common.reading import read_json_object
@@ -35,7 +35,7 @@ class AdapterCheckpoint(Checkpoint):
         self.can_resume = trained.can_resume
         self.step = trained.step
         self.base_quantization = trained.base_quantization
-        self._merges = merges
+        self.merges = merges
         self._quantization = quantization
 
     def merged(self, quantization: str | None = None) -> "AdapterCheckpoint":
@@ -69,7 +69,7 @@ class AdapterCheckpoint(Checkpoint):
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:  # type: ignore[override]
         shapes = {**self._grown_base.shapes, **self.trained.shapes}
-        if self._merges:
+        if self.merges:
             return {name: shape for name, shape in shapes.items() if not is_adapter_weight(name)}
         return shapes
 
@@ -80,9 +80,9 @@ class AdapterCheckpoint(Checkpoint):
         if self._quantization and is_quantizable(name, weight.shape):
             weight = rounded(weight, self._quantization)
         module, _, kind = name.rpartition(".")
-        if self._merges and kind == "weight" and f"{module}.{TOKEN_DELTA}" in self.trained.shapes:
+        if self.merges and kind == "weight" and f"{module}.{TOKEN_DELTA}" in self.trained.shapes:
             return with_token_delta(name, weight, self.trained.weight(f"{module}.{TOKEN_DELTA}"))
-        if self._merges and kind == "weight" and f"{module}.lora_a" in self.trained.shapes:
+        if self.merges and kind == "weight" and f"{module}.lora_a" in self.trained.shapes:
             scale: float = self.options["lora_alpha"] / self.options["lora_rank"]
             lora_a = self.trained.weight(f"{module}.lora_a")  # [inputs, rank]
             lora_b = self.trained.weight(f"{module}.lora_b")  # [rank, outputs]
@@ -124,7 +124,7 @@ class AdapterCheckpoint(Checkpoint):
         """The base, with room for any tokens that training added."""
         if not self.token_deltas and TABLES["vocab_size"] not in self.trained.shapes:
             return self.base
-        return grown_to(self.base, read_json_object(Path(self.options["config_path"]))["vocab_size"])
+        return GrownCheckpoint(self.base, read_json_object(Path(self.options["config_path"]))["vocab_size"])
 
     @cached_property
     def _base_reference(self) -> Reference:

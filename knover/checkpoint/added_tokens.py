@@ -1,5 +1,8 @@
 """A checkpoint's weights with room for tokens that were added to its tokenizer."""
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import numpy as np
 
 from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
@@ -21,18 +24,24 @@ class GrownCheckpoint(Checkpoint):
         self._original = original
         self.path = original.path
         self.options = original.options
-        shapes = dict(original.shapes)
+        self._vocab_size = vocab_size
+
+    @cached_property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:  # type: ignore[override]
+        shapes = dict(self._original.shapes)
         for name, axis in _VOCAB_AXES.items():
             if name in shapes:
-                shapes[name] = (*shapes[name][:axis], vocab_size, *shapes[name][axis + 1 :])
-        self.shapes = shapes
+                shape = list(shapes[name])
+                shape[axis] = max(shape[axis], self._vocab_size)  # a table may have spare rows already
+                shapes[name] = tuple(shape)
+        return shapes
 
     def __str__(self) -> str:
         return str(self._original)
 
     def weight(self, name: str) -> Array:
         weight = self._original.weight(name)
-        if name not in _VOCAB_AXES:
+        if weight.shape == self.shapes[name]:
             return weight
         axis = _VOCAB_AXES[name]
         mean = weight.mean(axis, dtype=np.float64, keepdims=True).astype(np.float32)
@@ -47,13 +56,6 @@ class GrownCheckpoint(Checkpoint):
 
     def stored_name(self, name: str) -> str:
         return self._original.stored_name(name)
-
-
-def grown_to(checkpoint: Checkpoint, vocab_size: int) -> Checkpoint:
-    """The checkpoint itself, if it has that many tokens already."""
-    if checkpoint.table_sizes().get("vocab_size", vocab_size) >= vocab_size:
-        return checkpoint
-    return GrownCheckpoint(checkpoint, vocab_size)
 
 
 def with_token_delta(name: str, weight: Array, delta: Array) -> Array:

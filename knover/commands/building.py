@@ -10,14 +10,15 @@ import paddle
 from knover.backends.base import Backend
 from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.support import NotImplementedInOnnx
-from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights, is_adapter_weight
-from knover.checkpoint.added_tokens import grown_to
+from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights
+from knover.checkpoint.added_tokens import GrownCheckpoint
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.loading import load_weights
 from knover.common.errors import UserError, some_of
 from knover.common.registry import MODELS, TASKS
 from knover.config.degrees import why_unsplittable
 from knover.config.jobs import TRAIN
+from knover.config.lora_targets import weights_to_save
 from knover.config.options import Options
 from knover.data.builders.base import RecordBuilder
 from knover.data.builders.choice import make_builder
@@ -102,11 +103,12 @@ def _make_room_for_tokens(model: DialogueModel, plan: ModelPlan, checkpoint: Che
     first_added_id, vocab_size = plan.tokenizer.first_added_id, model.config.vocab_size
     if first_added_id is not None:
         logger.info(f"Added tokens: {some_of(plan.tokenizer.pieces_of(range(first_added_id, plan.tokenizer.size)))}.")
-        checkpoint = grown_to(checkpoint, vocab_size)
+        checkpoint = GrownCheckpoint(checkpoint, vocab_size)
         if _trains_adapters(plan.options):
-            frozen = frozen_weights(checkpoint, plan.options.lora, model.config)
+            names = dict(model.named_parameters()).keys()
+            frozen = names - weights_to_save(plan.options.lora.lora_modules_to_save, model.config, names)
             add_token_adapters(model, dict.fromkeys(frozen, vocab_size - first_added_id))
-    elif isinstance(checkpoint, AdapterCheckpoint) and any(map(is_adapter_weight, checkpoint.shapes)):
+    elif isinstance(checkpoint, AdapterCheckpoint) and not checkpoint.merges:
         add_token_adapters(model, checkpoint.token_deltas)
     return checkpoint
 

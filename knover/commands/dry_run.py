@@ -1,11 +1,9 @@
 """What a job would run with. Nothing is loaded, locked or written."""
 
-import math
 import shlex
 from collections.abc import Sequence
 
-from knover.checkpoint.adapter import is_adapter_weight
-from knover.config.jobs import MODEL_JOBS, TRAIN
+from knover.config.jobs import FILE_JOBS, MODEL_JOBS
 from knover.config.model_config import KEYS, OPTIONS_IN_JSON
 from knover.config.options import GROUPS, SPECS, Options
 from knover.config.schema import as_text
@@ -13,6 +11,7 @@ from knover.config.sources import Sources
 from knover.planning.model_plan import ModelPlan
 from knover.planning.plan import Plan, ToolPlan
 from knover.runtime import device
+from knover.runtime.precision import start_precision
 
 _WIDEST_COLUMN = 60
 
@@ -31,9 +30,7 @@ def run(plan: Plan | ToolPlan, sources: Sources) -> None:
     if isinstance(plan, Plan) and options.job.does(MODEL_JOBS):
         _show_architecture(plan.model)
         device.start()
-        _show_size("The model", plan, plan.model)
-        if plan.reranker:
-            _show_size("The reranker", plan, plan.reranker)
+        _show_memory(plan)
     print(f"\nThis was a dry run of {options.job.name}. Nothing was run or written.")
 
 
@@ -66,27 +63,30 @@ def _show_architecture(model: ModelPlan) -> None:
     _show(f"The architecture, from {model.options.model.config_path}", lines)
 
 
-def _show_size(title: str, plan: Plan, model_plan: ModelPlan) -> None:
-    from knover.commands.building import declare_model  # these load Paddle
-    from knover.parallel.memory import activation_memory, cache_memory, weight_memory
+def _show_memory(plan: Plan) -> None:
+    from knover.commands import memory_estimate  # it loads Paddle
 
-    options, model = plan.options, declare_model(model_plan)[0]
-    is_trained, batches, length = options.job.does(TRAIN), options.batches, model_plan.options.records.total_budget
-    for name, weight in model.named_parameters():
-        weight.stop_gradient = not is_trained or (options.lora.lora_rank > 0 and not is_adapter_weight(name))
-    memory = weight_memory(model, plan.degrees, options.step.optimizer == "Muon")._asdict()
-    tokens = batches.batch_size if batches.in_tokens else batches.batch_size * length
-    if is_trained:
-        recomputes = options.step.use_recompute and not options.step.recompute_layers
-        memory["activations"] = activation_memory(model, plan.degrees, tokens, length, recomputes)
-    else:
-        memory["activations"] = cache_memory(model, plan.degrees, tokens)
-    trained = sum(math.prod(weight.shape) for weight in model.trainable().values())
-    lines = [("parameters", f"{sum(math.prod(weight.shape) for weight in model.parameters()):,}")]
-    lines += [("trained", f"{trained:,}")] * is_trained
-    lines += [(name, f"{size / 2**20:,.1f} MB") for name, size in memory.items() if size]
-    lines += [("memory on each rank", f"about {sum(memory.values()) / 2**20:,.0f} MB, and 400 MB for Paddle itself")]
-    _show(f"{title}, in float32, with a batch of {tokens:,} tokens", lines)
+    precision = start_precision(plan.options.precision)
+    own = memory_estimate.estimate(plan, plan.model, precision)
+    lines = [("parameters", f"{own.num_parameters:,}")]
+    if own.num_trained:
+        lines.append(("trained", f"{own.num_trained:,}"))
+    source = "a chat of that length"
+    if plan.options.job.does(FILE_JOBS):
+        source = f"the largest in the first {memory_estimate.ROWS_SAMPLED:,} rows"
+    lines.append(("tokens in a batch", f"{own.workload.tokens:,}: {source}"))
+
+    parts = own.parts
+    if plan.reranker:
+        reranker = memory_estimate.estimate(plan, plan.reranker, precision, own.workload._replace(labels=0))
+        parts["the reranker"] = sum(reranker.parts.values())
+    if plan.partner:
+        parts["the partner"] = sum(memory_estimate.estimate(plan.partner, plan.partner.model, precision).parts.values())
+    parts["the process itself"] = memory_estimate.process_bytes()
+    lines += [(name, f"{size / 2**20:,.1f} MB") for name, size in parts.items() if size]
+    total, available = sum(parts.values()) / 2**20, device.total_memory_bytes() / 2**20
+    lines.append(("memory on each rank", f"about {total:,.0f} MB, of the {available:,.0f} MB here"))
+    _show(f"The model, computing in {precision.dtype}", lines)
 
 
 def _show(title: str, lines: Sequence[tuple[str, str]]) -> None:

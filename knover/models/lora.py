@@ -20,11 +20,11 @@ class LoraLinear(Module):
         self.lora_a = self.create_parameter([inputs, options.lora_rank], zeros())
         self.lora_b = self.create_parameter([options.lora_rank, outputs], zeros())
         self._scale = options.lora_alpha / options.lora_rank
-        self._dropout = options.lora_dropout
+        self.dropout = options.lora_dropout
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
-        adapter_input = kernels.dropout(hidden, self._dropout) if self.training else hidden
+        adapter_input = kernels.dropout(hidden, self.dropout) if self.training else hidden
         low_rank = adapter_input @ self.lora_a * self._scale  # [tokens, rank]
         update: Tensor = low_rank @ self.lora_b
         return narrow_products.linear(hidden, self.weight, self.bias) + update

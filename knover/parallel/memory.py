@@ -1,55 +1,139 @@
-"""An estimate of the memory that a rank needs, in float32."""
+"""Estimates of the memory that a rank needs, in bytes, for a model that is declared and not yet loaded or split.
+
+tools/benchmark/memory_estimate.py compares them with real jobs.
+"""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import paddle
 
 from knover.config.degrees import Degrees
+from knover.config.model_config import ModelConfig
+from knover.config.training_options import StepOptions
 from knover.models.base import DialogueModel
+from knover.models.cross_entropy import labels_per_chunk
+from knover.models.lora import LoraLinear
+from knover.models.narrow_products import QuantizedMatrix
+from knover.models.narrow_weights import named_weights
+from knover.runtime.quantization import quantized_bytes
 
-_BYTES = 4
+FLOAT32 = 4
 
 
-class Memory(NamedTuple):
-    """In bytes."""
-
+class WeightMemory(NamedTuple):
     weights: float
-    gradients: float = 0
-    optimizer: float = 0
-    activations: float = 0
+    grads: float
+    optimizer: float
+    """With the moving average, if there is one."""
 
 
-def weight_memory(model: DialogueModel, degrees: Degrees, uses_muon: bool = False) -> Memory:
-    """Of a model that is declared and not yet divided. Its frozen weights have no gradient and no moments."""
-    weights = gradients = moments = 0.0
-    for name, weight in model.named_parameters():
-        is_divided = weight.ndim == 2 and name.startswith("transformer.layers.")
-        size = _BYTES * math.prod(weight.shape) / (degrees.mp if is_divided else 1)
-        held = size / (degrees.sharding if is_divided and degrees.shards_weights else 1)
+def weight_memory(model: DialogueModel, degrees: Degrees, options: StepOptions) -> WeightMemory:
+    weights = grads = optimizer = 0.0
+    for name, weight in named_weights(model).items():
+        held = _held_bytes(name, weight, degrees)
         weights += held
-        if not weight.stop_gradient:
-            gradients += held
-            count = 1 if uses_muon and is_divided else 2
-            moments += count * size / (degrees.sharding if weight.ndim == 2 else 1)
-    return Memory(weights, gradients, moments)
+        if weight.stop_gradient:
+            continue
+        grads += held
+        moment = FLOAT32 * math.prod(weight.shape)
+        if len(weight.shape) == 2:
+            moment //= degrees.sharding
+        if _is_layer_matrix(name, weight):
+            moment //= degrees.mp
+        uses_muon = options.optimizer == "Muon" and _is_layer_matrix(name, weight)
+        optimizer += moment if uses_muon else 2 * moment
+        if options.average_decay:
+            optimizer += held
+    return WeightMemory(weights, grads, optimizer)
 
 
-def activation_memory(model: DialogueModel, degrees: Degrees, tokens: int, length: int, recomputes: bool) -> float:
-    """What the backward pass keeps of a batch of `tokens`, in sequences of `length`, with labels on a quarter."""
+def loading_peak(model: DialogueModel, degrees: Degrees) -> float:
+    """Weights load one at a time, the largest first. Each passes through float32 on the host."""
+    weights = sorted(named_weights(model).items(), key=lambda item: -math.prod(item[1].shape))
+    loaded = peak = 0.0
+    for name, weight in weights:
+        held = _held_bytes(name, weight, degrees)
+        # The float32 array, and beside it first the file's values and then the rounded ones and the weight itself.
+        float32_bytes = FLOAT32 * math.prod(weight.shape)
+        peak = max(peak, loaded + float32_bytes + max(float32_bytes, held))
+        loaded += held
+    return peak
+
+
+def training_activations(
+    model: DialogueModel, degrees: Degrees, options: StepOptions, tokens: int, compute_bytes: int = FLOAT32
+) -> float:
+    """What the forward pass keeps for the backward pass, and that pass's own working memory."""
     config = model.config
-    shared = 6 * config.hidden_size
-    inner = config.inner_hidden_size
+    layer = _layer_activations(model, degrees, compute_bytes)
+    num_layers = config.num_hidden_layers
+    if not options.use_recompute:
+        return tokens * layer * (num_layers + 0.5)
+    num_recomputed = min(options.recompute_layers or num_layers, num_layers)
+    segment = min(options.checkpointing_every_n_layers, num_recomputed)
+    segment_inputs = math.ceil(num_recomputed / segment) * FLOAT32 * config.hidden_size
+    return tokens * (segment_inputs + layer * (max(num_layers - num_recomputed, segment) + 0.5))
+
+
+def inference_activations(config: ModelConfig, degrees: Degrees, tokens: int, compute_bytes: int = FLOAT32) -> float:
+    """Without a backward pass, only one layer's tensors exist at a time."""
+    mlp = (2 + config.gated_mlp) * _mlp_width(config) * compute_bytes / degrees.mp
+    return tokens * (4 * FLOAT32 * config.hidden_size + mlp)
+
+
+def logits_memory(config: ModelConfig, labels: int, is_training: bool) -> float:
+    """One chunk's logits and softmax, and in training their gradients."""
+    copies = 4 if is_training else 2
+    return copies * FLOAT32 * config.vocab_size * min(labels, labels_per_chunk(config.vocab_size))
+
+
+def cache_memory(config: ModelConfig, degrees: Degrees, tokens: int, compute_bytes: int = FLOAT32) -> float:
+    """The keys and values of `tokens`."""
+    per_token = config.num_hidden_layers * config.num_key_value_heads * (config.key_size + config.value_size)
+    return compute_bytes * tokens * per_token / degrees.mp
+
+
+def _layer_activations(model: DialogueModel, degrees: Degrees, compute_bytes: int) -> float:
+    """The bytes that one layer keeps for each token. Attention's scores are not kept."""
+    config = model.config
+    # Each of the two norms keeps its result before and after scaling. The residual stream is always float32.
+    norms = 2 * (2 + 2 * ("n" in config.postprocess_cmd and "n" in config.preprocess_cmd)) * config.hidden_size
+    query_width = config.num_attention_heads * config.key_size
+    key_width = config.num_key_value_heads * config.key_size
+    attention = 3 * query_width + 2 * key_width  # queries, keys, values, and the output with and without padding
+    if config.qk_norm:
+        attention += query_width + key_width
+    mlp = (4 if config.gated_mlp else 2) * _mlp_width(config)
+    routed = 3 * config.num_experts_per_token * config.hidden_size if config.num_experts else 0
+    # With lora_dropout, each adapter keeps its own copy of its input.
+    last_layer: Any = model.transformer.layers[-1]
+    adapters = [layer for layer in last_layer.sublayers() if isinstance(layer, LoraLinear) and layer.dropout]
+    dropped = sum(adapter.lora_a.shape[0] for adapter in adapters)
     if config.num_experts:
-        inner = config.num_experts_per_token * config.expert_hidden_size
-        inner += config.num_shared_experts * config.shared_expert_hidden_size
-        shared += 3 * config.num_experts_per_token * config.hidden_size
-    divided = 4 * config.hidden_size + (2 + 2 * config.gated_mlp) * inner
-    layer = shared + (divided + 2 * config.num_attention_heads * length) / degrees.mp
-    layers = layer + config.num_hidden_layers * config.hidden_size if recomputes else layer * config.num_hidden_layers
-    return _BYTES * tokens * (layers + 3 * config.vocab_size / 4)
+        dropped = dropped * config.num_experts_per_token // config.num_experts
+    return FLOAT32 * norms + compute_bytes * (routed + dropped + (attention + mlp) / degrees.mp)
 
 
-def cache_memory(model: DialogueModel, degrees: Degrees, tokens: int) -> float:
-    """Without a backward pass: the keys and values of `tokens`, and one layer's work."""
-    config = model.config
-    cached = config.num_hidden_layers * config.num_key_value_heads * (config.key_size + config.value_size)
-    return _BYTES * tokens * ((cached + 2 * config.inner_hidden_size) / degrees.mp + 4 * config.hidden_size)
+def _mlp_width(config: ModelConfig) -> int:
+    """The inner width that one token passes through."""
+    if not config.num_experts:
+        return config.inner_hidden_size
+    shared = config.num_shared_experts * config.shared_expert_hidden_size
+    return config.num_experts_per_token * config.expert_hidden_size + shared
+
+
+def _held_bytes(name: str, weight: Any, degrees: Degrees) -> float:
+    """This rank's part of a weight, in the format that it was declared in."""
+    size = math.prod(weight.shape)
+    if isinstance(weight, QuantizedMatrix):
+        whole = quantized_bytes(size, weight.scheme)
+    else:
+        whole = size * (FLOAT32 if weight.dtype == paddle.float32 else 2)
+    if not _is_layer_matrix(name, weight):
+        return whole
+    return whole / degrees.mp / (degrees.sharding if degrees.shards_weights else 1)
+
+
+def _is_layer_matrix(name: str, weight: Any) -> bool:
+    return len(weight.shape) == 2 and name.startswith("transformer.layers.")

@@ -51,10 +51,13 @@ def is_sharded(weight: Any) -> bool:
 
 
 def gather_array(weight: Any, local: Tensor) -> Floats:
-    """The whole of something that is sharded as `weight` is, such as its gradient. Every rank must call this."""
+    """The whole of something that is sharded as `weight` is, such as its gradient. Every rank must call this.
+
+    On a CPU, the result may share the memory of `local`.
+    """
     if is_sharded(weight):
         local = to_local(from_local(local.detach(), weight.process_mesh, weight.placements[0]), REPLICATED)
-    return np.ascontiguousarray(local.numpy())
+    return np.ascontiguousarray(np.from_dlpack(local.detach().cpu()), np.float32)
 
 
 def shard_array(weight: Any, whole: Floats) -> Floats:

@@ -155,10 +155,12 @@ class Saving(Callback):
     def _gather(
         self, tensors: Iterable[tuple[str, Tensor]], prefix: str = "", is_scalar: bool = False
     ) -> dict[str, Array]:
-        """Whole copies of tensors that may be sharded. Every rank takes part, and only rank 0 keeps the result."""
+        """Whole arrays of tensors that may be sharded. Every rank takes part, and only rank 0 keeps the result."""
         arrays = {}
         for name, local in tensors:
             array = local.numpy() if is_scalar else self.trainer.stepper.optimizer.gather(name, local)
             if self._ranks.is_first:
-                arrays[prefix + name] = array
+                # Training goes on while a background save writes, so that must not share the weights' memory.
+                needs_copy = self.options.saving.async_save and local.place.is_cpu_place()
+                arrays[prefix + name] = array.copy() if needs_copy else array
         return arrays

@@ -1,0 +1,160 @@
+"""The dry run's estimate of a job's peak memory. No weights are read. Importing this loads Paddle."""
+
+import math
+from typing import Any, NamedTuple
+
+import paddle
+
+from knover.checkpoint.adapter import is_adapter_weight
+from knover.commands.building import declare_model
+from knover.common.registry import MODELS, TASKS
+from knover.config.degrees import Degrees
+from knover.config.jobs import FILE_JOBS, SCORED_JOBS, TRAIN
+from knover.config.lora_targets import weights_to_save
+from knover.config.options import Options
+from knover.data.stream import Position, pool_sizes
+from knover.models.base import DialogueModel
+from knover.models.narrow_weights import named_weights, narrow_weights
+from knover.parallel import memory
+from knover.planning.backend_plan import choose_backend
+from knover.planning.model_plan import ModelPlan
+from knover.planning.plan import Plan
+from knover.runtime import device
+from knover.runtime.precision import Precision
+from knover.runtime.quantization import is_quantizable
+from knover.runtime.ranks import Ranks
+from knover.tasks.table import task_spec
+
+ROWS_SAMPLED = 2000
+_CUDA_CONTEXT_BYTES = 600 * 2**20
+_ONNX_RUNTIME_BYTES = 60 * 2**20
+_CHAT_TOKENS = 512
+
+
+class Workload(NamedTuple):
+    """The job's largest batch."""
+
+    tokens: int
+    labels: int
+    examples: int
+
+
+class Estimate(NamedTuple):
+    num_parameters: int
+    num_trained: int
+    workload: Workload
+    parts: dict[str, float]
+    """In bytes: what the model's work holds at its peak."""
+
+
+def process_bytes() -> float:
+    """What a rank holds before it has a model: on a CPU, measured on this very process."""
+    if paddle.get_device() != "cpu":
+        return _CUDA_CONTEXT_BYTES
+    return device.peak_memory_mb() * 2**20
+
+
+def estimate(plan: Plan, model_plan: ModelPlan, precision: Precision, workload: Workload | None = None) -> Estimate:
+    """For the job's own model or its reranker. Without a `workload`, the job's data gives one."""
+    options, degrees = plan.options, plan.degrees
+    model = declare_model(model_plan)[0]
+    _freeze_by_name(model, model_plan.options, is_training=options.job.does(TRAIN))
+    sizes = {name: math.prod(weight.shape) for name, weight in model.named_parameters()}
+    num_trained = sum(sizes[name] for name in model.trainable())
+    workload = workload or _largest_batch(plan, model)
+
+    choice = choose_backend(options, model_plan, degrees)
+    if choice.needs_onnx or (choice.prefers_onnx and paddle.get_device() == "cpu"):
+        parts = {"weights": _onnx_weight_bytes(model, choice.quantization), "ONNX Runtime": _ONNX_RUNTIME_BYTES}
+        parts |= _inference_parts(model, model_plan.options, degrees, workload, memory.FLOAT32)
+        return Estimate(sum(sizes.values()), 0, workload, parts)
+
+    narrow_weights(model, model_plan.options.weights.weight_format(precision.dtype))
+    compute_bytes = memory.FLOAT32 if precision.dtype == "float32" else 2
+    held = memory.weight_memory(model, degrees, options.step)
+    parts = {"weights": held.weights}
+    if options.job.does(TRAIN):
+        parts |= {"gradients": held.grads, "optimizer": held.optimizer}
+        parts["activations"] = memory.training_activations(model, degrees, options.step, workload.tokens, compute_bytes)
+        parts["logits"] = memory.logits_memory(model.config, workload.labels, is_training=True)
+    else:
+        parts |= _inference_parts(model, model_plan.options, degrees, workload, compute_bytes)
+    if paddle.get_device() == "cpu":  # beside a GPU, these two are in the host's memory
+        peak_of_work = sum(parts.values())
+        parts["more while loading"] = max(memory.loading_peak(model, degrees) - peak_of_work, 0)
+        parts["copy for saving"] = _saving_bytes(options, degrees, num_trained)
+    return Estimate(sum(sizes.values()), num_trained, workload, parts)
+
+
+def _freeze_by_name(model: DialogueModel, options: Options, is_training: bool) -> None:
+    """The job asks its checkpoint which weights the base has. Here that would download them."""
+    parameters = dict(model.named_parameters())
+    if is_training and not options.lora.lora_rank:
+        return
+    saved = weights_to_save(options.lora.lora_modules_to_save, model.config, parameters)
+    heads = MODELS[options.model.model].trained_beside_lora
+    for name, parameter in parameters.items():
+        is_trained = is_adapter_weight(name) or name in saved or name.startswith(heads)
+        parameter.stop_gradient = not (is_training and is_trained)
+
+
+def _largest_batch(plan: Plan, model: DialogueModel) -> Workload:
+    """Among the first rows of the data, batched as the job would. A chat has no data, so a length is assumed."""
+    options = plan.options
+    if not options.job.does(FILE_JOBS):
+        return Workload(min(_CHAT_TOKENS, options.records.total_budget), labels=1, examples=1)
+    is_training = options.job.does(TRAIN)
+    sort_pool, shuffle_pool = (min(size, ROWS_SAMPLED) for size in pool_sizes(options.batches))
+    options = options.replace(sort_pool_size=sort_pool, shuffle_pool_size=shuffle_pool, neg_pool_size=ROWS_SAMPLED)
+    task: Any = TASKS.load(options.model.task)(model, None, plan.tokenizer, options, Precision(), Ranks(Degrees()))
+
+    largest, num_rows = Workload(0, 0, 0), 0
+    for placed in task.stream(plan.data, shuffled=is_training).epoch(Position()):
+        if options.job.does(SCORED_JOBS):
+            batch = task.make_batch(placed.examples, is_training)
+            tokens, labels = len(batch.sequences.token_ids), batch.counts.get("labels", 0)
+        else:
+            tokens, labels = sum(len(example.record) for example in placed.examples), len(placed.examples)
+        largest = max(largest, Workload(tokens, labels, len(placed.examples)))
+        num_rows += len(placed.examples)
+        if num_rows >= ROWS_SAMPLED:
+            break
+    if is_training and getattr(model, "has_slot", False):
+        # Plato encodes a row to recognise its latent value, again to generate, and perhaps with a wrong reply.
+        passes = 3 if model.needs_wrong_pairs else 2
+        largest = largest._replace(tokens=passes * largest.tokens)
+    return largest
+
+
+def _inference_parts(
+    model: DialogueModel, options: Options, degrees: Degrees, workload: Workload, compute_bytes: int
+) -> dict[str, float]:
+    config = model.config
+    parts = {
+        "activations": memory.inference_activations(config, degrees, workload.tokens, compute_bytes),
+        "logits": memory.logits_memory(config, workload.labels, is_training=False),
+    }
+    if task_spec(options).decodes(options):
+        decoding = options.decoding
+        replies = decoding.beam_size if decoding.decoding_strategy == "beam_search" else decoding.num_samples
+        # A prompt's keys and values are in the cache of its own pass, and in that of the replies.
+        tokens = 2 * workload.tokens + workload.examples * replies * decoding.max_dec_len
+        parts["cache"] = memory.cache_memory(config, degrees, getattr(model, "num_latents", 1) * tokens, compute_bytes)
+    return parts
+
+
+def _onnx_weight_bytes(model: DialogueModel, quantization: str) -> float:
+    total = 0
+    for name, weight in named_weights(model).items():
+        is_int8 = quantization == "int8" and is_quantizable(name, weight.shape)
+        total += math.prod(weight.shape) * (1 if is_int8 else memory.FLOAT32)
+    return total
+
+
+def _saving_bytes(options: Options, degrees: Degrees, num_trained: int) -> float:
+    """A checkpoint is written straight from the tensors, unless it is written in the background or gathered."""
+    if not options.job.does(TRAIN):
+        return 0
+    copies_weights = options.saving.async_save or degrees.mp > 1 or degrees.shards_weights
+    copies_moments = not options.saving.weights_only and (copies_weights or degrees.sharding > 1)
+    return memory.FLOAT32 * num_trained * (copies_weights + 2 * copies_moments)
