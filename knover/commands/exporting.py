@@ -8,6 +8,7 @@ from knover.checkpoint.families.encoder import unnamed_labels
 from knover.checkpoint.hugging_face.export import HubLayout, hub_layout
 from knover.common.errors import UserError
 from knover.planning.plan import Plan
+from knover.tasks.classification.labels import split_names
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def open_for_export(plan: Plan) -> tuple[Checkpoint, HubLayout]:
 def _labels(plan: Plan, weights: Checkpoint) -> list[str]:
     """The outputs of an encoder's head. A reranker is exported with one, as a cross-encoder."""
     if "cls_head.weight" in weights.shapes:
-        return unnamed_labels(weights.shapes["cls_head.weight"][-1])
+        return split_names(plan.options["label_names"]) or unnamed_labels(weights.shapes["cls_head.weight"][-1])
     if "nsp_head.classifier.weight" not in weights.shapes:
         raise UserError(f"{weights} has no trained head to export. Train it as an NSPModel or a Classifier first.")
     if plan.options["attention_style"] != "bidirectional":

@@ -10,8 +10,7 @@ from knover.data.tokenizers.base import Tokenizer
 # In the order in which they shrink, each with the least that it shrinks to.
 _SMALLEST = {"max_knowledge_len": 0, "max_src_len": 16, "max_tgt_len": 16}
 _DEFAULT_REPLY_TOKENS = 256
-# With sample_packing the budgets decide the size of every batch, and not only the longest row.
-_MOST_DEFAULT_PACKED_TOKENS = 2048
+_USUAL_ROW_TOKENS = 2048
 
 
 def pretrained_budgets(
@@ -23,10 +22,9 @@ def pretrained_budgets(
     not: it was pretrained on all its positions, however short the rows of its fine-tuning were.
     """
     positions = min(config.max_position_embeddings, from_user.get("max_seq_len", config.max_position_embeddings))
-    total = positions
-    if from_user.get("sample_packing") and "max_seq_len" not in from_user:
-        total = min(total, _MOST_DEFAULT_PACKED_TOKENS)
-    budgets = {"max_knowledge_len": total // 4, "max_src_len": total - 2 * (total // 4), "max_tgt_len": total // 4}
+    # With sample_packing the budgets decide the size of every batch, and not only of the longest row.
+    is_packed = from_user.get("sample_packing") and "max_seq_len" not in from_user
+    budgets = _shares(min(positions, _USUAL_ROW_TOKENS) if is_packed else positions, config)
 
     if not (job.does(REPLY_JOBS) and tokenizer.record_style == "chat"):
         budgets |= {name: recorded[name] for name in _SMALLEST if name in recorded}
@@ -45,3 +43,14 @@ def pretrained_budgets(
     if budgets["max_knowledge_len"] == 1 and "max_knowledge_len" not in fixed:  # too small to hold BOS and EOS
         budgets["max_knowledge_len"] = 0
     return budgets | {"max_dec_len": min(_DEFAULT_REPLY_TOKENS, budgets["max_tgt_len"])}
+
+
+def _shares(total: int, config: ModelConfig) -> dict[str, int]:
+    """Half for the context, and a quarter each for knowledge and the reply.
+
+    Where max_seq_len makes rows short, knowledge gives up its share first, so that the reply can have up to half.
+    """
+    whole = max(total, min(config.max_position_embeddings, _USUAL_ROW_TOKENS))
+    reply = min(whole // 4, total // 2)
+    context = min(whole - 2 * (whole // 4), total - reply)
+    return {"max_knowledge_len": total - context - reply, "max_src_len": context, "max_tgt_len": reply}

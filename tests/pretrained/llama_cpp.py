@@ -32,11 +32,15 @@ class LlamaServer:
         return self.call("/completion", prompt=self.prompt_ids(messages), **settings)["tokens"]
 
 
-@contextmanager
-def llama_server(model_file, context=256):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def llama_server(model_file, context=256):
+    port = free_port()
     command = ["llama-server", "--model", str(model_file), "--host", "127.0.0.1", "--port", str(port), "--offline"]
     command += ["--ctx-size", str(context), "--parallel", "1", "--threads", "1", "--jinja", "--no-warmup"]
     command += ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]

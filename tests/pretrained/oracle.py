@@ -3,13 +3,16 @@
 import copy
 import json
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
 
 from knover.backends.base import Pass
+from knover.checkpoint.opening import open_checkpoint
 from knover.commands.building import build_task
+from knover.common.errors import UserError
 from knover.data.batch import Sequences
 from tests.support import EXAMPLE, output_rows, plan, run, write
 
@@ -141,6 +144,23 @@ def save_tiny(folder, name, template=CHATML, dtype="float32", changes=None, **sa
     return folder
 
 
+@cache
+def fetched(name):
+    try:
+        return bool(open_checkpoint("init_params", name).shapes)
+    except UserError as error:
+        if "does not exist as a local folder" not in str(error):
+            raise
+        return False
+
+
+def need(name):
+    """Skip the test unless the hub, or its cache, has this model."""
+    if not fetched(name):
+        pytest.skip(f"the hub does not serve {name} here")
+    return name
+
+
 def load(name, kind="AutoModelForCausalLM", **settings):
     """With eager attention, because the default kernel leaves out Gemma 2's soft cap."""
     model_class = getattr(transformers, kind)
@@ -176,6 +196,21 @@ def assert_same_logits(name, rows, backends=("paddle", "onnx"), theirs=None):
         np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
 
 
+def assert_same_classes(checkpoint, folder, theirs=None, atol=1e-4):
+    """Our probabilities for each label, against transformers' with the folder's own tokenizer."""
+    texts = ["I lost my card.", "Can I have my money back?"]
+    rows = write(Path("texts.tsv"), "src\n" + "\n".join(texts) + "\n")
+    run("infer", init_params=checkpoint, infer_file=rows, output_name="label,probabilities").ok()
+    theirs = theirs or load(folder, "AutoModelForSequenceClassification")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    for text, (label, probabilities) in zip(texts, output_rows("output"), strict=True):
+        with torch.no_grad():
+            logits = theirs(**tokenizer(text, return_tensors="pt")).logits[0]
+        expected = dict(zip(theirs.config.id2label.values(), logits.softmax(-1).tolist(), strict=True))
+        assert json.loads(probabilities) == pytest.approx(expected, abs=atol)
+        assert label == max(expected, key=expected.get)
+
+
 def our_replies(name, rows, length, **options):
     run(
         "infer",
@@ -190,8 +225,9 @@ def our_replies(name, rows, length, **options):
     return [json.loads(row[0])[0] for row in output_rows("output")]
 
 
-def their_replies(name, chats, length, system=None, **options):
-    model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(str(name), padding_side="left")
+def their_replies(name, chats, length, system=None, model=None, **options):
+    model = model or load(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(str(name), padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     prompts = tokenizer.apply_chat_template(
         [as_messages(turns, system) for turns in chats], add_generation_prompt=True, padding=True, return_tensors="pt"

@@ -6,17 +6,23 @@ import shutil
 import numpy as np
 import paddle
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
+from knover.checkpoint.families.table import FAMILIES, translate
 from knover.commands.building import build_task
 from knover.data.batch import Sequences
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     CHATS,
+    CLASSIFIERS,
     DECODERS,
     ENCODERS,
+    LONGROPE,
     MIXTURES,
     TINY_MODELS,
+    YARN,
+    assert_same_classes,
     assert_same_logits,
     edit_json,
     load,
@@ -35,18 +41,91 @@ def rows(tmp_path):
     return write_chats(tmp_path / "rows.tsv", CHATS)
 
 
+def assert_same_replies(folder, rows, backend, **options):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")  # or Qwen's rules apply
+    ours = [reply["response_token_ids"] for reply in our_replies(folder, rows, 12, backend=backend, **options)]
+    assert ours == their_replies(folder, CHATS, 12, eos_token_id=[0, 2], **options)
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_logits_and_cached_greedy_replies(name, backend, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
+    assert_same_logits(folder, rows, [backend])
+    assert_same_replies(folder, rows, backend)
+    if name.startswith(("llama", "gpt2", "qwen2")):
+        assert_same_replies(folder, rows, backend, repetition_penalty=1.5)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 8.0},
+        YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 1.0},
+        LONGROPE | {"original_max_position_embeddings": 20, "attention_factor": 1.3},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_each_rotary_scaling_and_its_export(scaling, tmp_path):
+    positions = 20 if scaling["rope_type"] == "dynamic" else 256
+    changes = {"head_dim": 4, "max_position_embeddings": positions, "rope_parameters": {"rope_theta": 500.0} | scaling}
+    folder = save_tiny(tmp_path / "model", "llama", changes=changes)
+    rows = write_chats(tmp_path / "rows.tsv", CHATS[1:2])  # one row: transformers' dynamic scaling remembers lengths
     assert_same_logits(folder, rows)
-    if name == "qwen2":  # for this family transformers puts its own rules in place of our test tokenizer's
-        edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-    for penalty in (1.0, 1.5):
-        ours = [
-            reply["response_token_ids"]
-            for reply in our_replies(folder, rows, 12, repetition_penalty=penalty, backend=backend)
-        ]
-        assert ours == their_replies(folder, CHATS, 12, repetition_penalty=penalty, eos_token_id=[0, 2])
+    run("export_hf", init_params=folder, save_path="exported").ok()
+    assert_same_logits(folder, rows, ["paddle"], theirs=load("exported"))
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.is_encoder])
+def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(model_type):
+    sizes = {"hidden_size": 256, "num_attention_heads": 8, "num_hidden_layers": 30, "intermediate_size": 8}
+    sizes |= {"vocab_size": 50, "max_position_embeddings": 5000}
+    if model_type == "gpt2":
+        sizes = {"n_embd": 256, "n_head": 8, "n_layer": 2, "n_positions": 50, "vocab_size": 50}
+    elif model_type in ("mixtral", "qwen2_moe", "qwen3_moe"):
+        sizes |= {"num_local_experts" if model_type == "mixtral" else "num_experts": 4, "num_experts_per_tok": 2}
+        sizes |= {"moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}
+    if model_type.startswith("qwen"):
+        sizes |= {"use_sliding_window": True, "num_key_value_heads": 2}
+    complete = transformers.AutoConfig.for_model(model_type, **sizes).to_dict()
+    expected = translate(complete, "complete")
+    assert translate({"model_type": model_type, **sizes}, "short").model_config("short") == expected.model_config("")
+    assert set(expected.unread_keys) <= set(sizes)  # no key of a config as transformers saves it causes a warning
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_classifier_brings_its_labels(name, tmp_path):
+    folder = save_tiny(tmp_path / "model", name)
+    assert_same_classes(folder, folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer_class"), [("gpt2", "GPT2Tokenizer"), ("qwen2", "Qwen2Tokenizer"), ("roberta", None)]
+)
+def test_a_tokenizer_with_only_a_vocabulary_and_merges(name, tokenizer_class, rows, tmp_path):
+    folder = save_tiny(tmp_path / "model", name)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    specials = ["<pad>", "<s>", "</s>", "<unk>", "<mask>"] if name == "roberta" else ["<|endoftext|>"]
+    tokenizer.train([str(EXAMPLE / "dialogues.txt")], 410, show_progress=False, special_tokens=specials)
+    tokenizer.save_model(str(folder))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+    if tokenizer_class:
+        added = {"410": {"content": "<|im_start|>", "special": True}, "411": {"content": "<|im_end|>", "special": True}}
+        added["412"] = {"content": "<think>", "special": False}
+        settings = {"tokenizer_class": tokenizer_class, "added_tokens_decoder": added}
+        write(folder / "tokenizer_config.json", json.dumps(settings))
+
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    run("train", init_params=folder, train_file=rows, do_eval=False, max_steps=1, save_path="out").ok()
+    text = "<think>I'LL pay $1,234.50  in the cafe\u0301.\n\n你好"
+    for checkpoint in (folder, "out/latest"):
+        ours = plan("evaluate", init_params=checkpoint, eval_file=rows).tokenizer
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+        assert ours.record_style == ("pair" if name == "roberta" else "chat")
+        assert ours.eos_id == (2 if name == "roberta" else 411)
+    write(folder / "merges.txt", "not merges at all")
+    run("evaluate", init_params=folder, eval_file=rows).refused("merges.txt", "Download them again")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -183,11 +262,7 @@ def test_wrong_confs(rows, tmp_path):
 @pytest.mark.parametrize("name", MIXTURES)
 def test_a_mixture_of_experts(name, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
-    assert_same_logits(folder, rows, backends=["auto"])
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-    ours = [reply["response_token_ids"] for reply in our_replies(folder, rows, 12)]
-    assert ours == their_replies(folder, CHATS, 12, eos_token_id=[0, 2])
-    run("infer", init_params=folder, infer_file=rows, quantization="int8").refused("mixture of experts")
+    assert "int8" in run("infer", init_params=folder, infer_file=rows, quantization="int8", max_dec_len=4).ok().out
     assert (
         "warning"
         not in run(

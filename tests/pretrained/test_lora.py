@@ -1,13 +1,9 @@
 import shutil
 import sys
 
-import numpy as np
 import pytest
 
 from tests.pretrained.oracle import (
-    DECODERS,
-    assert_same_logits,
-    load,
     our_replies,
     save_tiny,
     their_replies,
@@ -92,16 +88,6 @@ def test_wrong_confs(lora, training, trained):
     run("merge_lora", **base, save_path="new").refused("nothing to merge")
     run("export_hf", **base, save_path="new").refused("cannot be exported")
     run("export_hf", **base, save_path="out").refused("new or empty")
-
-
-@pytest.mark.parametrize("name", DECODERS)
-def test_an_export_holds_the_same_tensors(name, tmp_path):
-    folder = save_tiny(tmp_path / "model", name)
-    run("export_hf", init_params=folder, save_path="exported").ok()
-    before, after = load(folder).state_dict(), load("exported").state_dict()
-    assert before.keys() == after.keys()
-    assert all(np.array_equal(before[key], after[key]) for key in before)
-    assert_same_logits("exported", write_chats(tmp_path / "rows.tsv", CHATS))
 
 
 @pytest.mark.parametrize(("name", "rank"), [("llama 3", 2), ("gpt2", 2), ("llama", 0)])

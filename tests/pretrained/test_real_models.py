@@ -1,22 +1,20 @@
 """SmolLM2, distilgpt2 and MiniLM from the hub, against transformers. They skip where it cannot be reached."""
 
 import json
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
-from knover.checkpoint.opening import open_checkpoint
 from knover.commands.building import build_task
-from knover.common.errors import UserError
 from knover.data.batch import Sequences
 from knover.models.layout import Layout
 from tests.pretrained.oracle import (
     as_messages,
     assert_same_logits,
     load,
+    need,
     our_replies,
     their_replies,
     torch,
@@ -25,6 +23,8 @@ from tests.pretrained.oracle import (
 )
 from tests.serving.servers import messages, serving
 from tests.support import EXAMPLE, ROOT, job_command, job_sh, losses, output_rows, plan, run, shell, write_rows
+
+pytestmark = pytest.mark.slow
 
 SMOL, GPT2, MINILM = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -43,22 +43,6 @@ CHATS = [
     [*turns[: 1 + index % 3], ODD_TURNS[index % 4] if index % 5 else turns[4]]
     for index, turns in enumerate(DIALOGUES[:20])
 ]
-
-
-@cache
-def fetched(name):
-    try:
-        return bool(open_checkpoint("init_params", name).shapes)
-    except UserError as error:
-        if "does not exist as a local folder" not in str(error):
-            raise
-        return False
-
-
-def need(name):
-    if not fetched(name):
-        pytest.skip(f"the hub does not serve {name} here")
-    return name
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])

@@ -115,7 +115,7 @@ def write_model(
 ) -> None:
     folder.mkdir()
     write_json(folder / "config.json", layout.hub_config | {"torch_dtype": dtype})
-    write_tokenizer(folder, tokenizer, layout.config)
+    write_tokenizer(folder, tokenizer, with_segment_ids=layout.config.type_vocab_size > 0)
     joined = layout.joined_weights()
     sizes = {}
     for full_name, names in joined.items():
@@ -131,7 +131,7 @@ def write_model(
     write_shards(folder, sizes, max_shard_size, tensor_of)
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, with_segment_ids: bool) -> None:
     """Write the tokenizer so that transformers gives the ids that the model was trained on."""
     for file in tokenizer.files.values():
         (folder / file.name).write_bytes(file.content)
@@ -140,7 +140,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> 
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings.pop("auto_map", None)
     settings["model_input_names"] = ["input_ids", "attention_mask"]
-    if config.type_vocab_size:
+    if with_segment_ids:
         settings["model_input_names"].insert(1, "token_type_ids")
     write_json(folder / "tokenizer_config.json", settings)
 

@@ -9,6 +9,7 @@ from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.checkpoint.base import TABLES, Array, Checkpoint
 from knover.checkpoint.families.family import Json
 from knover.checkpoint.hugging_face.export import HubLayout, write_tokenizer
+from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
 from knover.checkpoint.hugging_face.peft_folder import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from knover.checkpoint.hugging_face.tensor_files import TORCH_METADATA, cast
 from knover.checkpoint.manifest import write_json
@@ -60,7 +61,11 @@ def write_adapters(
     write_json(folder / PEFT_CONFIG, config)
     if family.is_encoder or checkpoint.has_added_tokens:  # peft keeps neither the labels nor the number of tokens
         write_json(folder / "config.json", layout.hub_config)
-    write_tokenizer(folder, tokenizer, layout.config)
+    # A RoBERTa base has one segment embedding. Our two frozen copies of it are equal, so it needs no segment ids.
+    base_config = checkpoint.base.hub_config if isinstance(checkpoint.base, HuggingFaceFolder) else {}
+    write_tokenizer(
+        folder, tokenizer, with_segment_ids=base_config.get("type_vocab_size", layout.config.type_vocab_size) > 1
+    )
     stored = {PEFT_PREFIX + name: cast(tensor, "float32", name) for name, tensor in tensors.items()}
     write_tensors(folder / PEFT_WEIGHTS, stored, TORCH_METADATA)
 
