@@ -15,7 +15,7 @@ from knover.common.paths import BUNDLED
 from knover.config.decoding_options import DecodingOptions
 from knover.config.options import LIST_SEPARATORS, SPECS
 from knover.config.schema import as_text
-from knover.data.builders.base import OLD_TURNS_LOST, explain_cut
+from knover.data.builders.base import OLD_TURNS_LOST, SYSTEM_TEXT_MOVED, explain_cut
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import dialogue_of_messages, live_example, persona_items
@@ -258,4 +258,4 @@ def _dialogue(turns: Turns, persona: str, may_end_with_reply: bool = False) -> D
 
 def _report(cuts: Sequence[str]) -> None:
     for cut in cuts:  # a long chat loses its oldest turns as a matter of course
-        logger.log(logging.INFO if cut == OLD_TURNS_LOST else logging.WARNING, explain_cut(cut))
+        logger.log(logging.INFO if cut in (OLD_TURNS_LOST, SYSTEM_TEXT_MOVED) else logging.WARNING, explain_cut(cut))

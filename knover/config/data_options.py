@@ -7,7 +7,8 @@ from knover.config.jobs import DATA_JOBS, FILE_JOBS, LIVE_JOBS, RECORD_JOBS, SCO
 from knover.config.schema import option
 
 _KNOVERS = {"tokenizer": "SentencePieceTokenizer"}
-_ADDS_TOKENS = {"jobs": TRAIN, "when": {"tokenizer": "HuggingFaceTokenizer"}}
+_PRETRAINED = {"tokenizer": "HuggingFaceTokenizer"}
+_ADDS_TOKENS = {"jobs": TRAIN, "when": _PRETRAINED}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,22 @@ class TokenizerOptions:
     do_lower_case: bool = option(False, "Lower-case the input.", when=_KNOVERS, is_recorded=True)
     do_normalization: bool = option(
         True, "Apply NFKD, drop accents and control characters, straighten quotes.", when=_KNOVERS, is_recorded=True
+    )
+    chat_template: str = option(
+        "",
+        "A Jinja file, its text, or one of alpaca, chatml, chatml_tools, gemma, llama3, mistral, phi3, plain and "
+        "zephyr. own,NAME uses NAME only if the model has no template. Unset: the model's own, or else plain.",
+        when=_PRETRAINED,
+        is_input_path=True,
+    )
+    chat_template_kwargs: str = option(
+        "", 'Variables for the chat template, as JSON, such as {"enable_thinking": false}.', when=_PRETRAINED
+    )
+    template_date: str = option(
+        "",
+        "The date that a chat template prints, as YYYY-MM-DD. Unset: the day on which the run first started.",
+        when=_PRETRAINED,
+        is_recorded=True,
     )
 
 

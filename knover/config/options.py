@@ -94,7 +94,7 @@ class Options:
         recorded = {}
         for name, spec in SPECS.items():
             is_foreign = spec.owner not in _ATTRIBUTES and self.why_unmet(spec.when) and self[name] == spec.default
-            if spec.is_recorded and not is_foreign:
+            if spec.is_recorded and not is_foreign and (name != "template_date" or self[name]):
                 recorded[name] = self[name]
         return recorded
 

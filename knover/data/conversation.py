@@ -38,7 +38,7 @@ class Conversation:
             self.system = _lines(self.system, content)
         elif last is not None and last.role == message.role != TOOL:
             remarks["turns are joined to the same speaker's turn before them"] += 1
-            self.messages[-1] = _joined(last, message)
+            self.messages[-1] = joined(last, message)
         else:
             self.messages.append(message)
 
@@ -89,8 +89,8 @@ def _lines(first: str, second: str) -> str:
     return f"{first}\n{second}" if first and second else first or second
 
 
-def _joined(first: Message, second: Message) -> Message:
-    """The whole is learnt only if both parts are."""
+def joined(first: Message, second: Message) -> Message:
+    """Two messages of one speaker as one, which is learnt only if both are."""
     labels = [label for label in (first.label, second.label) if label is not None]
     return first._replace(
         content=_lines(first.content, second.content),

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -57,6 +57,7 @@ class DataSet:
     keeps: Callable[[Hashable], bool] | None = None
     """Where training and validation share their files: whether a row's source is this set's."""
     has_reported: bool = False
+    warnings_given: set[str] = field(default_factory=set)
     make_builder: Callable[[Tokenizer, RecordOptions], RecordBuilder] = make_builder
     label_of: Callable[[Dialogue], int | None] = lambda dialogue: dialogue.label
     """The task's way to read a row's label. It may raise RowError."""
@@ -96,10 +97,18 @@ class Reader:
         """Log, once for each data set, what was read, cut and left out."""
         if not self._data.has_reported:
             self._data.has_reported = True
-            self._builder.report(self.rows.name, "rows")
-            self.rows.report()
+            self._builder.inform(self.rows.name, "rows")
+            self.rows.inform()
+            self._builder.warn(self.rows.name, "rows", self._data.warnings_given)
+            self.rows.warn(self._data.warnings_given)
             if self._data.sample is not None:
                 logger.info(f"{self.rows.name}: only {self._data.most_rows:,} rows are scored (max_eval_rows).")
+
+    def warn_so_far(self) -> None:
+        """Give the warnings that the rows read so far call for, so that they come before training and not after it."""
+        if not self._data.has_reported:
+            self._builder.warn(self.rows.name, "rows read so far", self._data.warnings_given)
+            self.rows.warn(self._data.warnings_given, prefix="so far, ")
 
     def _example(self, data_id: int, content: Dialogue | Record) -> Example | None:
         if isinstance(content, Dialogue):
@@ -108,7 +117,10 @@ class Reader:
             dialogue = self._builder.placed(content, stays=False) if self.rows.holds_conversations else content
             if len(dialogue.context) > len(content.context):
                 self.rows.remarks[_IN_FRONT] += 1
-            example = Example(data_id, self._builder.build(dialogue), dialogue, self._data.label_of(content))
+            record = self._builder.build(dialogue)
+            if self._data.reading.teachable_replies:
+                record = self._builder.excluding_unlearnt(record, dialogue)
+            example = Example(data_id, record, dialogue, self._data.label_of(content))
             example.unplaced = content if self.rows.holds_conversations else None
         else:
             example = Example(data_id, content)

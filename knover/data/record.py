@@ -18,6 +18,10 @@ class Record:
     """Where the context turns' own tokens are, if a template has put other tokens between them."""
     earlier_replies: tuple[range, ...] = ()
     """The context turns that the model itself spoke, with their end-of-turn tokens."""
+    unlearnt: tuple[range, ...] = ()
+    """The context turns that the data marks as not to be learnt, which holds even with train_on_inputs."""
+    served_prompt: "Record | None" = None
+    """The prompt for writing the reply, where a chat template starts a finished reply in another way."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -40,13 +44,17 @@ class Record:
 
     def as_prompt(self, reply_is_prefix: bool, eos_id: int) -> "Record":
         """What is fed when generating. The row's own reply is a reference, unless it is to be continued."""
+        if self.served_prompt and not reply_is_prefix:
+            return self.served_prompt
         prefix = self.reply_ids if reply_is_prefix else []
         return self.with_reply(prefix[:-1] if prefix[-1:] == [eos_id] else prefix)
 
     def learnt_places(self, inputs_too: bool, earlier_replies_too: bool, bos_id: int) -> list[int]:
         """The tokens before the reply that training also predicts. BOS is always given, never predicted."""
         if inputs_too:
-            return [place for place in range(1, self.reply_start + 1) if self.token_ids[place] != bos_id]
+            excluded = {place for span in self.unlearnt for place in span}
+            places = range(1, self.reply_start + 1)
+            return [place for place in places if self.token_ids[place] != bos_id and place not in excluded]
         return [place for span in self.earlier_replies if earlier_replies_too for place in span if place]
 
     def context_turns(self, eos_id: int) -> list[list[int]]:

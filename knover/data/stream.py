@@ -83,6 +83,7 @@ class BatchStream:
             placed = (item for window in windows for group in window for item in group)
             groups = batches(placed, self._options, lambda item: len(item.example.record))
         kept = dropped = 0
+        is_first_pass = not self.data.has_reported
         for group in groups:
             if self._drops_remainder and len(group) < self._options.batch_size:
                 dropped += len(group)
@@ -91,7 +92,7 @@ class BatchStream:
             yield PlacedBatch([item.example for item in group], group[-1].position_after, group[-1].share_of_epoch)
         if dropped and not kept and start == Position(start.epoch):
             raise UserError(f"drop_remainder leaves no batch of the {dropped:,} rows. Lower batch_size, or unset it.")
-        if dropped and not self.data.has_reported:
+        if dropped and is_first_pass:
             logger.info(f"drop_remainder leaves {dropped:,} rows out of an epoch.")
         self.report()
 
@@ -105,13 +106,17 @@ class BatchStream:
             paths = [paths[index] for index in random_stream(self._seed, "files", start.epoch).permutation(len(paths))]
         self._reader = reader = Reader(self.data, paths, start.window)
         rows = iter(reader)
-        position = start
+        position, window_size = start, self._window_size or _UNPOOLED_WINDOW
         while True:
             with _without_garbage_collection():
-                examples = list(islice(rows, self._window_size or _UNPOOLED_WINDOW))
+                examples = list(islice(rows, window_size))
                 groups = self._ordered(examples, position)
             if not examples:
                 return
+            if len(examples) < window_size:  # the files have ended
+                reader.report()
+            else:
+                reader.warn_so_far()
             share_after = reader.rows.share_read
             share_before = share_after * position.window.data_id / reader.cursor.data_id
             yield _placed(groups, position, share_before, share_after)

@@ -75,7 +75,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     with findings.collecting():
         found = find_starting_point(given, lock, findings)
     start = found or StartingPoint()
-    options, config, tokenizer = settle(given, start.checkpoint, folders, findings)
+    options, config, tokenizer = settle(given, start.checkpoint, folders, findings, start.resumes)
     check_required(options, may_be_recorded=not found, findings=findings)
 
     if config:

@@ -36,7 +36,9 @@ class Settled(NamedTuple):
     tokenizer: Tokenizer | None
 
 
-def settle(given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path], findings: Findings) -> Settled:
+def settle(
+    given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path], findings: Findings, resumes: bool = False
+) -> Settled:
     """`given` has what the user set, and plain defaults. The other sources are opened here."""
     job = job_spec(given)
     from_job: dict[str, Any] = {}
@@ -44,6 +46,8 @@ def settle(given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path
     from_user = {name: given[name] for name in given.origins if SPECS[name].applies_to(job)}
     derived: dict[str, Any] = {}
     recorded = recorded_options(checkpoint) if checkpoint else {}
+    if not resumes:  # only the run that fixed the date goes on printing it
+        recorded.pop("template_date", None)
     defaults = {name: given[name] for name in SPECS} | dict(job.defaults)
     # An option has the value of the first source that sets it.
     values = ChainMap(from_job, from_json, from_user, derived, recorded, defaults)
@@ -83,6 +87,8 @@ def settle(given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path
             findings.warnings.append(f"{name} is set against what the tokenizer was built with. Unset it.")
         derived |= tokenizer.option_defaults
         tokenizer = open_tokenizer(_tokenizer_options(values), findings)
+    if tokenizer and tokenizer.template_date and job.does(TRAIN):
+        derived["template_date"] = tokenizer.template_date
     if config and tokenizer and tokenizer.record_style != "knover":
         derived |= pretrained_budgets(job, from_user, recorded, config, tokenizer)
 

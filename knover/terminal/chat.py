@@ -8,7 +8,7 @@ from pathlib import Path
 
 from knover.common.errors import UserError
 from knover.common.writing import explaining_write_errors
-from knover.data.builders.base import KNOWLEDGE_CUT, OLD_TURNS_LOST, explain_cut
+from knover.data.builders.base import KNOWLEDGE_CUT, OLD_TURNS_LOST, SYSTEM_TEXT_MOVED, explain_cut
 from knover.data.dialogue import RowError
 from knover.data.live import chat_dialogue
 from knover.data.transcripts import messages_line
@@ -98,7 +98,7 @@ class Chat:
             return
         console.write(draft.fresh_text(winner))
         earlier = self._drafts[: len(turns) // 2]
-        known = {KNOWLEDGE_CUT, OLD_TURNS_LOST} & {cut for other in earlier for cut in other.cuts}
+        known = {KNOWLEDGE_CUT, OLD_TURNS_LOST, SYSTEM_TEXT_MOVED} & {cut for other in earlier for cut in other.cuts}
         for cut in draft.cuts:
             if cut not in known:
                 logger.warning(explain_cut(cut))

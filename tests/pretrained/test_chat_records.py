@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from knover.commands.building import build_task
 from knover.config.data_options import RecordOptions, TokenizerOptions
 from knover.data.builders.choice import make_builder
-from knover.data.chat_template import ChatTemplate, TemplateRefusal
+from knover.data.chat_template import ChatTemplate
+from knover.data.conversation import THOUGHT_IN_TEXT
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.message import Message, messages_of_texts
@@ -124,10 +125,9 @@ def test_a_template_may_drop_the_thoughts_of_earlier_replies():
     messages = [Message("user", "Hi"), Message("assistant", "Hm.</think> Hello"), Message("user", "Tea?")]
     assert template.render(messages, for_reply=True) == (
         "[Hi][ Hello][Tea?]",
-        [range(1, 3), range(5, 11), range(13, 17)],
+        [range(1, 3), range(6, 11), range(13, 17)],
     )
-    with pytest.raises(TemplateRefusal):  # a reply that is to be learnt
-        template.render(messages[:2], for_reply=False)
+    assert THOUGHT_IN_TEXT not in template.abilities
     trimming = ChatTemplate(template.source.replace("[-1]", "[-1].lstrip()"), {})
     assert trimming.render(messages, for_reply=True).text == "[Hi][Hello][Tea?]"
 
@@ -186,7 +186,8 @@ def test_a_template_that_wants_the_user_first_loses_the_leading_turn(tmp_path):
     strict = "{% if messages[0].role != 'user' %}{{ raise_exception('User first') }}{% endif %}" + CHATML
     model = save_tiny(tmp_path / "model", "llama", template=strict)
     assert learnt(model, ["Hello", "Hi", "Yes"]) == chatml(("user", "Hi" + END), ("assistant", f"[Yes{END}]"))
-    run("interact", init_params=model, system_prompt="Be brief.").refused("User first")
+    moved = chatml(("user", "Be brief.\n\nHi" + END), ("assistant", f"[Yes{END}]"))
+    assert learnt(model, ["Hi", "Yes"], system_prompt="Be brief.") == moved
 
 
 @pytest.mark.parametrize(
@@ -197,7 +198,7 @@ def test_a_template_that_wants_the_user_first_loses_the_leading_turn(tmp_path):
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "loops too long"),
         ("{{ 'a' * 99999999999 }}", "multiplies too much"),
         ("{% for message in messages %}", "not valid"),
-        ("{{ messages[-1].content }}", "drops or repeats a turn"),
+        ("{{ messages[-1].content }}", "drops a turn"),
     ],
 )
 def test_a_template_runs_in_a_sandbox(template, message, tmp_path):
@@ -271,7 +272,9 @@ def test_a_template_that_moves_the_system_text_and_puts_a_space_before_the_reply
         "{% else %} {{ message.content }}<|im_end|>{% endif %}{% endfor %}"
     )
     model = save_tiny(tmp_path / "model", "llama", template=template)
-    expected = f"(INST) A(/INST)[ 42{END}](INST) Be: C(/INST)[ 7{END}]"
+    assert learnt(model, ["A", "42", "C", "7"]) == f"(INST) A(/INST)[ 42{END}](INST) C(/INST)[ 7{END}]"
+    # The first reply would be learnt without the system text, so it is left to a row of its own.
+    expected = f"(INST) A(/INST) 42{END}(INST) Be: C(/INST)[ 7{END}]"
     assert learnt(model, ["A", "42", "C", "7"], system_prompt="Be") == expected
 
 

@@ -5,12 +5,13 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 
 from knover.config.data_options import RecordOptions
 from knover.data.conversation import THOUGHT_IN_TEXT
 from knover.data.dialogue import Dialogue
 from knover.data.message import SYSTEM
-from knover.data.record import Record
+from knover.data.record import CONTEXT_TYPE, Record
 from knover.data.tokenizers.base import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ OLD_TURNS_LOST = "lost their oldest turns (max_src_len)"
 LAST_TURN_CUT = "had the last turn cut from the left (max_src_len)"
 KNOWLEDGE_CUT = "had their knowledge cut (max_knowledge_len)"
 REPLY_CUT = "had their reply cut (max_tgt_len)"
+SYSTEM_TEXT_MOVED = "had system text put into a user's turn, as the chat template has no other place for it"
 _OF_ONE_INPUT = {
     OLD_TURNS_LOST: "The oldest turns do not fit max_src_len, so the model does not see them.",
     LAST_TURN_CUT: "The last turn is longer than max_src_len, so the model saw only its end.",
@@ -104,6 +106,18 @@ class RecordBuilder(ABC):
         first_kept = max(len(context) - kept, 0)
         return range(first_kept + 1, len(context))  # the first has lost the turn that it answers
 
+    def excluding_unlearnt(self, record: Record, dialogue: Dialogue) -> Record:
+        """For train_on_inputs: note in the record where the context has replies that must not be learnt."""
+        places = [place for place in range(1, record.reply_start) if record.type_ids[place] == CONTEXT_TYPE]
+        ends = [place + 1 for place in places if record.token_ids[place] == self.tokenizer.eos_id]
+        turn_spans = [range(start, end) for start, end in pairwise([*places[:1], *ends])]
+        unlearnt = tuple(
+            span
+            for index, span in enumerate(turn_spans, len(dialogue.context) - len(turn_spans))
+            if index >= 0 and not dialogue.context[index].is_learnt and index not in (dialogue.taught or ())
+        )
+        return dataclasses.replace(record, unlearnt=unlearnt) if unlearnt else record
+
     def count(self, record: Record) -> None:
         self._counts["records"] += 1
         self._counts["tokens"] += len(record)
@@ -115,19 +129,31 @@ class RecordBuilder(ABC):
 
     def report(self, subject: str, noun: str) -> None:
         """Log what the counted records lost, and warn where that is much."""
+        self.inform(subject, noun)
+        self.warn(subject, noun, set())
+
+    def inform(self, subject: str, noun: str) -> None:
+        if records := self._counts["records"]:
+            cuts = "; ".join(f"{count:,} {what}" for what, count in self.tally.most_common()) or "none were cut"
+            logger.info(f"{subject}: read {records:,} {noun}, {self._unknown_rate():.2%} unknown tokens; {cuts}.")
+
+    def warn(self, subject: str, noun: str, already_said: set[str]) -> None:
+        """Warn of the losses that are common, and add them to `already_said`."""
         records = self._counts["records"]
-        if not records:
-            return
-        unknown_rate = self._counts["unknown"] / self._counts["tokens"]
-        cuts = "; ".join(f"{count:,} {what}" for what, count in self.tally.most_common()) or "none were cut"
-        logger.info(f"{subject}: read {records:,} {noun}, {unknown_rate:.2%} unknown tokens; {cuts}.")
-        if unknown_rate > _HIGH_UNKNOWN_RATE:
-            logger.warning(
-                f"{subject}: {unknown_rate:.0%} of the tokens are unknown, so the tokenizer does not suit this text. "
+        warnings = {}
+        if records and self._unknown_rate() > _HIGH_UNKNOWN_RATE:
+            warnings["unknown tokens"] = (
+                f"{self._unknown_rate():.0%} of the tokens are unknown, so the tokenizer does not suit this text. "
                 "For a new model, make one with python -m knover.tools.build_tokenizer."
             )
         for what, count in self.tally.items():
-            if "(max_" in what and count / records > (
-                _HIGH_RATE_OF_LOST_TURNS if what == OLD_TURNS_LOST else _HIGH_CUT_RATE
-            ):
-                logger.warning(f"{subject}: {count / records:.0%} of the {noun} {what}. Consider a larger budget.")
+            limit = _HIGH_RATE_OF_LOST_TURNS if what == OLD_TURNS_LOST else _HIGH_CUT_RATE
+            if records and "(max_" in what and count / records > limit:
+                warnings[what] = f"{count / records:.0%} of the {noun} {what}. Consider a larger budget."
+        for what, warning in warnings.items():
+            if what not in already_said:
+                already_said.add(what)
+                logger.warning(f"{subject}: {warning}")
+
+    def _unknown_rate(self) -> float:
+        return self._counts["unknown"] / self._counts["tokens"]

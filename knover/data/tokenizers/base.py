@@ -37,6 +37,8 @@ class Tokenizer(ABC):
     mask_id: int | None = None
     first_added_id: int | None = None
     """If this job adds tokens: they have the ids from here on."""
+    template_date: str = ""
+    """The date that its chat template prints, if it prints one."""
     files: Mapping[str, TokenizerFile]
     """What a checkpoint must hold. A key that is an option's name is set to the file's path."""
     option_defaults: Mapping[str, Any] = MappingProxyType({})

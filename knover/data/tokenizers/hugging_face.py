@@ -4,25 +4,21 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from knover.common.errors import UserError
-from knover.common.reading import TextFile, read_json_object
+from knover.common.reading import read_json_object
 from knover.config.data_options import TokenizerOptions
-from knover.data.chat_template import (
-    PLAIN_NEXT_TURN,
-    PLAIN_TEMPLATE,
-    ChatTemplate,
-    EncodedChat,
-    Rendered,
-)
+from knover.data.chat_template import LITERAL, ChatTemplate, Rendered
 from knover.data.dialogue import RowError
 from knover.data.message import ASSISTANT, USER, Message
+from knover.data.templates.choice import choose_date, choose_template, is_plain, read_template, with_settings
+from knover.data.templates.named import PLAIN_NEXT_TURN
 from knover.data.tokenizers.added_tokens import add_tokens, end_of_turn_tokens, named_tokens
 from knover.data.tokenizers.base import NO_ID, Tokenizer, TokenizerFile
 from knover.data.tokenizers.tokenizer_json import read_tokenizer_json
@@ -31,6 +27,20 @@ _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
 # Older models leave these to their tokenizer's class.
 _USUAL_TOKENS = {"eos_token": ("<|endoftext|>", "</s>"), "mask_token": ("[MASK]", "<mask>")}
+# A template may write the mark as an escape, inside JSON.
+_LITERAL_MARK = re.compile(f"{LITERAL}|{re.escape(json.dumps(LITERAL)[1:-1])}")
+_REMEMBERED_CHATS = 8  # a row is encoded to see which replies it can teach, and again to be built
+
+
+class EncodedChat(NamedTuple):
+    ids: list[int]
+    spans: list[range]
+    """Which tokens hold each message's own text."""
+    text: str
+    text_spans: list[range]
+    """Which characters hold it."""
+    ends: list[int]
+    """Where in the text each token ends."""
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -64,14 +74,19 @@ class HuggingFaceTokenizer(Tokenizer):
         pair = self._tokenizer.encode("", "").ids
         if len(frame) == 2 and len(pair) > 2 and not self._template_source():
             self.record_style = "pair"
+            if options.chat_template:
+                raise UserError(
+                    f"chat_template: {self._path.parent} is an encoder, which has no use for one. Unset it."
+                )
             self.bos_id, self.eos_id = frame
             self.mask_id = self.vocabulary.get(self._named.get("mask_token", ""))
         else:
             self.record_style = "chat"
             try:
-                self._start_chat(adds_bos=bool(frame) and "bos_token" in self._named)
+                self._start_chat(options, adds_bos=bool(frame) and "bos_token" in self._named)
             except RowError as error:
-                raise UserError(f"{self._path.parent}: {error} Mend it, or use another model.") from None
+                origin = "chat_template" if options.chat_template else self._path.parent
+                raise UserError(f"{origin}: {error} Mend it, or name another in chat_template.") from None
         self.files = self._files()
 
     def encode(self, text: str) -> list[int]:
@@ -89,27 +104,36 @@ class HuggingFaceTokenizer(Tokenizer):
             return text
         return (text[offsets[-tokens - 1][1] :] if keep_end else text[: offsets[tokens][0]]).strip()
 
-    def encode_chat(self, messages: Sequence[Message], for_reply: bool) -> EncodedChat:
-        rendered = self.template.render(messages, for_reply)
+    def encode_chat(self, messages: Sequence[Message], for_reply: bool, tools: str = "") -> EncodedChat:
+        """The template's text as tokens. With `for_reply`, it ends where the assistant starts to write."""
+        return self._recent_chats(tuple(messages), for_reply, tools)
+
+    def forget_chats(self) -> None:
+        self._recent_chats.cache_clear()
+
+    def _encode_chat(self, messages: Sequence[Message], for_reply: bool, tools: str) -> EncodedChat:
+        rendered = self.template.render(messages, for_reply, tools, self._control_pattern)
+        text, text_spans, literals = _without_literal_marks(rendered, self._control_pattern)
         ids: list[int] = []
         starts: list[int] = []
         ends: list[int] = []
-        for run, as_text in self._runs(rendered):
-            encoding = self._encoding(rendered.text[run.start : run.stop], as_text)
+        for run, as_text in self._runs(text, literals):
+            encoding = self._encoding(text[run.start : run.stop], as_text)
+            offsets = encoding.offsets
             ids += encoding.ids
-            starts += [run.start + start for start, _ in encoding.offsets]
-            ends += [run.start + end for _, end in encoding.offsets]
+            starts += [run.start + start for start, _ in offsets]
+            ends += [run.start + end for _, end in offsets]
         spans = []
-        for message, span in zip(messages, rendered.spans, strict=True):
+        for message, span in zip(messages, text_spans, strict=True):
             first = bisect_right(ends, span.start)
             if message.role == ASSISTANT and self._reply_writes_its_space and first and self._is_space(ids[first - 1]):
                 first -= 1  # the space before a reply is the reply's, even where it is a token of its own
-            spans.append(range(first, max(first, bisect_left(starts, span.stop))))
-        return EncodedChat(ids, spans)
+            spans.append(range(first, max(first, bisect_left(starts, span.stop))) if span else range(0))
+        return EncodedChat(ids, spans, text, text_spans, ends)
 
     @cached_property
     def endings(self) -> list[tuple[int, ...]]:
-        endings: list[tuple[int, ...]] = [(token_id,) for token_id in self._stop_ids]
+        endings: list[tuple[int, ...]] = [(token_id,) for token_id in self.stop_ids]
         if self._has_plain_format:  # until it is fine-tuned, such a model goes on to write the user's turn
             endings.append(tuple(self.encode("." + PLAIN_NEXT_TURN)[len(self.encode(".")) :]))
         return endings
@@ -121,25 +145,20 @@ class HuggingFaceTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = as_text
         return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def _runs(self, rendered: Rendered) -> list[tuple[range, bool]]:
-        """The whole text at once, unless a message spells a control token: then only the template's are such."""
-        found = list(self._control_pattern.finditer(rendered.text))
-        markers = [
-            match
-            for match in found
-            if not any(match.start() < span.stop and span.start < match.end() for span in rendered.spans)
-        ]
-        if len(markers) == len(found):
-            return [(range(len(rendered.text)), False)]
-        edges = [0, *(edge for match in markers for edge in match.span()), len(rendered.text)]
+    def _runs(self, text: str, literals: set[int]) -> list[tuple[range, bool]]:
+        """Stretches to encode, each with whether control tokens in it are text. `literals` is where those start."""
+        if not literals:
+            return [(range(len(text)), False)]
+        markers = [match for match in self._control_pattern.finditer(text) if match.start() not in literals]
+        edges = [0, *(edge for match in markers for edge in match.span()), len(text)]
         # Only the stretches that need it stand alone: some tokenizers put a space before whatever they are given.
         alone = [
             edge
             for start, stop in zip(edges[::2], edges[1::2], strict=True)
-            if self._control_pattern.search(rendered.text, start, stop)
+            if self._control_pattern.search(text, start, stop)
             for edge in (start, stop)
         ]
-        return [(range(*run), index % 2 == 1) for index, run in enumerate(pairwise([0, *alone, len(rendered.text)]))]
+        return [(range(*run), index % 2 == 1) for index, run in enumerate(pairwise([0, *alone, len(text)]))]
 
     @property
     def control_tokens(self) -> set[str]:
@@ -172,16 +191,20 @@ class HuggingFaceTokenizer(Tokenizer):
     def _template_source(self) -> str:
         path = self._path.with_name("chat_template.jinja")
         if path.is_file():
-            return "\n".join(line for _, line in TextFile(path))
+            return read_template(path)
         source = self._settings.get("chat_template") or ""
         if isinstance(source, list):
             return next((str(item["template"]) for item in source if item.get("name") == "default"), "")
         return str(source)
 
-    def _start_chat(self, adds_bos: bool) -> None:
-        source = self._template_source() or "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
-        self._has_plain_format = source.endswith(PLAIN_TEMPLATE)
-        self.template = ChatTemplate(source, self._named)
+    def _start_chat(self, options: TokenizerOptions, adds_bos: bool) -> None:
+        source = choose_template(options.chat_template, self._template_source(), self.vocabulary, adds_bos)
+        source = with_settings(source, options.chat_template_kwargs)
+        self._has_plain_format = is_plain(source)
+        self.template = ChatTemplate(source, self._named, choose_date(options.template_date))
+        if self.template.prints_date:
+            self.template_date = self.template.today.isoformat()
+        self._recent_chats = lru_cache(_REMEMBERED_CHATS)(self._encode_chat)
         listed = self._beside(_GENERATION).get("eos_token_id", self._beside("config.json").get("eos_token_id"))
         stop_ids = [
             self.vocabulary.get(self._named.get("eos_token", "")),
@@ -191,18 +214,18 @@ class HuggingFaceTokenizer(Tokenizer):
         self._reply_writes_its_space = False
         turns = [Message(USER, "Hi"), Message(ASSISTANT, "Hello"), Message(USER, "Bye")]
         # Some models do not flag their role markers as special. Text must not be able to spell those either.
-        markers = set(self.encode_chat(turns, for_reply=False).ids) & set(self._tokenizer.get_added_tokens_decoder())
+        markers = set(self._encode_chat(turns, False, "").ids) & set(self._tokenizer.get_added_tokens_decoder())
         self._register_control_tokens(token for token in self.pieces_of(markers) if token.strip("\n\t \u2581"))
-        probe = self.encode_chat(turns, for_reply=True)
+        probe = self._encode_chat(turns, True, "")
         self._reply_writes_its_space = not self._is_space(probe.ids[-1])
         between = probe.ids[probe.spans[1].stop : probe.spans[2].start]
         # The end of a turn is the control token that follows the assistant's text.
         closing = next((token_id for token_id in between if self.tokens[token_id] in self._controls), None)
         candidates: list[Any] = [closing, *stop_ids]
-        self._stop_ids: list[int] = [token_id for token_id in dict.fromkeys(candidates) if token_id in self.tokens]
-        if not self._stop_ids:
+        self.stop_ids: list[int] = [token_id for token_id in dict.fromkeys(candidates) if token_id in self.tokens]
+        if not self.stop_ids:
             raise RowError(f"nothing ends a turn: {_SETTINGS} names no eos_token.")
-        self.eos_id = self._stop_ids[0]
+        self.eos_id = self.stop_ids[0]
 
     def _files(self) -> dict[str, TokenizerFile]:
         def json_file(name: str, content: dict[str, Any]) -> TokenizerFile:
@@ -212,5 +235,22 @@ class HuggingFaceTokenizer(Tokenizer):
         settings = self._settings | self._named
         if self.record_style == "chat":
             settings["chat_template"] = self.template.source
-            files["generation"] = json_file(_GENERATION, self._beside(_GENERATION) | {"eos_token_id": self._stop_ids})
+            files["generation"] = json_file(_GENERATION, self._beside(_GENERATION) | {"eos_token_id": self.stop_ids})
         return files | {"settings": json_file(_SETTINGS, settings)}
+
+
+def _without_literal_marks(rendered: Rendered, controls: re.Pattern[str]) -> tuple[str, list[range], set[int]]:
+    """The text and the spans without the marks, and where the marked control tokens now start."""
+    text, spans = rendered
+    marks = [mark for mark in _LITERAL_MARK.finditer(text) if mark[0] == LITERAL or controls.match(text, mark.end())]
+    if not marks:
+        return text, spans, set()
+    mark_starts = [mark.start() for mark in marks]
+    removed = [0, *accumulate(len(mark[0]) for mark in marks)]
+
+    def moved(place: int) -> int:
+        return place - removed[bisect_left(mark_starts, place)]
+
+    edges = [0, *(edge for mark in marks for edge in mark.span()), len(text)]
+    plain = "".join(text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
+    return plain, [range(moved(span.start), moved(span.stop)) for span in spans], set(map(moved, mark_starts))
