@@ -27,7 +27,10 @@ from knover.config.settings import InlineArchitecture, Setting, YamlSettings
 
 _MAX_HINTS = 30
 """Looking for a similar name is slow, so only this many unknown keys get one."""
-_DATA_FILE = re.compile(r"(?!dataset_info|readme|license).*\.(jsonl?|[ct]sv|txt)(\.gz)?", re.IGNORECASE)
+_DATA_FILE = re.compile(
+    r"(?!dataset_info|dataset_dict|state\.json|readme|license).*\.(jsonl?|[ct]sv|txt|parquet|arrow)(\.gz)?",
+    re.IGNORECASE,
+)
 _SPLITS = ("train", "validation", "valid", "dev", "eval", "test")
 
 

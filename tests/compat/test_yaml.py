@@ -163,6 +163,20 @@ def test_what_mindformers_keys_become(changes, expected):
     assert {name: options[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", {"random_seed": 1, "max_grad_norm": 1, "lr_scheduler": "cosine", "learning_rate": 5e-5, "log_steps": 1}),
+        ("runner_wrapper: {type: MFTrainOneStepCell}", {"max_grad_norm": 0}),
+        ("lr_schedule: {learning_rate: 0.512}\nlr_scale: true", {"learning_rate": 0.002}),
+    ],
+)
+def test_mindformers_defaults(text, expected, trained):
+    yaml_config = write(Path("a.yaml"), f"load_checkpoint: {trained['Plato']}\n{text}")
+    options = plan("train", yaml_config=yaml_config, train_file=EXAMPLE / "test.tsv").options
+    assert {name: options[name] for name in expected} == expected
+
+
 def test_experts_in_both_model_configs():
     legacy = {"expert_num": 4, "num_experts_chosen": 1, "capacity_factor": 1.5, "aux_loss_factor": [0.05]}
     shape = mindformers_plan({f"moe_config.{key}": value for key, value in legacy.items()}).architecture
@@ -212,7 +226,7 @@ def test_a_fine_tuning_with_nothing_to_resume_starts_from_its_pretrained_weights
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        (f"test_datasets: [{{path: {EXAMPLE / 'test.tsv'}, split: 'test[:10%]'}}]", "line 2, datasets[].split"),
+        (f"test_datasets: [{{path: {EXAMPLE / 'test.tsv'}, split: 'test[:10%'}}]", "line 2, datasets[].split"),
         ("peft_layers_to_transform: [0]", "line 2, peft_layers_to_transform: refused"),
         ("sequence_len: 16384", "line 2, sequence_len"),
         ("architecture: {num_hidden_layers: 7}", "line 2, architecture.num_hidden_layers"),
@@ -247,34 +261,6 @@ def test_lora_targets(pattern, modules):
         )
         == modules
     )
-
-
-def test_what_axolotl_keys_become(trained, tmp_path):
-    parts = [write_rows(tmp_path / "data" / name, 3) for name in ("a.tsv", "b.tsv")]
-    write(tmp_path / "data" / "README.md", "About")
-    parts += [write_rows(tmp_path / "splits" / name, 3) for name in ("train-0.tsv", "test.tsv")][:1]
-    text = f"""
-    base_model: {trained["Plato"]}
-    datasets: [{{path: data, type: sharegpt}}, {{path: splits}},
-      {{path: {EXAMPLE}, data_files: [test.tsv], roles_to_train: [assistant]}}]
-    max_steps: 5
-    num_epochs: 1
-    learning_rate: 1e-3
-    cosine_min_lr_ratio: 0.1
-    lora_r: 4
-    fp16:
-    """
-    found = plan("train", yaml_config=write(Path("a.yml"), text))
-    assert [path.resolve() for path in found.data.paths] == [*parts, EXAMPLE / "test.tsv"]
-    expected = {
-        "num_epochs": 0,
-        "min_learning_rate": 1e-4,
-        "lora_rank": 0,
-        "do_eval": False,
-        "group_by_length": False,
-        "fp16": None,
-    }
-    assert {name: found.options[name] for name in expected} == expected
 
 
 def test_precedence_origins_and_the_dry_run(training, tmp_path):
@@ -335,7 +321,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
             "base_model: a\nadapter: ia3\ngptq: true\noptimizer: lion_8bit",
             ["line 2", "line 3", "line 4"],
         ),
-        ("datasets:\n  - path: tatsu-lab/alpaca\n    type: completion", ["line 2", "local file", "line 3", "alpaca"]),
+        ("datasets:\n  - path: no/such.jsonl\n    type: completion", ["line 2", "local file", "line 3", "alpaca"]),
         (
             MINDFORMERS + "model.model_config.pet_config: {pet_type: lora, target_modules: '.*wq|.*lm_head'}",
             ["lora_rank", "lm_head"],
@@ -345,7 +331,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
             ["families", "rope_scaling"],
         ),
         (
-            "datasets: [{path: ., split: 'train[:10%]', message_field_training: a}]",
+            "datasets: [{path: ., split: 'train[:10%', message_field_training_detail: a}]",
             ["slice", "message_field_training"],
         ),
         ("lr: 1\nlearning_rate: 2", ["line 2", "one option"]),

@@ -88,13 +88,16 @@ _TOKENIZER = {
     ),
     "chat_template_jinja chat_template_kwargs": refused("a model is always fed its own chat template"),
     "default_system_message": option("system_prompt"),
-    "special_tokens.pad_token": not_applicable("padding is never seen"),
-    "special_tokens.bos_token special_tokens.eos_token special_tokens.unk_token tokens eot_tokens "
-    "special_tokens.additional_special_tokens": refused("the tokenizer is used as it is"),
+    "special_tokens.bos_token": option("bos_token"),
+    "special_tokens.eos_token": option("eos_token"),
+    "special_tokens.unk_token": option("unk_token"),
+    "special_tokens.pad_token": option("pad_token"),
+    "tokens special_tokens.additional_special_tokens": in_code("`added_tokens`"),
+    "eot_tokens": in_code("`eot_tokens`"),
     "added_tokens_overrides": refused(
         "reserved tokens are not renamed", remedy="List the new tokens under tokens, which adds them."
     ),
-    "tokenizer_use_mistral_common": _variant("mistral-common", "use the model's tokenizer.json and chat template"),
+    "tokenizer_use_mistral_common": not_applicable("the model's tokenizer.json and chat template are read"),
     "fix_untrained_tokens": _variant("resetting untrained tokens", "keep their embeddings as they are"),
     "shrink_embeddings resize_token_embeddings_to_32x": not_applicable("rows that no token uses change nothing"),
     "mean_resizing_embeddings": not_applicable("a new token always starts from the mean of the others"),
@@ -146,10 +149,7 @@ _ADAPTER = {
 _OPTIMIZATION = {
     **same_names("gradient_accumulation_steps num_epochs learning_rate weight_decay adam_epsilon max_grad_norm"),
     "micro_batch_size": option("batch_size"),
-    "batch_size": refused(
-        "its meaning differs between Axolotl's releases",
-        remedy="Write micro_batch_size and gradient_accumulation_steps instead.",
-    ),
+    "batch_size": in_code("`gradient_accumulation_steps`, where that is not given: this over `micro_batch_size`"),
     "auto_find_batch_size": refused("the batch size is never changed", remedy="Remove it, and set micro_batch_size."),
     "max_steps": option("max_steps", convert=_max_steps),
     "seed": option("random_seed"),

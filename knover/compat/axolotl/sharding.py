@@ -1,13 +1,12 @@
 """FSDP, DeepSpeed and tensor parallelism, as our sharding and degrees."""
 
+import json
 import re
 from enum import IntEnum
-from pathlib import Path
+from typing import Any
 
-from knover.common.errors import UserError
 from knover.common.paths import locate
 from knover.compat.translation import Translation
-from knover.compat.yaml_file import Node, read_yaml
 
 
 class Sharded(IntEnum):
@@ -16,6 +15,9 @@ class Sharded(IntEnum):
     NOTHING = 0
     OPTIMIZER_STATE = 1
     WEIGHTS = 2
+
+
+_ZERO_STAGES = {"0": Sharded.NOTHING, "1": Sharded.OPTIMIZER_STATE, "2": Sharded.OPTIMIZER_STATE, "3": Sharded.WEIGHTS}
 
 
 def translate_sharding(file: Translation) -> None:
@@ -50,14 +52,8 @@ def translate_sharding(file: Translation) -> None:
     if sharded >= Sharded.OPTIMIZER_STATE:
         file.set("use_sharding", True, name)
     if sharded == Sharded.WEIGHTS:
-        is_quantised = file.get("adapter", "").lower() == "qlora" or any(
-            file.get(key, False) for key in ("load_in_4bit", "load_in_8bit")
-        )
-        if is_quantised or splits_layers:
-            file.note(
-                f"{name}: with a quantised base or tensor parallelism, only the optimiser's state is sharded, "
-                "so each rank needs more memory."
-            )
+        if splits_layers:
+            file.note(f"{name}: beside tensor_parallel_size, only the optimiser's state is sharded.")
         else:
             file.set("shard_weights", True, name)
 
@@ -74,50 +70,44 @@ def _fsdp(file: Translation) -> Sharded:
 
 
 def _deepspeed(file: Translation) -> Sharded:
-    config = file.nodes["deepspeed"]
-    if not config.children:
-        path = locate(config.text, file.folders)
-        if path.is_file():
-            config = _read_json(path)
-        elif shipped := re.fullmatch(r"zero([123])\w*\.json", path.name):  # Axolotl's own files are named by stage
-            return _sharded_by_stage(file, shipped[1], is_offloaded="offload" in path.name)
-        else:
-            raise ValueError(f"there is no file {config.text}. Check the path.")
-
-    optimizer = _value(config, "optimizer", "type")
-    if "scheduler" in config.children or optimizer.lower() not in ("", "adam", "adamw"):
+    config = _deepspeed_config(file)
+    if "scheduler" in config or _value(config, "optimizer", "type").lower() not in ("", "adam", "adamw"):
         raise ValueError(
             "refused, because DeepSpeed's own optimisers and schedules are not implemented. "
             "Take them out of its config, and set optimizer and lr_scheduler in this file."
         )
     devices = {_value(config, "zero_optimization", part, "device") for part in ("offload_optimizer", "offload_param")}
-    stage = _value(config, "zero_optimization", "stage")
-    return _sharded_by_stage(file, stage, is_offloaded=bool(devices - {"", "none"}))
-
-
-def _read_json(path: Path) -> Node:
-    try:
-        return read_yaml(path)  # JSON is YAML
-    except UserError as error:
-        raise ValueError(str(error)) from None
-
-
-def _sharded_by_stage(file: Translation, stage: str, is_offloaded: bool) -> Sharded:
-    if is_offloaded:
+    if devices - {"", "none"}:
         file.note("deepspeed: nothing is offloaded, so the job needs more device memory; dry_run=true estimates it.")
-    if stage == "3":
-        return Sharded.WEIGHTS
-    if stage in ("1", "2"):
-        return Sharded.OPTIMIZER_STATE
-    if stage in ("", "0"):
-        return Sharded.NOTHING
-    raise ValueError(f"expected a ZeRO stage from 0 to 3, found {stage!r}.")
+    stage = _value(config, "zero_optimization", "stage") or "0"
+    if stage not in _ZERO_STAGES:
+        raise ValueError(f"expected a ZeRO stage from 0 to 3, found {stage!r}.")
+    return _ZERO_STAGES[stage]
 
 
-def _value(node: Node, *keys: str) -> str:
-    """The text below these nested keys, or nothing."""
+def _deepspeed_config(file: Translation) -> Any:
+    """The key holds the config itself, or names a JSON file."""
+    node = file.nodes["deepspeed"]
+    if node.children:
+        return node.plain()
+    path = locate(node.text, file.folders)
+    if path.is_file():
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise ValueError(f"cannot read {path} as a JSON object ({error}). Check the file.") from None
+    # The files that come with Axolotl say in their names all that matters here.
+    shipped = re.fullmatch(r"zero([123])\w*\.json", path.name)
+    if not shipped:
+        raise ValueError(f"there is no file {node.text}. Check the path.")
+    device = "cpu" if "offload" in path.name else "none"
+    return {"zero_optimization": {"stage": shipped[1], "offload_param": {"device": device}}}
+
+
+def _value(config: Any, *keys: str) -> str:
+    """The value below these nested keys as text, or nothing."""
     for key in keys:
-        if key not in node.children:
+        if not isinstance(config, dict) or key not in config:
             return ""
-        node = node.children[key]
-    return node.text
+        config = config[key]
+    return str(config)

@@ -1,5 +1,6 @@
 """Axolotl's keys that depend on each other, and its defaults."""
 
+import json
 import re
 
 from knover.compat.axolotl.datasets import translate_datasets
@@ -16,6 +17,8 @@ _LAYER_MATRICES = (
     *(f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")),
     *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
 )
+_LAYER_LISTS = ("model.layers", "model.language_model.layers", "language_model.model.layers", "model.text_model.layers")
+"""Where transformers keeps the text layers: in a text model, and in the models that add vision to one."""
 _MANY_LAYERS = 128
 _INTERVALS = {"eval_steps": "validation_steps", "save_steps": "save_steps", "logging_steps": "log_steps"}
 
@@ -27,6 +30,7 @@ def matches(root: Node) -> bool:
 def translate(file: Translation) -> None:
     _plugins(file)
     _weights(file)
+    _tokens(file)
     _adapter(file)
     _lora_targets(file)
     translate_datasets(file)
@@ -72,6 +76,17 @@ def _weights(file: Translation) -> None:
         file.copy("init_params", name)
 
 
+def _tokens(file: Translation) -> None:
+    """As JSON lists, because a token may hold a space."""
+    added = []
+    for name in ("tokens", "special_tokens.additional_special_tokens"):
+        if name in file.nodes:
+            added += file.get_list(name)
+            file.set("added_tokens", json.dumps(added, ensure_ascii=False), name)
+    if "eot_tokens" in file.nodes:
+        file.set("eot_tokens", json.dumps(file.get_list("eot_tokens"), ensure_ascii=False), "eot_tokens")
+
+
 def _adapter(file: Translation) -> None:
     adapter = file.get("adapter", "").lower()
     if not adapter:
@@ -111,7 +126,11 @@ def _matching_matrices(pattern: str) -> list[str]:
         raise ValueError(f"not a regular expression ({error}). List the modules, as in [q_proj, v_proj].") from None
     by_layer = []
     for layer in range(_MANY_LAYERS):
-        by_layer.append([path for path in _LAYER_MATRICES if regex.fullmatch(f"model.layers.{layer}.{path}")])
+        paths = []
+        for path in _LAYER_MATRICES:
+            if any(regex.fullmatch(f"{layers}.{layer}.{path}") for layers in _LAYER_LISTS):
+                paths.append(path)
+        by_layer.append(paths)
     if any(paths != by_layer[0] for paths in by_layer):
         raise ValueError("refused, because all layers get the same adapters. List the modules, as in [q_proj, v_proj].")
     if not by_layer[0] or regex.fullmatch("lm_head") or regex.fullmatch("model.embed_tokens"):
@@ -127,6 +146,13 @@ def _batches(file: Translation) -> None:
         file.set_length("sequence_len")
     if file.get("curriculum_sampling", False):
         file.set("sort_pool_size", 0, "curriculum_sampling")
+    if "gradient_accumulation_steps" in file.nodes:
+        file.skip("batch_size", "gradient_accumulation_steps wins")
+    elif "batch_size" in file.nodes:
+        steps, rest = divmod(file.get("batch_size", 1), max(file.get("micro_batch_size", 1), 1))
+        if rest or not steps:
+            file.problem("batch_size", "it counts the rows of a whole step. Make it a multiple of micro_batch_size.")
+        file.set("gradient_accumulation_steps", steps, "batch_size")
     file.default(in_tokens=False, batch_size=1, group_by_length=False)
 
 
@@ -153,14 +179,13 @@ def _optimizer(file: Translation) -> None:
 
 def _warmup(file: Translation) -> None:
     if file.get("lr_scheduler", "").lower() == "constant":
-        for name in ("warmup_steps", "warmup_ratio"):
-            file.skip(name, "Axolotl's constant schedule has no warm-up, unlike constant_with_warmup")
+        for key in ("warmup_steps", "warmup_ratio"):
+            file.skip(key, "Axolotl's constant schedule has no warm-up, unlike constant_with_warmup")
         return
     name = file.first("warmup_steps", "warmup_ratio")
-    if name == "warmup_ratio" or 0 < file.get(name, 0.0) < 1:
-        file.copy("warmup_ratio", name or "")
-    elif name:
-        file.copy("warmup_steps", name)
+    if name:
+        is_share = name == "warmup_ratio" or 0 < file.get(name, 0.0) < 1
+        file.copy("warmup_ratio" if is_share else "warmup_steps", name)
     elif not file.is_set("warmup_steps", "warmup_ratio"):
         file.default(warmup_ratio=0.03, max_warmup_steps=100)
 
