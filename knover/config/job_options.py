@@ -192,7 +192,7 @@ class PrecisionOptions:
     deterministic: bool = option(
         False,
         "On a GPU, use Paddle's slower kernels that sum gradients in a fixed order, so that a run repeats exactly. "
-        "A CPU always does.",
+        "A CPU always does. docs/gpus.md has the exceptions.",
         jobs=TRAIN,
     )
     amp_level: str = option("O1", "Knover's level of mixed precision. O2 runs as O1.", choices=("O1", "O2"))

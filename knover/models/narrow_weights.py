@@ -1,11 +1,13 @@
 """Holding a finished model's frozen matrices in fewer bits. Like LoRA, this is applied from outside."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from knover.config.weight_options import WeightFormat
@@ -57,7 +59,7 @@ def narrow_weights(model: DialogueModel, weight_format: WeightFormat) -> None:
             _declare_weight(layer, weight_format.dtype)
         elif layer is model.transformer.embeddings.token:
             _declare_weight(layer, weight_format.dtype)
-            layer.register_forward_post_hook(_to_float32)
+            layer.forward = partial(_look_up, layer)
     logger.info(f"Frozen weights: {weight_format}.")
 
 
@@ -98,6 +100,7 @@ def _declare_weight(layer: Any, dtype: str, quantization: str | None = None) -> 
         layer.weight.stop_gradient = True
 
 
-def _to_float32(_layer: nn.Layer, _inputs: object, embedded: Tensor) -> Tensor:
-    """The residual stream starts here, and stays float32 whatever the products run in."""
-    return embedded.astype(paddle.float32)
+def _look_up(table: Any, token_ids: Tensor) -> Tensor:
+    """[tokens, emb_size]. The residual stream starts here, and stays float32 whatever the products run in."""
+    with paddle.amp.auto_cast(enable=False):  # autocast would widen the whole table at every call
+        return F.embedding(token_ids, table.weight).astype(paddle.float32)

@@ -39,7 +39,7 @@ def _add_to_embeddings(table: Any, inputs: tuple[Tensor], embedded: Tensor) -> T
     first_id = table.weight.shape[0] - len(delta)
     with_zero_row = paddle.concat([paddle.zeros([1, delta.shape[1]]), delta])  # row 0 serves every older token
     rows = paddle.clip(inputs[0] - (first_id - 1), min=0)  # [tokens]
-    return embedded.astype("float32") + F.embedding(rows, with_zero_row)
+    return embedded + F.embedding(rows, with_zero_row)
 
 
 def _add_to_logits(owner: Any, hidden: Tensor, logits: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import platform
+import re
 import resource
 import signal
 import sys
@@ -102,6 +103,11 @@ def choose_device(has_gpu_build: bool, gpus: int, machine_has_gpu: bool) -> tupl
 def needs_mkl_override(cpu_info: str) -> bool:
     """Paddle's MKL runs at a third of its speed on AMD unless it is told to use AVX2."""
     return "AuthenticAMD" in cpu_info and "avx2" in cpu_info.split()
+
+
+def cpu_name() -> str:
+    match = re.search(r"^model name\s*: (.*)", _read("/proc/cpuinfo"), re.MULTILINE)
+    return match[1] if match else platform.processor()
 
 
 def usable_cores() -> int:

@@ -1,6 +1,7 @@
 """bf16, fp16, tf32, use_amp and deterministic, resolved in one place."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from knover.config.job_options import PrecisionOptions
 
 logger = logging.getLogger(__name__)
 
-# Paddle's older set_cublas_switch no longer reaches matrix products. Only GPU builds have these flags.
+# Only GPU builds have these flags.
 _TF32_FLAGS = ("FLAGS_cublas_allow_tf32", "FLAGS_cudnn_allow_tf32")
 _DETERMINISM_FLAGS = {
     "FLAGS_embedding_deterministic": 1,  # the gradient of a table is otherwise summed by atomic adds
@@ -64,8 +65,6 @@ def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision
             remarks.append(f"{asked_by} falls back to it on this device")
     if options.tf32 is not None and not device.tf32:
         remarks.append("tf32 does not apply here")
-    elif options.tf32 is not None:
-        remarks.append("tf32 is on" if options.tf32 else "tf32 is off")
     if options.amp_level == "O2" and dtype != "float32":
         # Paddle's O2 also casts norms, sums and the loss, which overflow, and recomputation does not repeat its casts.
         remarks.append("amp_level=O2 runs as O1, which keeps norms and the loss in float32")
@@ -73,7 +72,7 @@ def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision
 
 
 def gpu_flags(precision: Precision, deterministic: bool) -> dict[str, Any]:
-    """The Paddle flags that a job sets on a GPU. Those that the user has no wish about keep Paddle's defaults."""
+    """The Paddle flags that a job sets on a GPU. For an option that is unset, Paddle's default stays."""
     flags: dict[str, Any] = {}
     if precision.tf32 is not None:
         flags |= dict.fromkeys(_TF32_FLAGS, precision.tf32)
@@ -88,10 +87,25 @@ def device_abilities() -> Abilities:
     if paddle.get_device() == "cpu":
         return Abilities()
     is_ampere_or_later = paddle.device.cuda.get_device_capability()[0] >= 8
-    has_tf32_flags = all(flag in paddle.base.core.globals() for flag in _TF32_FLAGS)
-    return Abilities(
-        paddle.amp.is_float16_supported(), paddle.amp.is_bfloat16_supported(), is_ampere_or_later and has_tf32_flags
-    )
+    return Abilities(paddle.amp.is_float16_supported(), paddle.amp.is_bfloat16_supported(), is_ampere_or_later)
+
+
+def set_gpu_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Set those that this build of Paddle has, and return what they were."""
+    import paddle
+
+    known = {name: value for name, value in flags.items() if name in paddle.base.core.globals()}
+    before: dict[str, Any] = paddle.get_flags(list(known))
+    paddle.set_flags(known)
+    return before
+
+
+def products_use_tf32() -> bool:
+    """Try one. TF32 keeps 10 bits of a factor's mantissa, so it rounds 1 + 2**-12 to 1."""
+    import paddle
+
+    factor = paddle.full([256, 256], 1 + 2**-12, "float32")
+    return bool((factor @ paddle.ones([256, 256], "float32")).max().item() == 256)
 
 
 def start_precision(options: PrecisionOptions) -> Precision:
@@ -100,6 +114,12 @@ def start_precision(options: PrecisionOptions) -> Precision:
 
     precision = resolve_precision(options, device_abilities())
     if paddle.get_device() != "cpu":
-        paddle.set_flags(gpu_flags(precision, options.deterministic))
-    logger.info(f"Precision: {'; '.join([precision.dtype, *precision.remarks])}.")
+        set_gpu_flags(gpu_flags(precision, options.deterministic))
+    remarks = list(precision.remarks)
+    if precision.tf32 is not None:
+        is_on = products_use_tf32()  # a flag does not prove it: the build or NVIDIA_TF32_OVERRIDE may decide
+        remarks.append("tf32 is on" if is_on else "tf32 is off")
+        if is_on != precision.tf32:
+            logger.warning("The option tf32 has no effect here. Check NVIDIA_TF32_OVERRIDE, and run knover doctor.")
+    logger.info(f"Precision: {'; '.join([precision.dtype, *remarks])}.")
     return precision

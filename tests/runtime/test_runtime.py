@@ -1,9 +1,11 @@
 """The choices that depend on hardware, as pure functions. Nothing here has run on a GPU."""
 
+import paddle
 import pytest
 
 from knover.common.errors import UserError
 from knover.config.job_options import PrecisionOptions
+from knover.runtime import precision
 from knover.runtime.device import choose_device, cores_within_quota, needs_mkl_override
 from knover.runtime.precision import Abilities, gpu_flags, resolve_precision
 from tests.support import losses, run
@@ -68,6 +70,17 @@ def test_the_flags_of_a_gpu():
     for tf32 in (True, False):
         assert flags(AMPERE, tf32=tf32) == {"FLAGS_cublas_allow_tf32": tf32, "FLAGS_cudnn_allow_tf32": tf32}
     assert flags(VOLTA, deterministic=True) == {"FLAGS_embedding_deterministic": 1, "FLAGS_cudnn_deterministic": True}
+
+
+def test_the_log_says_what_tf32_really_is(training, monkeypatch):
+    monkeypatch.setattr(precision, "device_abilities", lambda: AMPERE)  # but the products stay those of a CPU
+    outcome = run("train", **training, tf32=True, dry_run=True).ok()
+    assert "tf32 is off" in outcome.out and "tf32 has no effect here" in outcome.err
+    assert "has no effect" not in run("train", **training, tf32=False, dry_run=True).ok().err
+
+    matmul = paddle.Tensor.__matmul__
+    monkeypatch.setattr(paddle.Tensor, "__matmul__", lambda a, b: matmul(a.astype("float16").astype("float32"), b))
+    assert precision.products_use_tf32()  # float16 has the same 10 bits
 
 
 def test_a_cpu_falls_back_and_says_so(training):
