@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import ijson
@@ -27,6 +28,8 @@ _BLOCK = 1 << 14
 _OUTLINE_WIDTH = 50
 # ijson's memory grows with the square of the depth. This bound is loose, because it counts brackets in strings too.
 _MAX_OPEN_BRACKETS = 4000
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # accepts raw tabs, and NaN as null
 _TOO_DEEP = f"expected JSON nested at most {MAX_NESTING} deep, found more."
 _SYNTAX_ERRORS = (ijson.JSONError, ValueError, ArithmeticError)
@@ -82,31 +85,34 @@ def _read_lines(file: DataFile) -> Iterator[tuple[int, Any]]:
 def _decode_line(line: str) -> Any:
     try:
         value = _DECODER.decode(line.strip().removesuffix(","))
-        if line.count("[") + line.count("{") > MAX_NESTING:
-            _plain(value)
-        return value
+        return _checked(value) if line.count("[") + line.count("{") > MAX_NESTING else value
     except json.JSONDecodeError as error:
         return RowError(f"expected JSON, found an error at column {error.colno} ({error.msg}) in {excerpt(line)}.")
     except RecursionError:
         return RowError(_TOO_DEEP)
     except ValueError as error:
         return RowError(f"expected JSON ({error}).")
+
+
+def _checked(record: Any) -> Any:
+    """The record with floats for ijson's decimals, or a RowError if it is too deep or has half of a character."""
+    try:
+        return _check(record, depth=0)
     except RowError as error:
         return error
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Check a value's depth, and turn ijson's decimals into floats in place."""
-    if isinstance(value, Decimal):
-        return float(value)
-    if isinstance(value, dict | list):
-        if depth == MAX_NESTING:
-            raise RowError(_TOO_DEEP)
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(child) is not str:
-                value[key] = _plain(child, depth + 1)
-            elif _HALF_SURROGATE_MARK in child:
-                raise RowError(f"expected text, found half of a surrogate pair in {excerpt(child)}.")
+def _check(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind is not dict and kind is not list:
+        return float(value) if kind is Decimal else value
+    if depth == MAX_NESTING:
+        raise RowError(_TOO_DEEP)
+    for key, child in value.items() if kind is dict else enumerate(value):
+        if type(child) is not str:
+            value[key] = _check(child, depth + 1)
+        elif _HALF_SURROGATE_MARK in child:
+            raise RowError(f"expected text, found half of a surrogate pair in {excerpt(child)}.")
     return value
 
 
@@ -115,7 +121,7 @@ def _outline(file: DataFile) -> Any:
     top: list[Any] = []
     open_values: list[Any] = [top]  # None stands for one that is left out
     key = ""
-    for event, value in _parse(file, ijson.basic_parse_coro):
+    for event, value in _parse(file, ijson.basic_parse):
         parent = open_values[-1]
         if event == "map_key":
             key = value
@@ -170,7 +176,7 @@ def _find_layout(outline: Any, is_record: IsRecord, file: DataFile) -> _Layout:
 def _read_document(file: DataFile, layout: _Layout, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
     """Records are numbered from 1. A record's line is looked up only when a message needs it."""
     prefix = ".".join([*layout.keys, "item"] if layout.holder is list else layout.keys)
-    parser = ijson.kvitems_coro if layout.holder is dict else ijson.items_coro
+    parser = ijson.kvitems if layout.holder is dict else ijson.items
     file.place = _place_finder(file, prefix, is_keyed=layout.holder is dict)
     remark = f"records are read from {excerpt('.'.join(layout.keys))}"
     if layout.other_splits:
@@ -179,10 +185,7 @@ def _read_document(file: DataFile, layout: _Layout, remarks: Counter[str]) -> It
     for number, item in enumerate(_parse(file, parser, prefix, is_limited=not layout.keys), 1):
         if layout.keys:
             remarks[remark] += 1
-        try:
-            yield number, _plain(item[1] if layout.holder is dict else item)
-        except RowError as error:
-            yield number, error
+        yield number, _checked(item[1] if layout.holder is dict else item)
 
 
 def _place_finder(file: DataFile, prefix: str, is_keyed: bool) -> Callable[[int], str]:
@@ -211,29 +214,31 @@ def _place_finder(file: DataFile, prefix: str, is_keyed: bool) -> Callable[[int]
     return place
 
 
-def _parse(file: DataFile, make_parser: Any, *arguments: str, is_limited: bool = False) -> Iterator[Any]:
-    """Feed the file to one of ijson's parsers, and yield what it finds. `is_limited` bounds each item's size."""
-    found = ijson.sendable_list()
-    parser = make_parser(found, *arguments, multiple_values=True)
-    length = open_brackets = 0
-    try:
-        for piece in _pieces(file):
+def _parse(file: DataFile, parser: Any, *arguments: str, is_limited: bool = False) -> Iterator[Any]:
+    """The items that one of ijson's parsers finds. `is_limited` bounds the length and the depth of each."""
+    pieces = _pieces(file)
+    length = open_brackets = 0  # since the last item
+
+    def read(size: int) -> bytes:
+        nonlocal length, open_brackets
+        piece = next(pieces, "") if size else ""
+        encoded = piece.encode()
+        if is_limited:
+            brackets = encoded.translate(_ONE_KIND_OF_BRACKET, _NOT_BRACKETS)
+            open_brackets += brackets.count(b"[") - brackets.count(b"]")
             length += len(piece)
-            open_brackets += piece.count("[") + piece.count("{") - piece.count("]") - piece.count("}")
-            if is_limited and length > MAX_LINE_LENGTH + _BLOCK:
+            if length > MAX_LINE_LENGTH + _BLOCK:
                 raise _too_long(file)
-            if is_limited and open_brackets > _MAX_OPEN_BRACKETS:
+            if open_brackets > _MAX_OPEN_BRACKETS:
                 raise UserError(f"{file.path}: {_TOO_DEEP}")
-            parser.send(piece.encode())
-            if found:
-                length = open_brackets = 0
-                yield from found
-                found.clear()
-        parser.close()
+        return encoded
+
+    try:
+        for item in parser(SimpleNamespace(read=read), *arguments, multiple_values=True):
+            length = open_brackets = 0
+            yield item
     except _SYNTAX_ERRORS as error:
-        yield from found
         raise _syntax_error(file, error) from None
-    yield from found
 
 
 def _syntax_error(file: DataFile, error: Exception) -> UserError:

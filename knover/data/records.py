@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from knover.common.errors import UserError
 from knover.data.columnar import columnar_records, parquet_row_count
 from knover.data.data_file import DataFile
+from knover.data.digests import Stamp
 from knover.data.json_records import IsRecord, json_records
 
 T = TypeVar("T")
@@ -39,8 +40,7 @@ def take_slice(records: Iterator[T], file: DataFile, read_whole: Callable[[DataF
     """This file's part of a slice that may run over several shards. `read_whole` is used to count their records."""
 
     def count(path: Path) -> int:
-        status = path.stat()
-        key = (path, status.st_size, status.st_mtime_ns, file.selection.purpose, file.selection.split)
+        key = (path, Stamp.of(path), file.selection.purpose, file.selection.split)
         if key not in _record_counts:
             shard = file.sibling(path)
             is_parquet = shard.container == "parquet"

@@ -1,17 +1,15 @@
-"""A table with named columns, from delimited text, a workbook, or the records of a JSON, Parquet or Arrow file."""
+"""A table with named columns, from delimited text or a workbook."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
+from itertools import islice
 
 from knover.common.errors import UserError, excerpt, some_of
 from knover.data.data_file import DataFile
 from knover.data.delimited import DELIMITERS, read_csv, read_tsv, split_line
-from knover.data.dialogue import TURN_SEPARATOR, RowError
-from knover.data.records import RECORD_CONTAINERS, read_records, take_slice
+from knover.data.dialogue import RowError
+from knover.data.records import RECORD_CONTAINERS, take_slice
 from knover.data.selection import HOW_TO_CHOOSE
 from knover.data.workbook import sheet_names, sheet_rows
 
@@ -19,8 +17,6 @@ CellRows = Iterator[tuple[int, list[str] | RowError]]
 Rows = Iterator[tuple[int, dict[str, str] | RowError]]
 
 LINES_SEARCHED_FOR_HEADER = 20
-_RECORDS_SEARCHED_FOR_COLUMNS = 100
-_LONGEST_NAME = 64
 _NUMERICAL_LINE = re.compile(r"[\d ]+(;[\d ]+){2,3}")
 
 
@@ -60,8 +56,7 @@ class Table:
         self.title_lines: list[int] = []
         """The lines above the header, which are not read."""
         if file.container in RECORD_CONTAINERS:
-            self._rows = self._open_records()
-            return
+            raise UserError(f"{file.path} holds {file.container} records, not a table of text. Set data_format=raw.")
         self._rows = self._open_workbook() if file.container == "xlsx" else self._open_text()
         if file.selection.is_sliced:
             self._rows = take_slice(self._rows, file, lambda shard: iter(Table(shard, key_columns, is_csv)))
@@ -132,36 +127,6 @@ class Table:
                 cells += [""] * (len(self.columns) - len(cells))
             yield number, cells
 
-    def _open_records(self) -> Rows:
-        """The columns are the keys of the first records."""
-
-        def is_record(value: Any) -> bool:
-            return isinstance(value, dict) and bool(set(column_names(list(value))) & set(self._key_columns))
-
-        file = self._file
-        whole = file.sibling(file.path)  # a slice may leave this shard no record
-        first = list(islice(read_records(whole, is_record, Counter()), _RECORDS_SEARCHED_FOR_COLUMNS))
-        keys = list(dict.fromkeys(chain.from_iterable(value for _, value in first if isinstance(value, dict))))
-        if not any(is_record(value) for _, value in first):
-            self.title_lines = [number for number, _ in first[:1]]
-            raise self._no_header(", ".join(keys), keys)
-        self.columns = list(dict.fromkeys(column_names(keys)))
-
-        def rows() -> Rows:
-            for number, value in read_records(file, is_record, self._remarks):
-                if isinstance(value, RowError):
-                    yield number, value
-                elif not is_record(value):
-                    yield number, RowError(f"expected an object with {some_of(keys)}, found {excerpt(_json(value))}.")
-                else:
-                    cells = dict(zip(column_names(list(value)), map(_cell_text, value.values()), strict=True))
-                    for name in cells.keys() - self.columns:
-                        if cells.pop(name):
-                            self._remarks["values have a key that the first records lack, and are not read"] += 1
-                    yield number, dict.fromkeys(self.columns, "") | cells
-
-        return rows()
-
     def _no_header(self, first_line: str, cells: list[str]) -> NoHeaderError:
         file = self._file
         if not self.title_lines:
@@ -186,6 +151,7 @@ class Table:
         columns = self.columns
         width = len(columns)
         named_width = max(index for index, name in enumerate(columns, 1) if name)
+        short = max(map(len, columns)) + 8  # longer cells cannot be a header's, which saves comparing them
         blank_rows = 0
         for number, cells in rows:
             if isinstance(cells, RowError):
@@ -202,26 +168,7 @@ class Table:
             if len(cells) < named_width or (len(cells) > width and any(map(str.strip, cells[width:]))):
                 expected = f"expected {named_width} cells ({', '.join(columns)}), found {len(cells)}."
                 yield number, RowError(f"{expected} {remedy}")
-            elif self._is_header(cells):
+            elif len(cells[0]) < short and len(cells[-1]) < short and column_names(cells) == columns:
                 self._remarks["rows repeat the header, as in files joined with cat, and are passed over"] += 1
             else:
                 yield number, dict(zip(columns, cells, strict=False))
-
-    def _is_header(self, cells: list[str]) -> bool:
-        first = cells[0]
-        if len(first) > _LONGEST_NAME or self.columns[0] not in first.lower():  # a quick test, for speed
-            return False
-        return column_names(cells) == self.columns
-
-
-def _cell_text(value: Any) -> str:
-    """A list of texts is a list of turns."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return f" {TURN_SEPARATOR} ".join(value)
-    return "" if value is None else _json(value)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -1,18 +1,23 @@
 """The cells of an Excel workbook, as text, read one row at a time."""
 
+import copy
 import datetime
+import io
 import warnings
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from knover.common.errors import UserError
 from knover.common.extras import import_extra
 from knover.data.data_file import DataFile
 from knover.data.dialogue import RowError
+from knover.data.digests import Stamp
 
 _UNFORMATTED = "cells hold a date or a formatted number, which is read without its format (store it as text to keep it)"
 
@@ -40,7 +45,7 @@ def sheet_rows(file: DataFile, name: str, remarks: Counter[str]) -> Iterator[tup
 
 def _cells(file: DataFile, name: str, with_results: bool) -> Any:
     with _open_workbook(file, with_results) as workbook:
-        sheet = workbook[name]
+        sheet = copy.copy(workbook[name])
         stated_rows = sheet.max_row or 0
         sheet.reset_dimensions()  # some programs state too few rows, and the rest would be lost
         for number, cells in enumerate(sheet.iter_rows(), 1):
@@ -54,15 +59,18 @@ def _cells(file: DataFile, name: str, with_results: bool) -> Any:
 def _open_workbook(file: DataFile, with_results: bool = False) -> Iterator[Any]:
     openpyxl = import_extra("openpyxl", "data", f"Reading the workbook {file.path}")
     try:
-        with file.path.open("rb") as stream:
-            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no text
-                workbook = openpyxl.load_workbook(stream, read_only=True, data_only=with_results)
-            yield workbook
+        yield _load(openpyxl, file.path, Stamp.of(file.path), with_results)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, SyntaxError, ValueError, TypeError) as error:
         raise UserError(
             f"{file.path} is a zip archive, but not a readable .xlsx workbook ({error}). "
             "Unpack an archive; save a workbook again as .xlsx."
         ) from None
+
+
+@lru_cache(2)  # a file is opened several times for its header, and loading reads all of its shared strings
+def _load(openpyxl: Any, path: Path, _: Stamp, with_results: bool) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no text
+        return openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=with_results)
 
 
 def _check_results(cells: Any, saved: Any) -> None:

@@ -150,7 +150,8 @@ COLUMNAR = {
 def test_columnar_files_give_the_records_of_json(name, tmp_path):
     path = COLUMNAR[name](tmp_path / "data", RECORDS)
     assert records(path) == RECORDS
-    assert table_rows(COLUMNAR[name](tmp_path / "rows", ROWS)) == ROWS
+    with pytest.raises(UserError, match="not a table of text"):
+        table_rows(path)
     with pytest.raises(UserError, match=r"data is a damaged or truncated (Parquet|Arrow) file"):
         records(write(path, path.read_bytes()[:-200]))
 
@@ -158,7 +159,7 @@ def test_columnar_files_give_the_records_of_json(name, tmp_path):
 def test_columnar_values_that_json_lacks(tmp_path):
     row = {"Src": ["Hi", "Yes?"], "tgt": "é".encode(), "label": 1, "x": float("nan"), "on": datetime.date(2020, 3, 1)}
     path = write_parquet(tmp_path / "data", [row | {"__index_level_0__": 7}])
-    assert table_rows(path) == [{"src": "Hi [SEP] Yes?", "tgt": "é", "label": "1", "x": "", "on": "2020-03-01"}]
+    assert records(path) == [{"Src": ["Hi", "Yes?"], "tgt": "é", "label": 1, "x": None, "on": "2020-03-01"}]
 
 
 def test_a_missing_package_is_named(tmp_path, monkeypatch):

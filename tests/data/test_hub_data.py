@@ -105,7 +105,7 @@ def requests(tmp_path, monkeypatch):
 
 def replies(value, option="train_file", file_format="file"):
     paths = expand(option, value, file_format, [Path()], "")
-    return [int(row.reply.text) for row in RowReader(paths, Reading()).read(lambda _, row: row)]
+    return [int(row.reply.content) for row in RowReader(paths, Reading()).read(lambda _, row: row)]
 
 
 def test_each_option_reads_its_usual_split_and_downloads_no_other(requests):

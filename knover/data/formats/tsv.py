@@ -17,7 +17,6 @@ from knover.data.parsing.names import normal_form
 from knover.data.parsing.records import task_fields
 from knover.data.parsing.shapes import suggest_field_names
 from knover.data.parsing.values import BAD_REPLIES, take_marks, truth_of
-from knover.data.records import RECORD_CONTAINERS
 from knover.data.remarks import Remarks
 from knover.data.table import LINES_SEARCHED_FOR_HEADER, NoHeaderError, Table, read_header
 from knover.data.tokenizers.sentence_piece import WORD_START
@@ -91,8 +90,6 @@ class TableFormat(DataFormat[dict[str, str]]):
     def resolved(self) -> DataFormat[Any]:
         if self.is_header(self._columns, self.reading) or self.is_tokenized:
             return self
-        if self.file.container in RECORD_CONTAINERS:  # as text, a table's cells would lose their structure
-            return MessagesFormat(self.file, self.reading, self.remarks)
         return TableOfRecords(self)
 
     @cached_property
