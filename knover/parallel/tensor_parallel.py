@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import paddle.distributed as dist
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from knover.models.base import DialogueModel
 from knover.models.layers import Norm
@@ -40,31 +40,23 @@ def split_layers(model: DialogueModel, ranks: Ranks) -> None:
 
 
 def _split_block(block: Any, mesh: Any) -> None:
-    plan: dict[str, Any] = {}
-    for name, linear in block.named_sublayers():
-        if isinstance(linear, Norm):
-            _sum_grads_over_ranks(linear, mesh)
-        if isinstance(linear, Norm) or not hasattr(linear, "weight"):
-            continue
-        is_by_rows = name.rpartition(".")[2] in _BY_ROWS
-        if isinstance(linear.weight, QuantizedMatrix):
-            _split_quantized(linear, mesh, is_by_rows)
-        else:
-            plan[name] = dist.RowWiseParallel() if is_by_rows else dist.ColWiseParallel()
-        adapter, axis = ("lora_a", 0) if is_by_rows else ("lora_b", 1)
-        if hasattr(linear, adapter):
-            setattr(linear, adapter, dist.shard_tensor(getattr(linear, adapter), mesh, [dist.Shard(axis)]))
-        linear.register_forward_pre_hook(partial(_enter, mesh, dist.Shard(1) if is_by_rows else REPLICATED))
-        linear.register_forward_post_hook(partial(_leave, REPLICATED if is_by_rows else dist.Shard(1)))
-    if plan:
-        with _quietly():
-            dist.parallelize(block, mesh=mesh, config={"mp_config": {"parallelize_plan": plan}})
+    for name, module in block.named_sublayers():
+        if isinstance(module, Norm):
+            _sum_grads_over_ranks(module, mesh)
+        elif hasattr(module, "weight"):
+            _split_linear(module, mesh, is_by_rows=name.rpartition(".")[2] in _BY_ROWS)
 
 
-def _split_quantized(linear: Any, mesh: Any, is_by_rows: bool) -> None:
-    linear.weight = TensorParallelQuantizedMatrix(linear.weight, mesh, axis=0 if is_by_rows else 1)
-    if linear.bias is not None and not is_by_rows:
-        linear.bias = dist.shard_tensor(linear.bias, mesh, [dist.Shard(0)])
+def _split_linear(linear: Any, mesh: Any, is_by_rows: bool) -> None:
+    adapter, axis = ("lora_a", 0) if is_by_rows else ("lora_b", 1)
+    if hasattr(linear, adapter):
+        setattr(linear, adapter, dist.shard_tensor(getattr(linear, adapter), mesh, [dist.Shard(axis)]))
+    linear.register_forward_pre_hook(partial(_enter, mesh, dist.Shard(1) if is_by_rows else REPLICATED))
+    linear.register_forward_post_hook(partial(_leave, REPLICATED if is_by_rows else dist.Shard(1)))
+    # Paddle makes every weight of what it is given distributed, so it is given no norm and no router.
+    plan: Any = {"linear": dist.RowWiseParallel() if is_by_rows else dist.ColWiseParallel()}
+    with _quietly():
+        dist.parallelize(nn.LayerDict({"linear": linear}), mesh=mesh, config={"mp_config": {"parallelize_plan": plan}})
 
 
 def _sum_grads_over_ranks(norm: Norm, mesh: Any) -> None:

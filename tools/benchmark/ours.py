@@ -9,6 +9,7 @@ from typing import Any
 from knover.common.errors import Findings
 from knover.common.lock import FolderLock
 from knover.config.schema import as_text
+from knover.data.batch import Batch
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.record import Record
@@ -56,7 +57,7 @@ def start(work: str, variant: str, files: w.Files) -> w.Round:
     options: dict[str, Any] = {"quantization": "int8"} if variant == "int8" else {"backend": variant}
     if work == "rerank":
         options |= {"init_params": _checkpoint("sample", files), "nsp_init_params": _checkpoint(work, files)}
-        return _reranking(build_task(_plan("interact", **options)))
+        return _reranking(build_task(plan("interact", **options)))
     length = w.GREEDY_TOKENS if work == "greedy" else w.REPLY_TOKENS
     strategy: dict[str, Any] = {
         "sample": {"topk": w.TOP_K, "num_samples": w.CANDIDATES},
@@ -64,7 +65,7 @@ def start(work: str, variant: str, files: w.Files) -> w.Round:
     }.get(work, {"topk": 1})  # type: ignore[assignment]
     model = w.CHAT_MODEL if work == "greedy" else _checkpoint(work, files)
     task: Any = build_task(
-        _plan("interact", init_params=model, min_dec_len=length, max_dec_len=length, **options | strategy)
+        plan("interact", init_params=model, min_dec_len=length, max_dec_len=length, **options | strategy)
     )
     expected = {"beam": w.BEAMS, "greedy": 1}.get(work, w.CANDIDATES)
 
@@ -106,7 +107,7 @@ def _trainer(work: str, files: w.Files) -> w.Round:
         }
     size = w.TRAININGS[work]
     trainer = trainer_for(
-        _plan(
+        plan(
             "train",
             **model,
             train_file=files.dailydialog / "train.tsv.gz",
@@ -118,13 +119,7 @@ def _trainer(work: str, files: w.Files) -> w.Round:
         )
     )
     groups = list(islice(trainer.stream, size.steps))
-    dumped = []
-    for examples in groups:
-        batch = trainer.task.batch(examples, for_training=True)
-        labels = dict(zip(batch.label_places.tolist(), batch.label_ids.tolist(), strict=True))
-        rows = map(range, batch.sequences.starts, batch.sequences.ends)
-        ids = batch.sequences.token_ids.tolist()
-        dumped.append([[(ids[place], labels.get(place, -100)) for place in row] for row in rows])
+    dumped = [ids_and_labels(trainer.task.batch(examples, for_training=True)) for examples in groups]
     files.batches(work).write_text(json.dumps(dumped))
 
     def train(_seed: int) -> None:
@@ -135,6 +130,14 @@ def _trainer(work: str, files: w.Files) -> w.Round:
     return train
 
 
+def ids_and_labels(batch: Batch) -> list[list[tuple[int, int]]]:
+    """A batch for a peer: each sequence's token ids, each with its label or -100."""
+    labels = dict(zip(batch.label_places.tolist(), batch.label_ids.tolist(), strict=True))
+    rows = map(range, batch.sequences.starts, batch.sequences.ends)
+    ids = batch.sequences.token_ids.tolist()
+    return [[(ids[place], labels.get(place, -100)) for place in row] for row in rows]
+
+
 def _checkpoint(work: str, files: w.Files) -> Path:
     return files.folder / ("sample" if work == "beam" else work) / "latest"
 
@@ -143,6 +146,6 @@ def _flags(**options: object) -> list[str]:
     return [f"--{name}={as_text(value)}" for name, value in options.items()]
 
 
-def _plan(job: str, **options: object) -> Plan:
+def plan(job: str, **options: object) -> Plan:
     findings = Findings()
     return make_plan(job, read_sources(job, _flags(**options), {}, findings), FolderLock(), findings)

@@ -60,12 +60,9 @@ def start_transformers(work: str, _variant: str, files: w.Files) -> w.Round:
     torch.set_num_threads(usable_cores())
     if work == "train":
         return _trainer(_gpt2(w.SMALL), files.batches(work))
-    model = AutoModelForCausalLM.from_pretrained(_original(work, files), dtype=torch.float32)
     if work == "lora":
-        from peft import LoraConfig, get_peft_model
-
-        adapted = get_peft_model(model, LoraConfig(r=w.LORA_RANK, lora_alpha=16, target_modules="all-linear"))
-        return _trainer(adapted, files.batches(work))
+        return lora_trainer(files.batches(work), recompute=False)
+    model = AutoModelForCausalLM.from_pretrained(_original(work, files), dtype=torch.float32)
     length = w.GREEDY_TOKENS if work == "greedy" else w.REPLY_TOKENS
     options = {
         "sample": {"do_sample": True, "top_k": w.TOP_K, "num_return_sequences": w.CANDIDATES},
@@ -80,6 +77,19 @@ def start_transformers(work: str, _variant: str, files: w.Files) -> w.Round:
         assert ids.shape == (options["num_return_sequences"], w.CONTEXT_TOKENS + length)
 
     return reply
+
+
+def lora_trainer(batches_path: Path, recompute: bool) -> w.Round:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(usable_cores())
+    model = AutoModelForCausalLM.from_pretrained(w.CHAT_MODEL, dtype=torch.float32)
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    adapted = get_peft_model(model, LoraConfig(r=w.LORA_RANK, lora_alpha=16, target_modules="all-linear"))
+    return _trainer(adapted, batches_path)
 
 
 def _trainer(model: Any, batches_path: Path) -> w.Round:
@@ -122,7 +132,7 @@ def _gpt2(shape: dict[str, Any]) -> Any:
 
 
 def _original(work: str, files: w.Files) -> str:
-    return w.CHAT_MODEL if work in ("greedy", "lora") else str(files.folder / "gpt2")
+    return w.CHAT_MODEL if work == "greedy" else str(files.folder / "gpt2")
 
 
 def _converted(work: str, files: w.Files) -> Path:

@@ -80,7 +80,7 @@ def _timed(seed: int) -> tuple[float, float]:
 
 
 @contextmanager
-def _process() -> Iterator[ProcessPoolExecutor]:
+def own_process() -> Iterator[ProcessPoolExecutor]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as process:
         yield process
 
@@ -91,10 +91,10 @@ def measure(work: str, contenders: list[str], files: w.Files, rounds: int) -> No
         (peers.prepare, work),
         (ours.prepare, "sample" * (work == "rerank")),
     ):
-        with _process() as process:
+        with own_process() as process:
             process.submit(prepare, subject, files).result()
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(_process()) for name in (*contenders, PEAK)}
+        processes = {name: stack.enter_context(own_process()) for name in (*contenders, PEAK)}
         for name, process in processes.items():
             process.submit(_load, name, work, files).result()
         results = [
