@@ -53,10 +53,19 @@ def _split_linear(linear: Any, mesh: Any, is_by_rows: bool) -> None:
         setattr(linear, adapter, dist.shard_tensor(getattr(linear, adapter), mesh, [dist.Shard(axis)]))
     linear.register_forward_pre_hook(partial(_enter, mesh, dist.Shard(1) if is_by_rows else REPLICATED))
     linear.register_forward_post_hook(partial(_leave, REPLICATED if is_by_rows else dist.Shard(1)))
+    if isinstance(linear.weight, QuantizedMatrix):
+        _split_quantized(linear, mesh, is_by_rows)
+        return
     # Paddle makes every weight of what it is given distributed, so it is given no norm and no router.
     plan: Any = {"linear": dist.RowWiseParallel() if is_by_rows else dist.ColWiseParallel()}
     with _quietly():
         dist.parallelize(nn.LayerDict({"linear": linear}), mesh=mesh, config={"mp_config": {"parallelize_plan": plan}})
+
+
+def _split_quantized(linear: Any, mesh: Any, is_by_rows: bool) -> None:
+    linear.weight = TensorParallelQuantizedMatrix(linear.weight, mesh, axis=0 if is_by_rows else 1)
+    if linear.bias is not None and not is_by_rows:
+        linear.bias = dist.shard_tensor(linear.bias, mesh, [dist.Shard(0)])
 
 
 def _sum_grads_over_ranks(norm: Norm, mesh: Any) -> None:
