@@ -216,7 +216,7 @@ class Chatbot:
         while decoder.is_busy:
             with self._lock:
                 decoder.step()
-                winner = self._engine.finish(draft, only_contenders=True)[0] if draft.is_done else None
+                winner = self._engine.finish(draft, winner_only=True)[0] if draft.is_done else None
                 text = draft.fresh_text(winner)
             if text:
                 yield text

@@ -4,10 +4,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from paddle import Tensor
 
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.layout import Layout
 from knover.runtime.tensors import Floats
+
+Logits = Floats | Tensor
+"""[sequences, vocab_size], in float32: an array, or a tensor that has stayed on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,21 @@ class Cache(Protocol):
         """Copy entries from another cache of the same back end."""
 
 
+def cache_values_per_token(config: ModelConfig) -> int:
+    return config.num_hidden_layers * config.num_key_value_heads * (config.key_size + config.value_size)
+
+
 class Backend(Protocol):
     tokens_per_pass: int
     """How many tokens a pass should hold, where there is a choice."""
+    cache_bytes_per_token: int
+    is_on_gpu: bool
 
     def cache(self, num_slots: int, length: int, growth: int) -> Cache:
         """A cache with `length` positions, and room for some decoding steps that each fill `growth` more."""
 
     def logits(self, inputs: Pass, cache: Cache | None = None) -> Floats:
         """[wanted, outputs]. With a cache, the tokens' keys and values are stored in it, and they see earlier ones."""
+
+    def next_token_logits(self, inputs: Pass, cache: Cache) -> Logits:
+        """As `logits`, but they are not copied from a GPU to the host."""

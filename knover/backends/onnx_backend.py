@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from knover.backends.base import Cache, CacheIndex, Pass
+from knover.backends.base import Cache, CacheIndex, Pass, cache_values_per_token
 from knover.checkpoint.exported import ONNX_GRAPH
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
@@ -22,6 +22,7 @@ _FATAL_ONLY = 4
 
 class OnnxBackend:
     tokens_per_pass = 512
+    is_on_gpu = False
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         options = onnxruntime.SessionOptions()
@@ -34,6 +35,7 @@ class OnnxBackend:
         self._input_names = {item.name for item in self._session.get_inputs()}
         self._num_outputs = self._session.get_outputs()[-1].shape[1]
         self._config = config
+        self.cache_bytes_per_token = 4 * cache_values_per_token(config)
 
     def cache(self, num_slots: int, length: int, growth: int) -> Cache:
         spare = max(_SPARE_STEPS * growth, length) if growth else 0
@@ -50,6 +52,9 @@ class OnnxBackend:
         if is_chunked:
             return self._run_in_chunks(inputs, lengths, cache)
         return self._run(inputs, lengths, cache)
+
+    def next_token_logits(self, inputs: Pass, cache: Cache) -> Floats:
+        return self.logits(inputs, cache)
 
     def _run_in_chunks(self, inputs: Pass, sequence_lengths: Ints | None, cache: "_Cache") -> Floats:
         """Chunked prefill. The graph holds all the scores of a pass, so a long prompt would take quadratic memory."""

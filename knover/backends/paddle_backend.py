@@ -3,11 +3,12 @@
 import paddle
 from paddle import Tensor
 
-from knover.backends.base import Cache, CacheIndex, Pass
+from knover.backends.base import Cache, CacheIndex, Logits, Pass, cache_values_per_token
 from knover.config.model_config import ModelConfig
 from knover.models.attention import KeyValues
 from knover.models.base import DialogueModel
 from knover.models.layout import Layout
+from knover.runtime import kernels
 from knover.runtime.precision import Precision
 from knover.runtime.tensors import Floats, tensor, to_floats
 
@@ -16,7 +17,10 @@ _SPARE_STEPS = 16
 
 class PaddleBackend:
     def __init__(self, model: DialogueModel, precision: Precision) -> None:
-        self.tokens_per_pass = 1024 if paddle.get_device() == "cpu" else 8192
+        self.is_on_gpu = not kernels.uses_cpu_kernels()
+        self.tokens_per_pass = 8192 if self.is_on_gpu else 1024
+        bytes_per_value = 4 if precision.dtype == "float32" else 2
+        self.cache_bytes_per_token = bytes_per_value * cache_values_per_token(model.transformer.own_config)
         self._model = model
         self._precision = precision
 
@@ -25,12 +29,19 @@ class PaddleBackend:
         return _Cache(self._model.transformer.own_config, num_slots, length + spare, self._precision.dtype)
 
     def logits(self, inputs: Pass, cache: Cache | None = None) -> Floats:
+        return to_floats(self._forward(inputs, cache))
+
+    def next_token_logits(self, inputs: Pass, cache: Cache) -> Logits:
+        logits = self._forward(inputs, cache)
+        return logits.astype("float32") if self.is_on_gpu else to_floats(logits)
+
+    def _forward(self, inputs: Pass, cache: Cache | None) -> Tensor:
         model, layout = self._model, inputs.layout
         kv_cache = cache.for_pass(layout) if isinstance(cache, _Cache) else None
         with paddle.no_grad(), self._precision.autocast():
             embedded = model.embed(inputs.tokens, inputs.latent_ids)
             hidden = model.transformer(embedded, inputs.tokens.pos_ids, layout, inputs.wanted, kv_cache)
-            return to_floats(model.logits(hidden))
+            return model.logits(hidden)
 
 
 class _Cache:

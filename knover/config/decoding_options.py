@@ -72,6 +72,13 @@ class DecodingOptions:
     mem_efficient: bool = option(
         False, "Decode one context at a time: the same replies in less memory.", is_in_json=True
     )
+    max_cache_tokens: int = option(
+        0,
+        "Contexts are decoded together up to about this many tokens in the key-value cache. It changes no reply. "
+        "0: what fits in an eighth of the device's memory, and on a CPU at most 12288.",
+        when={"mem_efficient": False},
+        at_least=0,
+    )
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,17 @@
-"""From logits to the log-probabilities that a search chooses from."""
+"""Which tokens may not come next, or are penalised: minimum lengths, n-gram blocking and the repetition penalty."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
-from knover.common.errors import UserError
 from knover.config.decoding_options import DecodingOptions
 from knover.data.batch import Ints, as_ints
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.hypothesis import Hypothesis
-from knover.runtime.tensors import Floats
+from knover.decoding.log_probs import LogitEdits
 
-# Finite, so that something is left to choose even if blocking bars every real token.
-_BARRED = -1e9
-
-Continuations = dict[tuple[int, ...], list[int]]
+NgramEndings = dict[tuple[int, ...], list[int]]
+"""For the first n - 1 tokens of each n-gram, the tokens that completed it."""
 
 
 def barred_ids(tokenizer: Tokenizer, vocab_size: int, ignore_unk: bool) -> Ints:
@@ -33,45 +28,42 @@ class Constraints:
         self._barred = barred
         self._stop_ids = [ending[0] for ending in tokenizer.endings if len(ending) == 1]
         self._options = options
-        self._least_lengths = [max(options.min_dec_len, options.min_total_len - len(prompt)) for prompt in prompts]
-        size = options.ngram_blocking
-        self._in_context = [_continuations(prompt.context_turns(tokenizer.eos_id), size) for prompt in prompts if size]
+        self._min_lengths = [max(options.min_dec_len, options.min_total_len - len(prompt)) for prompt in prompts]
+        self._context_ngrams: list[NgramEndings] = []
+        if size := options.ngram_blocking:
+            self._context_ngrams = [_ngram_endings(prompt.context_turns(tokenizer.eos_id), size) for prompt in prompts]
 
-    def log_probabilities(self, logits: Floats, hypotheses: Sequence[Hypothesis]) -> Floats:
-        """`logits` has one row for each hypothesis, and is overwritten."""
-        if not np.isfinite(logits).all():
-            raise UserError("The model's logits are not finite. Use an earlier checkpoint, or set use_amp=false.")
-        if (penalty := self._options.repetition_penalty) != 1:
-            for scores, hypothesis in zip(logits, hypotheses, strict=True):
-                seen = [*self._prompts[hypothesis.prompt].token_ids, *hypothesis.token_ids]
-                scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        length = len(hypotheses[0].token_ids)
-        too_short = [row for row, item in enumerate(hypotheses) if length < self._least_lengths[item.prompt]]
-        logits[np.ix_(as_ints(too_short), as_ints(self._stop_ids))] = _BARRED
-        if self._options.ngram_blocking:
-            for row, hypothesis in enumerate(hypotheses):
-                logits[row, self._would_repeat(hypothesis)] = _BARRED
-        logits[:, self._barred] = -np.inf
-        logits -= logits.max(axis=1, keepdims=True)
-        if self._options.temperature != 1:
-            with np.errstate(over="ignore"):
-                logits /= self._options.temperature
-        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        return logits
+    def edits(self, hypotheses: Sequence[Hypothesis], vocab_size: int) -> LogitEdits:
+        """For logits that have a row for each hypothesis."""
+        options = self._options
+        penalized: list[int] = []
+        blocked: list[int] = []
+        for row, hypothesis in enumerate(hypotheses):
+            offset = row * vocab_size
+            if options.repetition_penalty != 1:
+                seen = {*self._prompts[hypothesis.prompt].token_ids, *hypothesis.token_ids}
+                penalized += [offset + token_id for token_id in seen]
+            if len(hypothesis.token_ids) < self._min_lengths[hypothesis.prompt]:
+                blocked += [offset + token_id for token_id in self._stop_ids]
+            if options.ngram_blocking:
+                blocked += [offset + token_id for token_id in self._would_repeat(hypothesis)]
+        return LogitEdits(
+            as_ints(penalized), options.repetition_penalty, as_ints(blocked), self._barred, options.temperature
+        )
 
     def _would_repeat(self, hypothesis: Hypothesis) -> list[int]:
+        """The tokens that would complete an n-gram which the context or the reply already has."""
         size = self._options.ngram_blocking
         reply = [*self._prompts[hypothesis.prompt].reply_ids, *hypothesis.token_ids]
         if len(reply) < size - 1:
             return []
         tail = tuple(reply[len(reply) - (size - 1) :])
-        return self._in_context[hypothesis.prompt].get(tail, []) + _continuations([reply], size).get(tail, [])
+        return self._context_ngrams[hypothesis.prompt].get(tail, []) + _ngram_endings([reply], size).get(tail, [])
 
 
-def _continuations(turns: Sequence[Sequence[int]], size: int) -> Continuations:
-    """For the start of each n-gram, the tokens that completed it."""
-    continuations = defaultdict(list)
+def _ngram_endings(turns: Sequence[Sequence[int]], size: int) -> NgramEndings:
+    endings = defaultdict(list)
     for turn in turns:
         for end in range(size - 1, len(turn)):
-            continuations[tuple(turn[end - size + 1 : end])].append(turn[end])
-    return continuations
+            endings[tuple(turn[end - size + 1 : end])].append(turn[end])
+    return endings

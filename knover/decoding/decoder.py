@@ -1,4 +1,4 @@
-"""Searches that share their forward passes. One may join or leave at any step."""
+"""Continuous batching: searches share their forward passes, and one may join or leave at any step."""
 
 from collections.abc import Iterable
 
@@ -13,25 +13,25 @@ class Decoder:
         self._encoder = encoder
         self._session: Session | None = None
         self._searches: list[Search] = []
-        self._arrivals: list[Encoded] = []
+        self._new_prompts: list[Encoded] = []
 
     @property
     def is_busy(self) -> bool:
         return bool(self._searches)
 
     def add(self, search: Search, prompts: Iterable[Encoded]) -> None:
-        self._arrivals += list(prompts)
+        self._new_prompts += list(prompts)
         self._searches.append(search)
 
     def step(self) -> None:
-        """One more token for every live hypothesis."""
+        """Extend every live hypothesis by one token."""
         session = self._admit()
         parents, tokens, first = [], [], 0
         for search in self._searches:
-            end = first + search.num_rows
+            end = first + search.num_sequences
             if search.live:
                 search.step(session.logits[first:end])
-            parents += [first + hypothesis.parent_row for hypothesis in search.live]
+            parents += [first + hypothesis.parent for hypothesis in search.live]
             tokens += [hypothesis.token_ids[-1] for hypothesis in search.live]
             first = end
         self._searches = [search for search in self._searches if search.live]
@@ -45,10 +45,10 @@ class Decoder:
             self.step()
 
     def _admit(self) -> Session:
-        """All the arrivals at once, since that moves the cache."""
-        arrivals, self._arrivals = self._arrivals, []
+        """Add all the new prompts to the session at once, since each addition copies the cache."""
+        prompts, self._new_prompts = self._new_prompts, []
         if self._session is None:
-            self._session = Session(self._encoder, arrivals)
-        elif arrivals:
-            self._session.add(arrivals)
+            self._session = Session(self._encoder, prompts)
+        elif prompts:
+            self._session.add(prompts)
         return self._session

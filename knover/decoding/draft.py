@@ -1,4 +1,4 @@
-"""One reply that someone is waiting for."""
+"""A live request, and its reply while that is being decoded."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Request:
     decoding: DecodingOptions
     stop: tuple[str, ...] = ()
     data_id: int = 0
-    """Another number gives other samples."""
+    """Part of the seed: another number gives other samples."""
 
 
 @dataclass
@@ -24,25 +24,27 @@ class Draft:
     request: Request
     example: Example
     cuts: list[str]
-    """What the input lost to the budgets."""
+    """What was cut from the input to fit the length limits."""
     search: Search
     text: ReplyText
-    cells: int
-    """About how much of the cache it needs."""
-    is_alone: bool
-    """It has one candidate, so what is written so far will be the reply."""
-    _given: int = 0
+    cache_tokens: int
+    """An estimate of how much of the cache it needs."""
+    has_one_candidate: bool
+    """Then the text so far is certain to start the reply, and can be streamed."""
+    _streamed_length: int = 0
 
     @property
     def is_done(self) -> bool:
         return not self.search.live
 
     def fresh_text(self, winner: Candidate | None = None) -> str:
-        """What has not been given out yet. With the winner, that is the rest of the reply."""
+        """The text since the last call. Once the winner is known, that is the rest of the reply."""
         if winner:
             text = winner.text
+        elif self.has_one_candidate and self.search.live:
+            text = self.text.settled(self.search.live[0].token_ids)
         else:
-            text = self.text.settled(self.search.live[0].token_ids) if self.is_alone and self.search.live else ""
-        fresh = text[self._given :]
-        self._given += len(fresh)
+            text = ""
+        fresh = text[self._streamed_length :]
+        self._streamed_length += len(fresh)
         return fresh

@@ -14,6 +14,7 @@ from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import live_example
 from knover.data.record import Record
+from knover.decoding.cache_budget import cache_budget, expected_cache_tokens, replies_per_prompt
 from knover.decoding.constraints import Constraints, barred_ids
 from knover.decoding.decoder import Decoder
 from knover.decoding.draft import Draft, Request
@@ -26,20 +27,19 @@ from knover.decoding.reranker import Reranker
 from knover.decoding.search import BeamSearch, Sampling, Search, Strategy
 from knover.models.unified_transformer import UnifiedTransformer
 
-CELLS_AT_ONCE = 12288
-"""Bounds the cache when a batch is large, or samples and latent values multiply it."""
-_USUAL_REPLY_LENGTH = 24
-
 
 class _Prompt(NamedTuple):
-    owner: int
+    example_index: int
     record: Record
     latent_id: int
     seed: int
 
 
 class ReplyEngine:
-    """It decodes a batch of examples in one call, or live requests step by step: begin, Decoder.step, finish."""
+    """Decodes a batch of examples in one call, with `winners` or `candidates`.
+
+    A live request goes step by step instead: `begin`, then `Decoder.step` until its draft is done, then `finish`.
+    """
 
     def __init__(
         self,
@@ -51,9 +51,10 @@ class ReplyEngine:
         reranker: Reranker | None = None,
         is_chat: bool = False,
     ) -> None:
-        """`is_chat`: a context usually begins with the one before it."""
+        """`is_chat` means that a context usually begins with the previous one, whose cache can then be reused."""
         self.builder = builder
         self.decoding = decoding
+        self.cache_budget = cache_budget(decoding, backend, model.config.vocab_size)
         self._model = model
         self._encoder = PromptEncoder(model, backend, is_chat)
         self._tokenizer = builder.tokenizer
@@ -63,21 +64,22 @@ class ReplyEngine:
         self._barred = cache(partial(barred_ids, self._tokenizer, model.config.vocab_size))
 
     def winners(self, examples: Sequence[Example]) -> list[Candidate]:
-        return [best_first(found)[0] for found in self._ranked(examples, only_contenders=True)]
+        """Each example's best candidate."""
+        return [best_first(found)[0] for found in self._ranked(examples, winner_only=True)]
 
     def candidates(self, examples: Sequence[Example]) -> list[list[Candidate]]:
-        """For each example, in the decoder's order. A record's reply, if it has one, is continued."""
-        return self._ranked(examples, only_contenders=False)
+        """Each example's candidates, by latent value and sample. A record's reply, if it has one, is continued."""
+        return self._ranked(examples, winner_only=False)
 
     def example(self, dialogue: Dialogue, data_id: int = 0) -> tuple[Example, list[str]]:
-        """Of a live dialogue; also what it lost to the budgets. Raises RowError."""
+        """The example for a live dialogue, and what was cut to fit the length limits. Raises RowError."""
         return live_example(self.builder, self._model.config, dialogue, data_id)
 
     def decoder(self) -> Decoder:
         return Decoder(self._encoder)
 
     def begin(self, request: Request, decoder: Decoder) -> Draft:
-        """Encodes the context. Raises RowError."""
+        """Encode the context, and add its search to the decoder. Raises RowError."""
         example, cuts = self.example(request.dialogue, request.data_id)
         options, text = request.decoding, ReplyText(self._tokenizer, self._is_cn, request.stop)
         if 0 < options.max_total_len <= len(example.record):
@@ -87,76 +89,68 @@ class ReplyEngine:
             )
         prompts = self._prompts([example], options)
         search = self._start(prompts, options, text, decoder)
-        cells = sum(_cells_needed(options, prompt) for prompt in prompts)
-        return Draft(request, example, cuts, search, text, cells, len(prompts) * _rows_of_a_prompt(options) == 1)
+        cache_tokens = len(prompts) * expected_cache_tokens(len(example.record), options)
+        has_one_candidate = len(prompts) * replies_per_prompt(options) == 1
+        return Draft(request, example, cuts, search, text, cache_tokens, has_one_candidate)
 
-    def finish(self, draft: Draft, only_contenders: bool = False) -> list[Candidate]:
-        """Of a draft that is done, best first."""
+    def finish(self, draft: Draft, winner_only: bool = False) -> list[Candidate]:
+        """The candidates of a draft that is done, best first."""
         options = draft.request.decoding
         found = [(self._latent(item.prompt), item) for item in _in_order(draft.search, options)]
         try:
-            return best_first(self._judge.candidates(draft.example, found, options, draft.text, only_contenders))
+            return best_first(self._judge.candidates(draft.example, found, options, draft.text, winner_only))
         finally:
             if self._reranker:
                 self._reranker.builder.forget()
 
-    def _ranked(self, examples: Sequence[Example], only_contenders: bool) -> list[list[Candidate]]:
+    def _ranked(self, examples: Sequence[Example], winner_only: bool) -> list[list[Candidate]]:
         options, text = self.decoding, ReplyText(self._tokenizer, self._is_cn)
         decoded: list[list[tuple[int | None, Hypothesis]]] = [[] for _ in examples]
-        at_once = BatchOptions(in_tokens=True, batch_size=1 if options.mem_efficient else CELLS_AT_ONCE)
-        for group in batches(self._prompts(examples, options), at_once, partial(_cells_needed, options)):
+        batching = BatchOptions(in_tokens=True, batch_size=self.cache_budget)
+        prompts = self._prompts(examples, options)
+        for group in batches(prompts, batching, lambda prompt: expected_cache_tokens(len(prompt.record), options)):
             decoder = self.decoder()
             search = self._start(group, options, text, decoder)
             decoder.run_to_the_end()
             for hypothesis in _in_order(search, options):
                 prompt = group[hypothesis.prompt]
-                decoded[prompt.owner].append((self._latent(prompt.latent_id), hypothesis))
+                decoded[prompt.example_index].append((self._latent(prompt.latent_id), hypothesis))
         return [
-            self._judge.candidates(example, found, options, text, only_contenders)
+            self._judge.candidates(example, found, options, text, winner_only)
             for example, found in zip(examples, decoded, strict=True)
         ]
 
     def _prompts(self, examples: Sequence[Example], options: DecodingOptions) -> list[_Prompt]:
-        # The tokens are part of the seed so that the turns of a chat do not all reuse the same draws.
-        return [
-            _Prompt(
-                owner,
-                item.record,
-                latent,
-                derive_seed(options.generate_seed, item.data_id, latent, item.record.token_ids),
-            )
-            for owner, item in enumerate(examples)
-            for latent in range(self._model.num_latents)
-        ]
+        """One for each example and latent value."""
+        prompts = []
+        for index, example in enumerate(examples):
+            for latent_id in range(self._model.num_latents):
+                # The tokens are part of the seed so that the turns of a chat do not all reuse the same draws.
+                seed = derive_seed(options.generate_seed, example.data_id, latent_id, example.record.token_ids)
+                prompts.append(_Prompt(index, example.record, latent_id, seed))
+        return prompts
 
     def _start(self, prompts: Sequence[_Prompt], options: DecodingOptions, text: ReplyText, decoder: Decoder) -> Search:
         records = [prompt.record for prompt in prompts]
-        positions = self._model.config.max_position_embeddings
-        limits = [min(options.max_dec_len, positions - record.pos_ids[-1]) for record in records]
-        if options.max_total_len:
-            limits = [
-                min(limit, options.max_total_len - len(item)) for limit, item in zip(limits, records, strict=True)
-            ]
-        strategy: Strategy = (
-            BeamSearch(len(prompts), options)
-            if options.decoding_strategy == "beam_search"
-            else Sampling([prompt.seed for prompt in prompts], options)
-        )
+        limits = [self._max_reply_length(record, options) for record in records]
+        strategy: Strategy
+        if options.decoding_strategy == "beam_search":
+            strategy = BeamSearch(len(prompts), options)
+        else:
+            strategy = Sampling([prompt.seed for prompt in prompts], options)
         constraints = Constraints(records, self._barred(options.ignore_unk), self._tokenizer, options)
         search = Search(strategy, constraints, limits, text.has_ended)
         decoder.add(search, self._encoder.encode([Prompt(prompt.record, prompt.latent_id) for prompt in prompts]))
         return search
 
+    def _max_reply_length(self, record: Record, options: DecodingOptions) -> int:
+        limit = min(options.max_dec_len, self._model.config.max_position_embeddings - record.pos_ids[-1])
+        if options.max_total_len:
+            return min(limit, options.max_total_len - len(record))
+        return limit
+
     def _latent(self, latent_id: int) -> int | None:
         return latent_id if self._model.num_latents > 1 else None
-
-
-def _rows_of_a_prompt(options: DecodingOptions) -> int:
-    return options.beam_size if options.decoding_strategy == "beam_search" else options.num_samples
-
-
-def _cells_needed(options: DecodingOptions, prompt: _Prompt) -> int:
-    return len(prompt.record) + _rows_of_a_prompt(options) * min(options.max_dec_len, _USUAL_REPLY_LENGTH)
 
 
 def _in_order(search: Search, options: DecodingOptions) -> list[Hypothesis]:

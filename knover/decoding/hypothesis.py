@@ -1,4 +1,4 @@
-"""A reply in the making."""
+"""A reply as far as it has been decoded."""
 
 from dataclasses import dataclass
 
@@ -8,20 +8,20 @@ from knover.config.decoding_options import DecodingOptions
 @dataclass(frozen=True, slots=True)
 class Hypothesis:
     prompt: int
-    """Its index in the session."""
+    """The index of its prompt among those of its search."""
     sample: int = 0
     token_ids: tuple[int, ...] = ()
     log_probability: float = 0.0
-    parent_row: int = 0
-    """The session's row that its last token was chosen from."""
+    parent: int = 0
+    """The sequence, among those of its search, whose logits its last token was chosen from."""
 
-    def extended(self, token_id: int, log_probability: float, row: int) -> "Hypothesis":
+    def extended(self, token_id: int, log_probability: float, parent: int) -> "Hypothesis":
         return Hypothesis(
             self.prompt,
             self.sample,
             (*self.token_ids, int(token_id)),
             self.log_probability + float(log_probability),
-            row,
+            int(parent),
         )
 
     def score(self, options: DecodingOptions) -> float:

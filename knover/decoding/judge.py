@@ -19,7 +19,7 @@ from knover.decoding.reranker import Reranker
 logger = logging.getLogger(__name__)
 
 Found = Sequence[tuple[int | None, Hypothesis]]
-"""Each with its latent value, if the model has any."""
+"""Finished hypotheses, each with its latent value, if the model has any."""
 
 
 class Judge:
@@ -29,23 +29,23 @@ class Judge:
         self._reranker = reranker
 
     def candidates(
-        self, example: Example, found: Found, decoding: DecodingOptions, text: ReplyText, only_contenders: bool
+        self, example: Example, found: Found, decoding: DecodingOptions, text: ReplyText, winner_only: bool
     ) -> list[Candidate]:
-        """In the decoder's order. With `only_contenders`, the scores that cannot change the winner are spared."""
+        """In the order of `found`. With `winner_only`, whatever cannot change the winner is not scored."""
         by = self._ranking.ranking_score
-        only_contenders = only_contenders and not logger.isEnabledFor(logging.DEBUG)
+        winner_only = winner_only and not logger.isEnabledFor(logging.DEBUG)
         dialogue = example.dialogue or dialogue_of(example.record, self._tokenizer)
         repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
         candidates = [self._candidate(*item, decoding, text, repetition) for item in found]
-        if by == "consensus_score" or (len(candidates) > 1 and not only_contenders):
+        if by == "consensus_score" or (len(candidates) > 1 and not winner_only):
             agreement = consensus([candidate.text for candidate in candidates])
             candidates = [
                 dataclasses.replace(item, consensus_score=score)
                 for item, score in zip(candidates, agreement, strict=True)
             ]
-        if only_contenders and by == "nsp_score":  # no probability makes up for a demotion
+        if winner_only and by == "nsp_score":  # no probability makes up for a demotion
             candidates = [item for item in candidates if not item.demoted] or candidates
-        if self._reranker and (by == "nsp_score" or not only_contenders):
+        if self._reranker and (by == "nsp_score" or not winner_only):
             replies = [self._whole_reply(example.record, candidate) for candidate in candidates]
             candidates = [
                 dataclasses.replace(candidate, nsp_score=score)
@@ -67,19 +67,19 @@ class Judge:
         repetition: RepetitionFilter,
     ) -> Candidate:
         ids, score = hypothesis.token_ids, hypothesis.score(decoding)
-        spelt = text.whole(ids)
-        objection = repetition.objection(spelt.split(), self._tokenizer.without_ending(ids))
+        decoded = text.whole(ids)
+        objection = repetition.objection(decoded.split(), self._tokenizer.without_ending(ids))
         return Candidate(
-            spelt, ids, score, score, latent_id=latent_id, demoted=objection if text.has_ended(ids) else UNFINISHED
+            decoded, ids, score, score, latent_id=latent_id, demoted=objection if text.has_ended(ids) else UNFINISHED
         )
 
     def _whole_reply(self, record: Record, candidate: Candidate) -> Message:
-        """With any forced prefix, since that is what has to fit the context."""
+        """The candidate after any forced prefix, since the reranker has to judge the whole reply."""
         ids = [*record.reply_ids, *self._tokenizer.without_ending(candidate.token_ids)]
         return self._tokenizer.turn_of(ids, record.role_ids[-1] if record.role_ids else None)
 
     def _words(self, turn: Message) -> list[str]:
-        """As the model would write them, so that they compare with a candidate's."""
+        """A turn's words after a round trip through the tokenizer, so that they can match a candidate's."""
         return self._tokenizer.decode(self._tokenizer.ids_of_turn(turn)).split()
 
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.backends.base import Backend, Cache, CacheIndex, Pass
+from knover.backends.base import Backend, Cache, CacheIndex, Logits, Pass
 from knover.config.data_options import BatchOptions
 from knover.data.batch import Ints, Sequences, as_ints
 from knover.data.batching import batches
 from knover.data.record import Record
 from knover.models import rotary
 from knover.models.unified_transformer import UnifiedTransformer
-from knover.runtime.tensors import Floats
 
 
 class Prompt(NamedTuple):
@@ -29,7 +28,7 @@ class Encoded(NamedTuple):
     cache: Cache
     lengths: Ints
     """[prompts]: the cache positions that each fills."""
-    logits: Floats
+    logits: Logits
     """[prompts, vocab_size], for the first token of a reply."""
 
 
@@ -63,7 +62,7 @@ class PromptEncoder:
             inputs = Pass(tokens.at(rest), layout.only(rest), inputs.wanted - reused)
 
         lengths = tokens.lengths + int(self._model.has_latent)
-        encoded = Encoded(prompts, tokens, cache, lengths, self.backend.logits(inputs, cache))
+        encoded = Encoded(prompts, tokens, cache, lengths, self.backend.next_token_logits(inputs, cache))
         if is_kept:
             self._previous = encoded
         return encoded

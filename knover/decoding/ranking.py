@@ -25,7 +25,7 @@ class Candidate:
     consensus_score: float | None = None
     latent_id: int | None = None
     demoted: str | None = None
-    """Why it lost those 1000."""
+    """The reason, if it is demoted."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {
@@ -46,7 +46,7 @@ def best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 class RepetitionFilter:
-    """For the replies to one context, which is given as the words of each turn."""
+    """Finds replies that repeat themselves or their context, which is given as the words of each turn."""
 
     def __init__(self, context: Sequence[Sequence[str]], options: RankingOptions) -> None:
         self._options = options
@@ -55,6 +55,7 @@ class RepetitionFilter:
         }
 
     def objection(self, words: Sequence[str], token_ids: Sequence[int]) -> str | None:
+        """The reason to demote a reply, if there is one."""
         word_ngrams = self._word_ngrams(words)
         if self._context_ngrams.intersection(word_ngrams):
             return "echoes the context"

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.backends.base import Cache, CacheIndex, Pass
+from knover.backends.base import Cache, CacheIndex, Logits, Pass
 from knover.data.batch import Ints, Sequences
+from knover.decoding.log_probs import concatenate
 from knover.decoding.prompts import Encoded, Prompt, PromptEncoder
 from knover.models.layout import Bools, Layout, index_within_group
-from knover.runtime.tensors import Floats
 
 # Each sequence is scored against all the keys of its slot, so a slot's cost grows with the square of its sequences.
 _MAX_SEQUENCES_PER_SLOT = 32
@@ -42,7 +42,7 @@ class _History(NamedTuple):
 class Session:
     """It starts with one sequence for each prompt."""
 
-    logits: Floats
+    logits: Logits
     """[sequences, vocab_size], for each sequence's next token."""
     _cached: _CachedSequences
     _histories: list[_History]
@@ -83,7 +83,8 @@ class Session:
         sequences = np.arange(len(parents))
         visible[sequences, positions] = True
         layout = Layout.of_decoding_step(slots, positions, visible, cache.num_slots)
-        self.logits = self._backend.logits(Pass(Sequences.of_tokens(self._last_ids), layout, sequences), cache)
+        inputs = Pass(Sequences.of_tokens(self._last_ids), layout, sequences)
+        self.logits = self._backend.next_token_logits(inputs, cache)
 
     def _load(self, encoded: Sequence[Encoded], keep_current: bool) -> None:
         logits, last_ids, histories, parts = [], [], [], []
@@ -95,7 +96,7 @@ class Session:
             histories += map(_History, batch.prompts)
             visible = np.arange(batch.lengths.max()) < batch.lengths[:, None]
             parts.append(_CachedSequences(batch.cache, np.arange(len(batch.prompts)), visible))
-        self.logits, self._last_ids, self._histories = np.concatenate(logits), np.concatenate(last_ids), histories
+        self.logits, self._last_ids, self._histories = concatenate(logits), np.concatenate(last_ids), histories
         self._compact(parts)
 
     def _crosses_longrope_limit(self) -> bool:

@@ -9,7 +9,7 @@ A kernel is made once for a batch, from its mask, and then serves every layer wi
 All three keep the scores in float32, and none holds all the scores of a long sequence at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -112,9 +112,7 @@ class PlainKernel:
         for queries, keys in self._blocks:
             attend = partial(self._attend, queries, keys)
             if needs_grad and len(self._blocks) > 1:
-                # Keeping every block's scores would take quadratic memory. Only the reentrant form can run inside
-                # a layer that is itself recomputed.
-                outputs.append(recompute(attend, query, key, value, use_reentrant=True))
+                outputs.append(_recomputed(attend, query, key, value))  # or all the blocks' scores would be kept
             else:
                 outputs.append(attend(query, key, value))
         return paddle.concat(outputs, axis=1)
@@ -156,6 +154,20 @@ class PlainKernel:
         batch, *own_share = weights.shape
         whole_mask = kernels.dropout(paddle.ones([batch, settings.mp_degree, *own_share]), settings.dropout)
         return weights * whole_mask[:, settings.mp_rank]
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Only Paddle's reentrant form can run inside a layer that is itself recomputed."""
+    stop_gradients = [item.stop_gradient for item in inputs]
+
+    def run(*saved: Tensor) -> Tensor:
+        # The layer's recomputation gives saved tensors back without this flag.
+        for item, stop_gradient in zip(saved, stop_gradients, strict=True):
+            item.stop_gradient = stop_gradient
+        return function(*saved)
+
+    output: Tensor = recompute(run, *inputs, use_reentrant=True)
+    return output
 
 
 def _heads_first(states: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from knover.common.errors import UserError
 from knover.data.builders.base import LAST_TURN_CUT, explain_cut
 from knover.data.dialogue import NoRoomError, RowError, UnusableError
 from knover.decoding.draft import Draft
-from knover.decoding.engine import CELLS_AT_ONCE, ReplyEngine
+from knover.decoding.engine import ReplyEngine
 from knover.runtime.ranks import Ranks
 from knover.serving.options import ServerOptions
 from knover.serving.orders import Finished, Order, Piece, Refusal, Started
@@ -75,8 +75,8 @@ class Scheduler:
 
     def _next_order(self) -> Order | None:
         drafts = [draft for own in self._active.values() for draft in own.values()]
-        most_cells = 1 if self._engine.decoding.mem_efficient else CELLS_AT_ONCE
-        has_room = len(drafts) < self._options.max_concurrent and sum(draft.cells for draft in drafts) < most_cells
+        cache_tokens = sum(draft.cache_tokens for draft in drafts)
+        has_room = len(drafts) < self._options.max_concurrent and cache_tokens < self._engine.cache_budget
         with self._queue_changed:
             if not self._waiting and not self._decoder.is_busy:
                 self._queue_changed.wait(_POLL_SECONDS)

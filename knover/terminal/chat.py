@@ -85,13 +85,13 @@ class Chat:
         try:
             with console.spinner():
                 draft = engine.begin(Request(chat_dialogue(turns, ""), engine.decoding, data_id=attempt), decoder)
-                while not draft.is_alone and decoder.is_busy:
+                while not draft.has_one_candidate and decoder.is_busy:
                     decoder.step()
             while decoder.is_busy:
                 decoder.step()
                 console.write(draft.fresh_text(), end="")
             with console.spinner():
-                winner = engine.finish(draft, only_contenders=True)[0]
+                winner = engine.finish(draft, winner_only=True)[0]
         except RowError as error:
             console.write()
             logger.warning(f"That turn is left out: {error}")

@@ -194,8 +194,9 @@ def test_the_key_has_the_same_effect_on_every_back_end(key, value, others, monke
     expected_with_cache = expected
     if model.config.rope_type == "dynamic":  # as in transformers, cached keys keep the rotation that they were given
         expected_with_cache = logits_with_a_cache(model, paddle)
-    for name, backend in (("CPU kernels", paddle), ("ONNX", on_onnx(model)), ("plain kernels", paddle)):
+    for name in ("CPU kernels", "ONNX", "plain kernels"):
         monkeypatch.setattr(kernels, "uses_cpu_kernels", lambda name=name: name == "CPU kernels")
+        backend = on_onnx(model) if name == "ONNX" else PaddleBackend(model, Precision())
         assert_close(logits_of_whole_sequences(model, backend), expected, err_msg=name)
         if decodes:
             assert_close(logits_with_a_cache(model, backend), expected_with_cache, err_msg=f"{name}, cached")

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.tokenizers.base import without_chinese_spaces
 from knover.decoding import session
+from knover.decoding.log_probs import HostLogProbs
 from knover.decoding.prompts import PromptEncoder
 from knover.decoding.ranking import RepetitionFilter
-from knover.decoding.search import Sampling, top_p
+from knover.decoding.search import Sampling, nucleus, top_mass
 from tests.support import EXAMPLE, TOKENIZER, evaluation, output_rows, run, write, write_architecture, write_rows
 
 STRATEGIES = {
@@ -163,7 +164,8 @@ def test_a_failed_job_leaves_the_last_output(trained, tmp_path):
 def test_top_p_keeps_what_a_full_sort_keeps(seed, p, sharpness):
     logits = np.random.default_rng(seed).normal(0, sharpness, (3, 700))
     log_probs = (logits - np.log(np.exp(logits).sum(1, keepdims=True))).astype(np.float32)
-    for row, found, weights in zip(log_probs, *top_p(log_probs, p), strict=True):
+    tokens, sorted_log_probs = top_mass(HostLogProbs(log_probs), p)
+    for row, found, weights in zip(log_probs, tokens, nucleus(np.exp(sorted_log_probs, dtype=float), p), strict=True):
         order = np.argsort(-row, kind="stable")
         mass = np.exp(row[order].astype(np.float64))
         assert list(found[weights > 0]) == list(order[np.cumsum(mass) - mass < p])
@@ -174,7 +176,7 @@ def test_samples_have_the_models_frequencies(options):
     sampling = Sampling([5], DecodingOptions(num_samples=4000, **options))
     live = sampling.start()
     log_probs = np.log(np.tile(np.float32([0.1, 0.4, 0.3, 0.2]), (4000, 1)))
-    drawn = [item.token_ids[0] for item in sampling.step(live, log_probs, np.zeros(4000, int), [])]
+    drawn = [item.token_ids[0] for item in sampling.step(live, HostLogProbs(log_probs), np.zeros(4000, int), [])]
     assert list(np.bincount(drawn) / 4000) == pytest.approx([0, 4 / 9, 3 / 9, 2 / 9], abs=0.025)
 
 
@@ -209,7 +211,7 @@ def test_lengths_that_count_the_input(trained, tmp_path):
 def test_top_p_within_top_k():
     options = DecodingOptions(decoding_strategy="topk_topp_sampling", topk=3, topp=0.7, num_samples=300)
     sampling, log_probs = Sampling([0], options), np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.15, 0.15]), (300, 1)))
-    drawn = sampling.step(sampling.start(), log_probs, np.zeros(300, int), [])
+    drawn = sampling.step(sampling.start(), HostLogProbs(log_probs), np.zeros(300, int), [])
     assert {item.token_ids for item in drawn} == {(1,), (2,)}
 
 

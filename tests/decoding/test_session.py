@@ -58,9 +58,11 @@ def test_a_causal_chat_encodes_only_what_is_new(attention, backend, training, mo
     run("train", **training, context_attention=attention).ok()
     job = plan("interact", init_params=training["save_path"] / "latest", backend=backend, max_dec_len=1)
     chat, rows = build_task(job), []
-    logits = chat.backend.logits
+    logits = chat.backend.next_token_logits
     monkeypatch.setattr(
-        chat.backend, "logits", lambda work, cache: rows.append(len(work.layout.slots)) or logits(work, cache)
+        chat.backend,
+        "next_token_logits",
+        lambda work, cache: rows.append(len(work.layout.slots)) or logits(work, cache),
     )
     chats = [CHATS[1], [*CHATS[1], "Oh.", "Yes."], [*CHATS[1], "Oh.", "Yes."], CHATS[0]]
     for turns in chats:

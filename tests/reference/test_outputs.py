@@ -78,7 +78,7 @@ def test_knovers_samples_get_the_same_scores(name, backend, tmp_path, monkeypatc
             tokens = [drawn[item.sample][len(item.token_ids)] for item in live]
             return done + [
                 item.extended(token, scores[token], row)
-                for item, token, scores, row in zip(live, tokens, log_probs, rows, strict=True)
+                for item, token, scores, row in zip(live, tokens, log_probs.values, rows, strict=True)
             ]
 
         monkeypatch.setattr("knover.decoding.search.Sampling.step", step)

@@ -6,11 +6,14 @@ import pytest
 
 from knover.runtime import kernels
 
+ANGLES = [paddle.to_tensor(f(np.arange(21, dtype="float32").reshape(7, 1, 3))) for f in (np.cos, np.sin)]
 OPERATIONS = {
     "linear": (kernels.linear, [(7, 5), (5, 3), (3,)]),
     "add_bias": (kernels.add_bias, [(7, 5), (5,)]),
     "layer_norm": (lambda *tensors: kernels.layer_norm(*tensors, 1e-3), [(7, 5), (5,), (5,)]),
     "rms_norm": (lambda *tensors: kernels.rms_norm(*tensors, 1e-3), [(7, 5), (5,)]),
+    "rotate": (lambda states: kernels.rotate(states, *ANGLES, interleaved=False), [(7, 2, 6)]),
+    "rotate a part, interleaved": (lambda states: kernels.rotate(states, *ANGLES, interleaved=True), [(7, 2, 10)]),
 }
 
 

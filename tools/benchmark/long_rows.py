@@ -4,6 +4,7 @@ Each side has its own process, and they take turns. Peak memory is that of the w
 """
 
 import argparse
+import dataclasses
 import json
 import resource
 import statistics
@@ -16,9 +17,7 @@ from pathlib import Path
 from knover.runtime import device
 from tools.benchmark import ours, peers
 from tools.benchmark.speed import own_process
-from tools.benchmark.workloads import CHAT_MODEL, LORA_RANK, ROOT
-
-_PROMPT_TOKENS = 48
+from tools.benchmark.workloads import CHAT_MODEL, LORA_RANK, random_ids
 
 _step: Callable[[int], None]
 
@@ -28,14 +27,15 @@ def _start_ours(folder: Path, tokens: int) -> None:
     device.start()
     from knover.commands.train import trainer_for
 
-    words = (ROOT / "data" / "example" / "dialogues.txt").read_text().replace("[SEP]", " ").split()
-    reply = " ".join(words[index % len(words)] for index in range(tokens))  # too long, so it is cut to its budget
-    (folder / "row.jsonl").write_text(json.dumps({"src": "Hi!", "tgt": reply}) + "\n")
+    (folder / "row.tsv").write_text("src\ttgt\nHi!\tHello.\n")
     options = {"lora_rank": LORA_RANK, "use_recompute": True, "lr": 1e-4, "do_eval": False}
-    budgets = {"max_src_len": _PROMPT_TOKENS, "max_knowledge_len": 0, "max_tgt_len": tokens - _PROMPT_TOKENS}
-    files = {"init_params": CHAT_MODEL, "train_file": folder / "row.jsonl", "save_path": folder / "output"}
+    budgets = {"max_src_len": 48, "max_knowledge_len": 0, "max_tgt_len": 16}
+    files = {"init_params": CHAT_MODEL, "train_file": folder / "row.tsv", "save_path": folder / "output"}
     trainer = trainer_for(ours.plan("train", **options, **budgets, **files, in_tokens=False, batch_size=1))
-    batch = trainer.task.batch(next(iter(trainer.stream)), for_training=True)
+    (example,) = next(iter(trainer.stream))
+    # The last token is only a label, so exactly `tokens` tokens are fed.
+    record = example.record.with_reply(random_ids(0, tokens - example.record.reply_start))
+    batch = trainer.task.batch([dataclasses.replace(example, record=record)], for_training=True)
     (folder / "batches.json").write_text(json.dumps([ours.ids_and_labels(batch)]))
 
     def step(_seed: int) -> None:

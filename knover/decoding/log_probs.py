@@ -1,0 +1,132 @@
+"""From logits to log-probabilities, and their top k: in NumPy, or on the device where a GPU left the logits.
+
+A row of a large vocabulary takes milliseconds to copy and to sort on the host, so a GPU sends only the top k.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from knover.backends.base import Logits
+from knover.common.errors import UserError
+from knover.data.batch import Ints
+from knover.runtime.tensors import Floats, take, tensor
+
+# Finite, so that something is left to choose even if every real token is blocked.
+_BLOCKED = -1e9
+
+
+class LogitEdits(NamedTuple):
+    """What to do to [hypotheses, vocab_size] logits, in this order. The first two indices are into them flattened."""
+
+    penalized: Ints
+    repetition_penalty: float
+    blocked: Ints
+    """These are chosen only if nothing else is left."""
+    barred_ids: Ints
+    """These tokens are never chosen."""
+    temperature: float
+
+
+class LogProbs(Protocol):
+    vocab_size: int
+
+    def top_k(self, k: int) -> tuple[Ints, Floats]:
+        """Each row's likeliest tokens, likeliest first, and their log-probabilities. Both are [hypotheses, k]."""
+
+    def total_mass(self) -> NDArray[np.float64]:
+        """[hypotheses]: the sum of each row's probabilities, which is 1 but for rounding."""
+
+
+def log_probs_of(logits: Logits, rows: Ints, edits: LogitEdits) -> LogProbs:
+    """Of these rows of the logits, which are left as they are."""
+    if isinstance(logits, Tensor):
+        return DeviceLogProbs.of(take(logits, rows), edits)
+    return HostLogProbs.of(logits[rows], edits)
+
+
+def concatenate(parts: Sequence[Logits]) -> Logits:
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    return paddle.concat(tensors) if tensors else np.concatenate(parts)
+
+
+class HostLogProbs:
+    def __init__(self, values: Floats) -> None:
+        self.values = values
+        self.vocab_size = values.shape[1]
+
+    @classmethod
+    def of(cls, logits: Floats, edits: LogitEdits) -> "HostLogProbs":
+        """Overwrites `logits`."""
+        if not np.isfinite(logits).all():
+            raise _not_finite()
+        repeated, penalty = logits.take(edits.penalized), edits.repetition_penalty
+        logits.put(edits.penalized, np.where(repeated > 0, repeated / penalty, repeated * penalty))
+        logits.put(edits.blocked, _BLOCKED)
+        logits[:, edits.barred_ids] = -np.inf
+        logits -= logits.max(axis=1, keepdims=True)
+        if edits.temperature != 1:
+            with np.errstate(over="ignore"):
+                logits /= edits.temperature
+        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        return cls(logits)
+
+    def top_k(self, k: int) -> tuple[Ints, Floats]:
+        k = min(k, self.vocab_size)
+        if k == 1:
+            tokens = self.values.argmax(axis=1, keepdims=True)
+        else:
+            tokens = np.argpartition(self.values, -k, axis=1)[:, -k:]
+        return _likeliest_first(tokens, np.take_along_axis(self.values, tokens, axis=1))
+
+    def total_mass(self) -> NDArray[np.float64]:
+        total: NDArray[np.float64] = np.exp(self.values, dtype=np.float64).sum(axis=1)
+        return total
+
+
+class DeviceLogProbs:
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+        self.vocab_size = values.shape[1]
+
+    @classmethod
+    def of(cls, logits: Tensor, edits: LogitEdits) -> "DeviceLogProbs":
+        if not paddle.isfinite(logits).all().item():
+            raise _not_finite()
+        flat = logits.flatten()
+        if len(edits.penalized):
+            repeated, penalty = take(flat, edits.penalized), edits.repetition_penalty
+            penalized = paddle.where(repeated > 0, repeated / penalty, repeated * penalty)
+            flat = paddle.scatter(flat, tensor(edits.penalized), penalized)
+        logits = _filled(flat, edits.blocked, _BLOCKED).reshape(logits.shape)
+        logits = logits + _filled(paddle.zeros([logits.shape[1]], "float32"), edits.barred_ids, -np.inf)
+        logits = (logits - logits.max(axis=1, keepdim=True)) / paddle.full([], edits.temperature, "float32")
+        return cls(logits - logits.exp().sum(axis=1, keepdim=True).log())
+
+    def top_k(self, k: int) -> tuple[Ints, Floats]:
+        log_probs, tokens = paddle.topk(self._values, min(k, self.vocab_size), axis=1)
+        return _likeliest_first(tokens.numpy(), log_probs.numpy())
+
+    def total_mass(self) -> NDArray[np.float64]:
+        total: NDArray[np.float64] = self._values.astype("float64").exp().sum(axis=1).numpy()
+        return total
+
+
+def _filled(values: Tensor, indices: Ints, value: float) -> Tensor:
+    if not len(indices):
+        return values
+    return paddle.scatter(values, tensor(indices), paddle.full([len(indices)], value, "float32"))
+
+
+def _likeliest_first(tokens: Ints, log_probs: Floats) -> tuple[Ints, Floats]:
+    """Of two tokens that are equally likely, the lower id comes first."""
+    order = np.lexsort((tokens, -log_probs), axis=1)
+    return np.take_along_axis(tokens, order, axis=1), np.take_along_axis(log_probs, order, axis=1)
+
+
+def _not_finite() -> UserError:
+    return UserError("The model's logits are not finite. Use an earlier checkpoint, or set use_amp=false.")
