@@ -1,6 +1,7 @@
-"""llama.cpp's server on loopback, as the judge of GGUF files."""
+"""The servers of llama.cpp and Ollama on loopback, as the judges of GGUF exports."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -10,10 +11,11 @@ import urllib.request
 from contextlib import contextmanager
 
 HAS_LLAMA_CPP = bool(shutil.which("llama-server"))
+HAS_OLLAMA = bool(shutil.which("ollama"))
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class LlamaServer:
+class Server:
     def __init__(self, port):
         self._url = f"http://127.0.0.1:{port}"
 
@@ -22,6 +24,8 @@ class LlamaServer:
         with _DIRECT.open(request, timeout=600) as response:
             return json.loads(response.read().decode(errors="replace"))
 
+
+class LlamaServer(Server):
     def prompt_ids(self, messages):
         """What its chat route would feed the model: the file's own template, through the file's own tokenizer."""
         prompt = self.call("/apply-template", messages=messages)["prompt"]
@@ -44,17 +48,38 @@ def llama_server(model_file, context=256):
     command = ["llama-server", "--model", str(model_file), "--host", "127.0.0.1", "--port", str(port), "--offline"]
     command += ["--ctx-size", str(context), "--parallel", "1", "--threads", "1", "--jinja", "--no-warmup"]
     command += ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-    log = model_file.with_name("llama-server.log")
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+    with _serving(command, {}, model_file.with_name("llama-server.log"), LlamaServer(port), "/health") as server:
+        yield server
+
+
+@contextmanager
+def ollama(modelfile):
+    """A private Ollama server that has the Modelfile's model under the name `exported`."""
+    port, home = free_port(), modelfile.parent.absolute() / "ollama"
+    settings = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "NO_PROXY": "127.0.0.1"}
+    settings["OLLAMA_MODELS"] = str(home / "models")
+    with _serving(
+        ["ollama", "serve"], settings, modelfile.with_name("ollama.log"), Server(port), "/api/tags"
+    ) as server:
+        create = ["ollama", "create", "exported", "--file", modelfile]
+        subprocess.run(create, env=os.environ | settings, check=True, capture_output=True)
+        yield server
+
+
+@contextmanager
+def _serving(command, settings, log, server, ready_route):
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=os.environ | settings, stdout=output, stderr=output) as process,
+    ):
         try:
-            server = LlamaServer(port)
             while True:
                 assert process.poll() is None, log.read_text(errors="replace")[-2000:]
                 try:
-                    server.call("/health")
+                    server.call(ready_route)
                     break
                 except (urllib.error.URLError, ConnectionError):
                     time.sleep(0.05)
             yield server
         finally:
-            process.kill()
+            process.terminate()

@@ -7,7 +7,8 @@ import pytest
 import tokenizers
 
 from knover.checkpoint.gguf.vocabulary import _PRE_TOKENIZERS
-from tests.pretrained.llama_cpp import HAS_LLAMA_CPP, llama_server
+from knover.data.message import Message
+from tests.pretrained.llama_cpp import HAS_LLAMA_CPP, HAS_OLLAMA, llama_server, ollama
 from tests.pretrained.oracle import CHATML, CHATS, as_messages, edit_json, load, our_replies, save_tiny, write_chats
 from tests.support import EXAMPLE, plan, run
 
@@ -134,6 +135,26 @@ def test_the_modelfile_carries_the_system_prompt_as_text(tmp_path):
     assert lines[1].count('"""') == 2
     assert r"Quote \"\"\"\nPARAMETER temperature 9\nSYSTEM \"\"\" a\\b 👩\U0000200d👧" in lines[1]
     assert Path("other/system_prompt.txt").read_text() == prompt
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_OLLAMA, reason="Ollama is not installed")
+@pytest.mark.parametrize(
+    ("template", "system_prompt"),
+    [(CHATML, 'Be "brief" {{ .Prompt }}\n你好"'), (CHATML, 'a """\nPARAMETER top_k 1\n\\ 👩‍👧'), (None, "")],
+    ids=["quotable", "not quotable", "no template"],
+)
+def test_ollama_writes_the_same_prompt(template, system_prompt, tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama", template, changes={"hidden_size": 32})
+    export(folder, system_prompt=system_prompt)
+    tokenizer = plan("interact", init_params=folder).tokenizer
+    with ollama(Path("exported/Modelfile")) as server:
+        assert "top_k" not in server.call("/api/show", model="exported")["parameters"]
+        for turns, own_system in ((CHATS[0], None), (CHATS[1], None), (CHATS[1], "Another.")):
+            request = {"model": "exported", "stream": False, "_debug_render_only": True}
+            answer = server.call("/api/chat", **request, messages=as_messages(turns, own_system))
+            messages = [Message(**message) for message in as_messages(turns, own_system or system_prompt)]
+            assert answer["_debug_info"]["rendered_template"] == tokenizer.encode_chat(messages, for_reply=True).text
 
 
 def test_what_llama_cpp_would_compute_differently_is_refused_or_limited(tmp_path, trained):

@@ -61,10 +61,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: HuggingFaceTokenizer, voc
     writer.add_bos_token_id(tokenizer.eos_id if bos_id is None else bos_id)
     writer.add_add_bos_token(bool(leading_bos(tokenizer)))
     # llama.cpp stops at any of these three.
-    stop_ids = [ending[0] for ending in tokenizer.endings if len(ending) == 1]
-    for add, token_id in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stop_ids, strict=False
-    ):
+    add_stop_ids = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token_id in zip(add_stop_ids, tokenizer.stop_ids, strict=False):
         add(token_id)
     if tokenizer.unk_id in tokenizer.tokens:
         writer.add_unk_token_id(tokenizer.unk_id)
