@@ -1,1 +1,1 @@
-"""Our checkpoint format, and an adapter for Knover's."""
+"""Reading and writing weights: our own checkpoints, Knover's, those of transformers and peft, and GGUF."""

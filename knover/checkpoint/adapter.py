@@ -20,9 +20,9 @@ def is_adapter_weight(name: str) -> bool:
 
 
 class AdapterCheckpoint(Checkpoint):
-    """What was trained comes from the checkpoint, and the rest from the base.
+    """The weights that were trained come from the LoRA checkpoint, and all the others from its base.
 
-    With `merges`, each adapter is added into its matrix, and a plain model can load the result.
+    With `merges`, each adapter is added into its matrix, so that a model without adapters can load the result.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class AdapterCheckpoint(Checkpoint):
 
     @property
     def lora_options(self) -> LoraOptions:
-        """What the adapters were trained with."""
+        """The LoRA options that the adapters were trained with."""
         names = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
         return LoraOptions(**{name: self.options[name] for name in names})
 
@@ -90,7 +90,7 @@ class AdapterCheckpoint(Checkpoint):
         return weight
 
     def reference(self) -> Reference:
-        """Training on from here keeps the same base."""
+        """The base's reference, because adapters that are trained further keep the same base."""
         return self._base_reference
 
     def fingerprint(self) -> list[str]:
@@ -112,7 +112,7 @@ class AdapterCheckpoint(Checkpoint):
         if expected is None:
             return
         found = self._base_reference
-        # A commit and a checksum cannot be compared: that is a hub model, and a copy that the user named in lora_base.
+        # Revisions of different lengths are a hub commit and the checksum of a local copy, which cannot be compared.
         if len(expected.revision) == len(found.revision) and expected.revision != found.revision:
             raise UserError(
                 f"{self} was trained on other weights than {self.base} has now. "

@@ -33,27 +33,29 @@ class Reference(NamedTuple):
 class Checkpoint(ABC):
     path: Path
     shapes: Mapping[str, tuple[int, ...]]
-    """The weights, under our names."""
+    """The shape of each weight, by our name for it."""
     options: Mapping[str, Any]
-    """What it records, as option values. This includes the paths of its own tokenizer and JSON."""
+    """The option values that it records, including the paths of its own tokenizer and architecture JSON."""
     can_resume: bool = False
     step: int = 0
     base_reference: Reference | None = None
-    """Of LoRA adapters: the frozen weights that they were trained on."""
+    """For a LoRA checkpoint: the frozen model that its adapters were trained on."""
     base_quantization: str | None = None
-    """Of LoRA adapters: int8 or nf4, if training held those weights so."""
+    """For a LoRA checkpoint: int8 or nf4, if the frozen model was quantised in training."""
 
     def __str__(self) -> str:
         return str(self.path)
 
     @abstractmethod
-    def weight(self, name: str) -> Array: ...
+    def weight(self, name: str) -> Array:
+        """Read one weight, in float32. A matrix is [inputs, outputs]."""
 
     @abstractmethod
-    def reference(self) -> Reference: ...
+    def reference(self) -> Reference:
+        """What a LoRA checkpoint that is trained from this one records as its base."""
 
     def fingerprint(self) -> list[str]:
-        """Differs wherever the weights do."""
+        """A cache key: two checkpoints with different weights have different fingerprints."""
         return [self.reference().revision]
 
     @property
@@ -80,11 +82,12 @@ class Checkpoint(ABC):
         return sizes
 
     def stored_name(self, name: str) -> str:
-        """What a user would find this weight under."""
+        """The name of a weight in the checkpoint's own files, for messages."""
         return name
 
 
 def digest_of(paths: Iterable[Path]) -> str:
+    """The SHA-256 of the files' contents, one after the other."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -11,16 +11,17 @@ from knover.common.errors import UserError
 
 MARKER = "word_embedding"
 _SCHEDULER = "__lr_scheduler__"
-_MOST_SCHEDULER_BYTES = 1 << 16
+_MAX_SCHEDULER_BYTES = 1 << 16
 
-_LAYER, _THEIR_LAYER = "transformer.layers.{}", "encoder_layer_{}"
+# Knover's name for each of our modules and weights. {} stands for a layer's number.
+_LAYER, _KNOVER_LAYER = "transformer.layers.{}", "encoder_layer_{}"
 _LINEARS = {
     **{
-        f"{_LAYER}.attention.{part}": f"{_THEIR_LAYER}_multi_head_att_{part}_fc"
+        f"{_LAYER}.attention.{part}": f"{_KNOVER_LAYER}_multi_head_att_{part}_fc"
         for part in ("query", "key", "value", "output")
     },
-    f"{_LAYER}.mlp.up": f"{_THEIR_LAYER}_ffn_fc_0",
-    f"{_LAYER}.mlp.down": f"{_THEIR_LAYER}_ffn_fc_1",
+    f"{_LAYER}.mlp.up": f"{_KNOVER_LAYER}_ffn_fc_0",
+    f"{_LAYER}.mlp.down": f"{_KNOVER_LAYER}_ffn_fc_1",
     "lm_head.dense": "mask_lm_trans_fc",
     "lm_head": "mask_lm_out_fc",
     "bow_head.dense": "bow_trans_fc",
@@ -33,14 +34,14 @@ _LINEARS = {
 _NORMS = {
     "transformer.before_layers": "pre_encoder",
     "transformer.after_layers": "post_encoder",
-    f"{_LAYER}.before_attention": f"{_THEIR_LAYER}_pre_att",
-    f"{_LAYER}.after_attention": f"{_THEIR_LAYER}_post_att",
-    f"{_LAYER}.before_mlp": f"{_THEIR_LAYER}_pre_ffn",
-    f"{_LAYER}.after_mlp": f"{_THEIR_LAYER}_post_ffn",
+    f"{_LAYER}.before_attention": f"{_KNOVER_LAYER}_pre_att",
+    f"{_LAYER}.after_attention": f"{_KNOVER_LAYER}_post_att",
+    f"{_LAYER}.before_mlp": f"{_KNOVER_LAYER}_pre_ffn",
+    f"{_LAYER}.after_mlp": f"{_KNOVER_LAYER}_post_ffn",
     "lm_head.steps": "mask_lm_trans",
     "bow_head.steps": "bow_trans",
 }
-_THEIRS_BY_OURS = {
+_KNOVER_NAMES = {
     "transformer.embeddings.token.weight": MARKER,
     "transformer.embeddings.token_type.weight": "sent_embedding",
     "transformer.embeddings.position.weight": "pos_embedding",
@@ -54,9 +55,10 @@ _THEIRS_BY_OURS = {
     **{f"{ours}.norm.weight": f"{theirs}_layer_norm_scale" for ours, theirs in _NORMS.items()},
     **{f"{ours}.norm.bias": f"{theirs}_layer_norm_bias" for ours, theirs in _NORMS.items()},
 }
-_PLATOS_POOLER = {"nsp_fc.w_0": "nsp_head.pooler.weight", "nsp_fc.b_0": "nsp_head.pooler.bias"}
-_OURS_BY_THEIRS = {theirs: ours for ours, theirs in _THEIRS_BY_OURS.items()} | _PLATOS_POOLER
+_PLATO_POOLER = {"nsp_fc.w_0": "nsp_head.pooler.weight", "nsp_fc.b_0": "nsp_head.pooler.bias"}
+_OUR_NAMES = {theirs: ours for ours, theirs in _KNOVER_NAMES.items()} | _PLATO_POOLER
 _LAYER_NUMBER = re.compile(r"(?:(?<=^transformer\.layers\.)|(?<=^encoder_layer_))\d+")
+# Optimiser slots, counters and hidden files.
 _NOT_A_WEIGHT = re.compile(
     r"^[_.]|_(moment[12]|pow_acc|fp32_master)_\d+$|^(learning_rate|loss_scaling|num_\w+_steps)_\d+$"
 )
@@ -64,13 +66,14 @@ _LOOKS_LIKE_A_WEIGHT = re.compile(r"\.[wb]_\d+$|_embedding$|_layer_norm_(scale|b
 
 
 def _translate(name: str, table: dict[str, str]) -> str | None:
+    """Look a name up without its layer's number, and put that number into the result."""
     number = _LAYER_NUMBER.search(name)
     template = table.get(_LAYER_NUMBER.sub("{}", name))
     return template.format(number.group()) if template and number else template
 
 
 def knover_name(name: str) -> str:
-    return _translate(name, _THEIRS_BY_OURS) or name
+    return _translate(name, _KNOVER_NAMES) or name
 
 
 class KnoverFolder(Checkpoint):
@@ -79,9 +82,12 @@ class KnoverFolder(Checkpoint):
         self.options = {}
         self._variables = {}
         for file in sorted(path.iterdir()):
-            ours = _translate(file.name, _OURS_BY_THEIRS)
-            if ours or (_LOOKS_LIKE_A_WEIGHT.search(file.name) and not _NOT_A_WEIGHT.search(file.name)):
-                self._variables[ours or file.name] = VariableFile.open(file)
+            ours = _translate(file.name, _OUR_NAMES)
+            if ours:
+                self._variables[ours] = VariableFile.open(file)
+            elif _LOOKS_LIKE_A_WEIGHT.search(file.name) and not _NOT_A_WEIGHT.search(file.name):
+                # A weight of a part that we lack keeps Knover's name, so that loading can mention it.
+                self._variables[file.name] = VariableFile.open(file)
         self.shapes = {name: variable.shape for name, variable in self._variables.items()}
         self.can_resume = self._slot_file("moment1", MARKER) is not None
 
@@ -103,15 +109,17 @@ class KnoverFolder(Checkpoint):
         return Reference(str(self.path.resolve()), digest_of(variable.path for variable in self._variables.values()))
 
     def _slot_file(self, slot: str, variable: str) -> Path | None:
-        """Pure float16 training names the slots after the float32 master copy."""
-        paths = (self.path / f"{variable}{master}_{slot}_0" for master in ("", "_fp32_master_0"))
-        return next((path for path in paths if path.is_file()), None)
+        """The file of an optimiser slot. Pure float16 training names it after the weight's float32 master copy."""
+        for name in (f"{variable}_{slot}_0", f"{variable}_fp32_master_0_{slot}_0"):
+            if (self.path / name).is_file():
+                return self.path / name
+        return None
 
 
 def _last_epoch(path: Path) -> int:
-    """The file is a pickle. Its opcodes are listed, never run."""
+    """The step, which Knover's scheduler calls last_epoch. The file is a pickle, so it is parsed and never run."""
     with path.open("rb") as file:
-        data = file.read(_MOST_SCHEDULER_BYTES)
+        data = file.read(_MAX_SCHEDULER_BYTES)
     try:
         operands = [
             operand for code, operand, _ in pickletools.genops(data) if operand is not None and "PUT" not in code.name

@@ -27,7 +27,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def seal(path: Path, version: int, tokenizer_files: Mapping[str, TokenizerFile], entries: Mapping[str, Any]) -> None:
-    """Add the tokenizer to a folder, then the manifest at `path`."""
+    """Complete a folder: write the tokenizer's files, then the manifest at `path`, and flush them all to disk."""
     folder = path.parent
     for file in tokenizer_files.values():
         (folder / file.name).write_bytes(file.content)
@@ -46,6 +46,8 @@ def seal(path: Path, version: int, tokenizer_files: Mapping[str, TokenizerFile],
 
 
 class SealedFolder(Checkpoint):
+    """A folder with a manifest. Small files are verified when it is opened, and the weights by `verify`."""
+
     def __init__(self, path: Path, manifest_name: str, newest_version: int) -> None:
         self.path = path
         self._manifest = manifest = self._read_manifest(manifest_name, newest_version)

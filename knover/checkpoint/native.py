@@ -42,7 +42,7 @@ class Snapshot:
 
 
 def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
-    """Into a new folder. Raises OSError if the disk is full."""
+    """Write a checkpoint into a folder that does not exist yet. Raises OSError if the disk is full."""
     folder.mkdir()
     write_json(folder / ARCHITECTURE, snapshot.architecture)
     write_tensors(folder / WEIGHTS, snapshot.weights)

@@ -37,9 +37,8 @@ class VariableFile:
             dtype = _DTYPES[dict(fields)[_DTYPE_TAG]]
         except (OSError, struct.error, ValueError, KeyError):
             raise UserError(f"{path} is not a Paddle variable of floating-point numbers. Copy it again.") from None
-        variable = cls(
-            path, dtype, tuple(value for tag, value in fields if tag == _DIMENSION_TAG), _HEADER.size + length
-        )
+        shape = tuple(value for tag, value in fields if tag == _DIMENSION_TAG)
+        variable = cls(path, dtype, shape, offset=_HEADER.size + length)
         expected = variable.offset + math.prod(variable.shape) * np.dtype(dtype).itemsize
         if path.stat().st_size != expected:
             raise UserError(f"{path} is damaged: {path.stat().st_size:,} bytes instead of {expected:,}. Copy it again.")
@@ -47,12 +46,13 @@ class VariableFile:
 
     def read(self) -> Array:
         values = np.fromfile(self.path, self.dtype, offset=self.offset).reshape(self.shape)
-        if self.dtype == _BFLOAT16:
+        if self.dtype == _BFLOAT16:  # the upper half of a float32
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32, copy=False)
 
 
 def _varints(data: bytes) -> Iterator[int]:
+    """Protobuf's integers: 7 bits in each byte, lowest first, and a high bit on all but the last byte."""
     value = shift = 0
     for byte in data:
         value |= (byte & 0x7F) << shift

@@ -26,13 +26,13 @@ class TokenizerFile(NamedTuple):
 
 class Tokenizer(ABC):
     record_style: str
-    """How its model expects a dialogue: `knover`, `chat` or `pair`. See builders.py."""
+    """How its model expects a dialogue: `knover`, `chat` or `pair`. See data/builders."""
     vocabulary: Mapping[str, int]
     tokens: Mapping[int, str]
-    """Every id that stands for something."""
+    """The token of each id. Some ids may have none."""
     bos_id: int = NO_ID
     eos_id: int
-    """What ends a turn."""
+    """The token that ends a turn."""
     unk_id: int = NO_ID
     mask_id: int | None = None
     first_added_id: int | None = None
@@ -40,13 +40,13 @@ class Tokenizer(ABC):
     template_date: str = ""
     """The date that its chat template prints, if it prints one."""
     files: Mapping[str, TokenizerFile]
-    """What a checkpoint must hold. A key that is an option's name is set to the file's path."""
+    """The files that a checkpoint saves for it. Where a key names an option, loading sets that to the file's path."""
     option_defaults: Mapping[str, Any] = MappingProxyType({})
-    """What its files say about how it is to be used."""
+    """Option values that its files imply, such as do_normalization=false."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Text that spells a control token stays text."""
+        """The ids of a text. A control token that the text spells out is encoded as ordinary text."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...

@@ -18,9 +18,9 @@ WORD_START = "\u2581"
 # A piece that no text produces. A model that has it was trained on text that was not normalised.
 VERBATIM_MARK = "<knover:verbatim>"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-_STRAIGHTENED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "-"})
-_MOST_PIECES_WITHOUT_AN_ID = 0.1
-_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 32768, 64
+_ASCII_PUNCTUATION = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "-"})
+_MAX_SHARE_WITHOUT_ID = 0.1
+_MAX_CACHED_WORDS, _MAX_CACHED_WORD_LENGTH = 32768, 64
 # Knover's Python knew Unicode 11, and dropped later emoji along with the control characters.
 # We do the same, but only where the vocabulary has no piece for them.
 _LATER_EMOJI = re.compile(
@@ -30,17 +30,17 @@ _LATER_EMOJI = re.compile(
 )
 
 
-class _WordIds(dict[str, list[int]]):
-    """A cache that stays small whatever a server's clients send."""
+class _WordCache(dict[str, list[int]]):
+    """The ids of each word. It stays small whatever a server's clients send."""
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
 
     def __missing__(self, word: str) -> list[int]:
         ids = self._encode(word)
-        if len(self) >= _REMEMBERED_WORDS:
+        if len(self) >= _MAX_CACHED_WORDS:
             self.clear()
-        if len(word) <= _LONGEST_REMEMBERED:
+        if len(word) <= _MAX_CACHED_WORD_LENGTH:
             self[word] = ids
         return ids
 
@@ -66,7 +66,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._specials = self._read_specials()
         longest_first = sorted(self._specials, key=lambda special: (-len(special), special))
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if self._specials else None
-        self._encode_word = _WordIds(self._encode_whole).__getitem__
+        self._encode_word = _WordCache(self._encode_uncached).__getitem__
         self.files = {
             "vocab_path": _lines_file(
                 "vocab.txt", (f"{token}\t{token_id}" for token, token_id in self.vocabulary.items())
@@ -89,18 +89,18 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         if not self._words_are_independent:
-            return self._encode_whole(text)
+            return self._encode_uncached(text)
         ids: list[int] = []
         for word_ids in map(self._encode_word, text.split()):
             ids += word_ids
         return ids
 
-    def _encode_whole(self, text: str) -> list[int]:
+    def _encode_uncached(self, text: str) -> list[int]:
         return self._ids_of(self.pieces(text))
 
     @cached_property
     def _words_are_independent(self) -> bool:
-        """True of nearly every model, and then each word is cut once and remembered."""
+        """Whether a text's pieces are those of its words, so that words can be cached. True of nearly every model."""
         spans_words = any(WORD_START in piece[1:] for piece in self._pieces) or any(
             " " in item for item in self._specials
         )
@@ -108,22 +108,22 @@ class SentencePieceTokenizer(Tokenizer):
         return joins_plainly and WORD_START in self._pieces and not spans_words
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._merged(self.pieces_of(ids))
+        return self._join_pieces(self.pieces_of(ids))
 
     def ids_of_turn(self, turn: Message) -> list[int]:
         return self._ids_of(turn.content.split()) if turn.is_tokenized else self.encode(turn.content)
 
     def turn_of(self, ids: Iterable[int], role: int | None) -> Message:
-        """As pieces, because a model can spell a word in a way that encoding its text would not."""
+        """The message keeps the pieces, because encoding its text again might not give the ids that the model wrote."""
         return Message(ASSISTANT, " ".join(self.pieces_of(ids)), role, is_tokenized=True)
 
     def text_of(self, turn: Message) -> str:
-        return self._merged(turn.content.split()) if turn.is_tokenized else turn.content
+        return self._join_pieces(turn.content.split()) if turn.is_tokenized else turn.content
 
     def _ids_of(self, pieces: Iterable[str]) -> list[int]:
         return [self.vocabulary.get(piece, self.unk_id) for piece in pieces]
 
-    def _merged(self, pieces: Iterable[str]) -> str:
+    def _join_pieces(self, pieces: Iterable[str]) -> str:
         text = b"".join(map(self._bytes_of, pieces)).decode(errors="replace")
         return " ".join(text.replace(WORD_START, " ").split())
 
@@ -135,7 +135,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _cleaned(self, text: str) -> str:
         if not self._options.do_normalization or (text.isascii() and text.isprintable()):
             return text
-        return "".join(filter(self._is_kept, text.translate(_STRAIGHTENED)))
+        return "".join(filter(self._is_kept, text.translate(_ASCII_PUNCTUATION)))
 
     def _is_kept(self, char: str) -> bool:
         if _LATER_EMOJI.match(char):
@@ -154,7 +154,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _check_that_files_match(self) -> None:
         pieces = self._pieces
         unlisted = sum(piece not in self.vocabulary for piece in pieces)
-        if unlisted > _MOST_PIECES_WITHOUT_AN_ID * len(pieces):
+        if unlisted > _MAX_SHARE_WITHOUT_ID * len(pieces):
             raise UserError(
                 f"vocab_path {self._options.vocab_path} lacks {unlisted} of the {len(pieces)} pieces of spm_model_file "
                 f"{self._options.spm_model_file}. Take both files from the same tokenizer."
@@ -176,7 +176,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def read_vocabulary(path: Path, pieces: Collection[str]) -> dict[str, int]:
-    """Tokens in file order. A token without an id gets its place in that order."""
+    """The id of each token, in file order. A token without an id gets its index among the lines that are not blank."""
     ids: dict[str, int] = {}
     file = TextFile(path)
     file.may_be_joined = False  # U+FEFF can be a token
