@@ -7,7 +7,6 @@ import pytest
 import tokenizers
 
 from knover.checkpoint.gguf.vocabulary import _PRE_TOKENIZERS
-from knover.data.message import Message
 from tests.pretrained.llama_cpp import HAS_LLAMA_CPP, HAS_OLLAMA, llama_server, ollama
 from tests.pretrained.oracle import CHATML, CHATS, as_messages, edit_json, load, our_replies, save_tiny, write_chats
 from tests.support import EXAMPLE, plan, run
@@ -137,24 +136,39 @@ def test_the_modelfile_carries_the_system_prompt_as_text(tmp_path):
     assert Path("other/system_prompt.txt").read_text() == prompt
 
 
+NO_SYSTEM_ROLE = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + CHATML
+SYSTEM_IN_LAST_TURN = (
+    "{% for message in messages if message.role != 'system' %}<|im_start|>"
+    "{% if loop.last and message.role == 'user' and messages[0].role == 'system' %}"
+    "{{ messages[0].content }}: {% endif %}{{ message.content }}<|im_end|>{% endfor %}"
+)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not HAS_OLLAMA, reason="Ollama is not installed")
 @pytest.mark.parametrize(
     ("template", "system_prompt"),
-    [(CHATML, 'Be "brief" {{ .Prompt }}\n你好"'), (CHATML, 'a """\nPARAMETER top_k 1\n\\ 👩‍👧'), (None, "")],
-    ids=["quotable", "not quotable", "no template"],
+    [
+        (CHATML, 'Be "brief" {{ .Prompt }}\n你好"'),
+        (NO_SYSTEM_ROLE, 'a """\nPARAMETER top_k 1\n\\ 👩‍👧'),
+        (SYSTEM_IN_LAST_TURN, "Be brief."),
+        (None, ""),
+    ],
+    ids=["quotable", "no system role, not quotable", "system in the last turn", "no template"],
 )
 def test_ollama_writes_the_same_prompt(template, system_prompt, tmp_path):
     folder = save_tiny(tmp_path / "model", "llama", template, changes={"hidden_size": 32})
     export(folder, system_prompt=system_prompt)
-    tokenizer = plan("interact", init_params=folder).tokenizer
+    rows = write_chats(tmp_path / "rows.tsv", CHATS[:2])
     with ollama(Path("exported/Modelfile")) as server:
         assert "top_k" not in server.call("/api/show", model="exported")["parameters"]
-        for turns, own_system in ((CHATS[0], None), (CHATS[1], None), (CHATS[1], "Another.")):
-            request = {"model": "exported", "stream": False, "_debug_render_only": True}
-            answer = server.call("/api/chat", **request, messages=as_messages(turns, own_system))
-            messages = [Message(**message) for message in as_messages(turns, own_system or system_prompt)]
-            assert answer["_debug_info"]["rendered_template"] == tokenizer.encode_chat(messages, for_reply=True).text
+        for own_system in (None, "Another."):
+            job = plan("infer", init_params=folder, infer_file=rows, system_prompt=own_system or system_prompt)
+            for turns, example in zip(CHATS[:2], job.data, strict=True):
+                request = {"model": "exported", "stream": False, "_debug_render_only": True}
+                answer = server.call("/api/chat", **request, messages=as_messages(turns, own_system))
+                pieces = job.tokenizer.pieces_of(example.record.with_reply([]).token_ids)
+                assert answer["_debug_info"]["rendered_template"] == tokenizers.decoders.ByteLevel().decode(pieces)
 
 
 def test_what_llama_cpp_would_compute_differently_is_refused_or_limited(tmp_path, trained):

@@ -32,35 +32,42 @@ def modelfile(model_file: str, tokenizer: HuggingFaceTokenizer, system_prompt: s
 
 def _go_template(tokenizer: HuggingFaceTokenizer, system_prompt: str) -> str:
     """Built from what the chat template writes around the turns of a sample conversation."""
-    own_system = [Message(SYSTEM, system_prompt)] if system_prompt else []
-    text, spans = tokenizer.template.render([*own_system, *_TURNS], for_reply=True)
-    first, second, third = spans[-3:]
     bos = leading_bos(tokenizer)
-    opening = _go_text(text[: first.start].removeprefix(bos))
-    before_reply = _go_text(text[first.stop : second.start])
-    before_user = _go_text(text[second.stop : third.start])
-    closing = _go_text(text[third.stop :])
+    text, (first, second, third) = tokenizer.template.render(_TURNS, for_reply=True)
+    opening = text[: first.start].removeprefix(bos)
+    before_reply = text[first.stop : second.start]
+    before_user = text[second.stop : third.start]
+    closing = text[third.stop :]
 
-    try:
-        text, spans = tokenizer.template.render([Message(SYSTEM, "System"), *_TURNS], for_reply=True)
-        system, first = spans[:2]
-        if system.stop <= first.start:
-            before_system, after_system = text[: system.start].removeprefix(bos), text[system.stop : first.start]
-            with_system = _go_text(before_system) + "{{ .System }}" + _go_text(after_system)
-            opening = "{{ if .System }}" + with_system + "{{ else }}" + opening + "{{ end }}"
-        elif system_prompt:  # the template moves it into the last turn, so it is in before_user
-            raise RowError("the chat template does not put the system prompt first. Set system_prompt to nothing.")
-    except RowError:
-        if system_prompt:
-            raise
-    return (
-        opening
-        + "{{ $started := false }}{{ range .Messages }}"
-        + ('{{ if eq .Role "user" }}{{ if $started }}' + before_user + "{{ end }}{{ .Content }}{{ $started = true }}")
-        + ('{{ else if eq .Role "assistant" }}' + before_reply + "{{ .Content }}{{ $started = true }}")
-        + "{{ end }}{{ end }}"
-        + closing
+    def system_action(before: str, after: str, without_system: str) -> str:
+        default = before + system_prompt + after if system_prompt else without_system
+        given = _go_text(before) + "{{ $.System }}" + _go_text(after)
+        return "{{ if $.System }}" + given + "{{ else }}" + _go_text(default) + "{{ end }}"
+
+    in_last_turn = ""
+    if not tokenizer.template.takes_system:  # the system text then begins the first turn, as it does in training
+        start = system_action(opening, "\n\n", opening)
+    else:
+        text, (system, first, _, third) = tokenizer.template.render([Message(SYSTEM, "System"), *_TURNS], True)
+        if system.start < first.start:
+            start = system_action(text[: system.start].removeprefix(bos), text[system.stop : first.start], opening)
+        else:  # as in Mistral's template
+            start = _go_text(opening)
+            action = system_action("", text[system.stop : third.start], "")
+            in_last_turn = "{{ if eq (len (slice $.Messages $index)) 1 }}" + action + "{{ end }}"
+    parts = (
+        start,
+        "{{ $started := false }}{{ range $index, $message := .Messages }}",
+        '{{ if eq .Role "user" }}{{ if $started }}',
+        _go_text(before_user),
+        "{{ end }}",
+        in_last_turn,
+        '{{ .Content }}{{ $started = true }}{{ else if eq .Role "assistant" }}',
+        _go_text(before_reply),
+        "{{ .Content }}{{ $started = true }}{{ end }}{{ end }}",
+        _go_text(closing),
     )
+    return "".join(parts)
 
 
 def _go_text(text: str) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 import gguf
 
-from knover.checkpoint.hugging_face.export import named_token_id
 from knover.common.errors import UserError
 from knover.data.message import USER, Message
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -57,7 +56,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: HuggingFaceTokenizer, voc
     writer.add_token_list(tokens)
     writer.add_token_types(_token_types(tokenizer, definition, vocab_size))
 
-    bos_id = named_token_id(tokenizer, "bos_token")
+    bos_id = tokenizer.special_token_id("bos_token")
     writer.add_bos_token_id(tokenizer.eos_id if bos_id is None else bos_id)
     writer.add_add_bos_token(bool(leading_bos(tokenizer)))
     # llama.cpp stops at any of these three.
@@ -71,7 +70,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: HuggingFaceTokenizer, voc
 
 def leading_bos(tokenizer: HuggingFaceTokenizer) -> str:
     """The BOS token, if the chat template begins with it. llama.cpp and Ollama then add it by themselves."""
-    bos_id = named_token_id(tokenizer, "bos_token")
+    bos_id = tokenizer.special_token_id("bos_token")
     prompt = tokenizer.encode_chat([Message(USER, "Hi")], for_reply=True)
     # In ChatML the BOS token may be the one that opens every turn, and then belongs to the template.
     if bos_id is not None and prompt.ids[0] == bos_id and prompt.ids.count(bos_id) == 1:

@@ -19,6 +19,7 @@ from knover.checkpoint.manifest import write_json
 from knover.common.errors import UserError, some_of
 from knover.config.model_config import ModelConfig
 from knover.data.tokenizers.base import Tokenizer
+from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +55,12 @@ class HubLayout:
 
 def hub_layout(weights: Checkpoint, config: ModelConfig, tokenizer: Tokenizer, labels: Sequence[str]) -> HubLayout:
     """Find the family that can express the model. `labels` are an encoder's: a reranker has one."""
-    if tokenizer.record_style == "knover":
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
         raise UserError(
             f"{weights} cannot be exported: only a model that began as a Hugging Face model can. "
             "save_inference_model writes any model as ONNX."
         )
-    common: Json = {f"{role}_id": named_token_id(tokenizer, role) for role in ("bos_token", "pad_token")}
+    common: Json = {f"{role}_id": tokenizer.special_token_id(role) for role in ("bos_token", "pad_token")}
     common["eos_token_id"] = tokenizer.eos_id
     is_encoder = tokenizer.record_style == "pair"
     if is_encoder:
@@ -102,12 +103,6 @@ def _exported(tensors: dict[str, HubTensor], weights: Checkpoint) -> dict[str, H
     if left_out:
         logger.info(f"Left out, as the exported model has no such head: {some_of(left_out)}.")
     return {name: tensor for name, tensor in tensors.items() if name in weights.shapes}
-
-
-def named_token_id(tokenizer: Tokenizer, role: str) -> int | None:
-    """The id of the token that tokenizer_config.json names for a role, such as `pad_token`."""
-    token = json.loads(tokenizer.files["settings"].content).get(role)
-    return tokenizer.vocabulary.get(token) if isinstance(token, str) else None
 
 
 def write_model(

@@ -53,6 +53,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def size(self) -> int:
+        """How many rows the token table needs."""
         return max(self.tokens) + 1
 
     @cached_property
@@ -61,7 +62,10 @@ class Tokenizer(ABC):
         return [(self.eos_id,)]
 
     def without_ending(self, ids: tuple[int, ...]) -> tuple[int, ...]:
-        return next((ids[: -len(ending)] for ending in self.endings if ids[-len(ending) :] == ending), ids)
+        for ending in self.endings:
+            if ids[-len(ending) :] == ending:
+                return ids[: -len(ending)]
+        return ids
 
     def ids_of_turn(self, turn: Message) -> list[int]:
         return self.encode(turn.content)

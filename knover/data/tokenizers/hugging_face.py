@@ -20,16 +20,16 @@ from knover.data.message import ASSISTANT, USER, Message
 from knover.data.templates.choice import choose_date, choose_template, is_plain, read_template, with_settings
 from knover.data.templates.named import PLAIN_NEXT_TURN
 from knover.data.tokenizers.added_tokens import add_tokens, end_of_turn_tokens, named_tokens
-from knover.data.tokenizers.base import NO_ID, Tokenizer, TokenizerFile
+from knover.data.tokenizers.base import Tokenizer, TokenizerFile
 from knover.data.tokenizers.tokenizer_json import read_tokenizer_json
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
 # Older models leave these to their tokenizer's class.
-_USUAL_TOKENS = {"eos_token": ("<|endoftext|>", "</s>"), "mask_token": ("[MASK]", "<mask>")}
+_DEFAULT_TOKENS = {"eos_token": ("<|endoftext|>", "</s>"), "mask_token": ("[MASK]", "<mask>")}
 # A template may write the mark as an escape, inside JSON.
 _LITERAL_MARK = re.compile(f"{LITERAL}|{re.escape(json.dumps(LITERAL)[1:-1])}")
-_REMEMBERED_CHATS = 8  # a row is encoded to see which replies it can teach, and again to be built
+_CACHED_CHATS = 8  # a row is encoded to see which replies it can teach, and again to be built
 
 
 class EncodedChat(NamedTuple):
@@ -44,6 +44,11 @@ class EncodedChat(NamedTuple):
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    special_tokens: dict[str, str]
+    """The token of each role that the model has one for, such as `pad_token`."""
+    control_tokens: set[str]
+    """The tokens that only the chat template may write. In a message they are encoded as ordinary text."""
+
     def __init__(self, options: TokenizerOptions) -> None:
         self._path = Path(options.vocab_path)
         self._content = read_tokenizer_json(self._path)
@@ -62,14 +67,18 @@ class HuggingFaceTokenizer(Tokenizer):
         self._tokenizer.no_truncation()
         self.vocabulary = self._tokenizer.get_vocab()
         self.tokens = {token_id: token for token, token_id in self.vocabulary.items()}
-        self._settings = self._beside("special_tokens_map.json") | self._beside(_SETTINGS) | named_tokens(options)
-        self._named = self._named_tokens()
-        self._register_control_tokens([*self._named.values(), *self._eot_tokens])
-        model = definition["model"]
-        self.unk_id = self.vocabulary.get(
-            model.get("unk_token"), NO_ID if model.get("unk_id") is None else model["unk_id"]
+        self._settings = (
+            self._read_beside("special_tokens_map.json") | self._read_beside(_SETTINGS) | named_tokens(options)
         )
+        self.special_tokens = self._find_special_tokens()
+        self._register_control_tokens([*self.special_tokens.values(), *self._eot_tokens])
+        model = definition["model"]
+        if model.get("unk_token") in self.vocabulary:
+            self.unk_id = self.vocabulary[model["unk_token"]]
+        elif model.get("unk_id") is not None:  # a Unigram model gives the id
+            self.unk_id = model["unk_id"]
 
+        # An encoder's tokenizer puts [CLS] and [SEP] around a text, and more than those around a pair.
         frame = self._tokenizer.encode("").ids
         pair = self._tokenizer.encode("", "").ids
         if len(frame) == 2 and len(pair) > 2 and not self._template_source():
@@ -79,15 +88,18 @@ class HuggingFaceTokenizer(Tokenizer):
                     f"chat_template: {self._path.parent} is an encoder, which has no use for one. Unset it."
                 )
             self.bos_id, self.eos_id = frame
-            self.mask_id = self.vocabulary.get(self._named.get("mask_token", ""))
+            self.mask_id = self.vocabulary.get(self.special_tokens.get("mask_token", ""))
         else:
             self.record_style = "chat"
             try:
-                self._start_chat(options, adds_bos=bool(frame) and "bos_token" in self._named)
+                self._start_chat(options, adds_bos=bool(frame) and "bos_token" in self.special_tokens)
             except RowError as error:
                 origin = "chat_template" if options.chat_template else self._path.parent
                 raise UserError(f"{origin}: {error} Mend it, or name another in chat_template.") from None
         self.files = self._files()
+
+    def special_token_id(self, role: str) -> int | None:
+        return self.vocabulary[self.special_tokens[role]] if role in self.special_tokens else None
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._encoding(text, as_text=True).ids
@@ -98,11 +110,15 @@ class HuggingFaceTokenizer(Tokenizer):
         return text.strip()
 
     def shorten(self, text: str, tokens: int, keep_end: bool) -> str:
-        """About that many tokens of the text, cut between characters."""
+        """The start or the end of a text that has about `tokens` tokens. It is never cut inside a character."""
         offsets = self._encoding(text, as_text=True).offsets
         if len(offsets) <= tokens:
             return text
-        return (text[offsets[-tokens - 1][1] :] if keep_end else text[: offsets[tokens][0]]).strip()
+        if keep_end:
+            _, end_of_last_dropped = offsets[-tokens - 1]
+            return text[end_of_last_dropped:].strip()
+        start_of_first_dropped, _ = offsets[tokens]
+        return text[:start_of_first_dropped].strip()
 
     def encode_chat(self, messages: Sequence[Message], for_reply: bool, tools: str = "") -> EncodedChat:
         """The template's text as tokens. With `for_reply`, it ends where the assistant starts to write."""
@@ -139,6 +155,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return endings
 
     def _is_space(self, token_id: int) -> bool:
+        """Whether a token is one space, as byte-level BPE or SentencePiece writes it."""
         return self.tokens[token_id] in ("\u0120", "\u2581")
 
     def _encoding(self, text: str, as_text: bool) -> Any:
@@ -160,32 +177,31 @@ class HuggingFaceTokenizer(Tokenizer):
         ]
         return [(range(*run), index % 2 == 1) for index, run in enumerate(pairwise([0, *alone, len(text)]))]
 
-    @property
-    def control_tokens(self) -> set[str]:
-        """The tokens that only the chat template may write."""
-        return self._controls
-
-    def _beside(self, name: str) -> dict[str, Any]:
+    def _read_beside(self, name: str) -> dict[str, Any]:
         path = self._path.with_name(name)
         return read_json_object(path) if path.is_file() else {}
 
-    def _named_tokens(self) -> dict[str, str]:
+    def _find_special_tokens(self) -> dict[str, str]:
         named = {}
         for role in _ROLES:
             given = self._settings.get(role)
-            candidates = (given.get("content") if isinstance(given, dict) else given, *_USUAL_TOKENS.get(role, ()))
-            if token := next((token for token in candidates if token in self.vocabulary), None):
-                named[role] = token
+            if isinstance(given, dict):
+                given = given.get("content")
+            for token in (given, *_DEFAULT_TOKENS.get(role, ())):
+                if token in self.vocabulary:
+                    named[role] = token
+                    break
         return named
 
     def _register_control_tokens(self, more: Iterable[str]) -> None:
+        """Set control_tokens to the tokens that tokenizer.json marks as special, and to `more`."""
         controls = {token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special}
         unregistered = sorted(set(more) - controls)
         self._tokenizer.add_special_tokens(
             [tokenizers.AddedToken(token, special=True, normalized=False) for token in unregistered]
         )
-        self._controls = controls.union(unregistered)
-        longest_first = sorted(self._controls, key=len, reverse=True)
+        self.control_tokens = controls.union(unregistered)
+        longest_first = sorted(self.control_tokens, key=len, reverse=True)
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def _template_source(self) -> str:
@@ -198,16 +214,19 @@ class HuggingFaceTokenizer(Tokenizer):
         return str(source)
 
     def _start_chat(self, options: TokenizerOptions, adds_bos: bool) -> None:
+        """Load the chat template, and find out from a sample conversation which tokens mark and end its turns."""
         source = choose_template(options.chat_template, self._template_source(), self.vocabulary, adds_bos)
         source = with_settings(source, options.chat_template_kwargs)
         self._has_plain_format = is_plain(source)
-        self.template = ChatTemplate(source, self._named, choose_date(options.template_date))
+        self.template = ChatTemplate(source, self.special_tokens, choose_date(options.template_date))
         if self.template.prints_date:
             self.template_date = self.template.today.isoformat()
-        self._recent_chats = lru_cache(_REMEMBERED_CHATS)(self._encode_chat)
-        listed = self._beside(_GENERATION).get("eos_token_id", self._beside("config.json").get("eos_token_id"))
+        self._recent_chats = lru_cache(_CACHED_CHATS)(self._encode_chat)
+        listed = self._read_beside(_GENERATION).get(
+            "eos_token_id", self._read_beside("config.json").get("eos_token_id")
+        )
         stop_ids = [
-            self.vocabulary.get(self._named.get("eos_token", "")),
+            self.vocabulary.get(self.special_tokens.get("eos_token", "")),
             *(self.vocabulary[token] for token in self._eot_tokens),
             *(listed if isinstance(listed, list) else [listed]),
         ]
@@ -220,7 +239,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._reply_writes_its_space = not self._is_space(probe.ids[-1])
         between = probe.ids[probe.spans[1].stop : probe.spans[2].start]
         # The end of a turn is the control token that follows the assistant's text.
-        closing = next((token_id for token_id in between if self.tokens[token_id] in self._controls), None)
+        closing = next((token_id for token_id in between if self.tokens[token_id] in self.control_tokens), None)
         candidates: list[Any] = [closing, *stop_ids]
         self.stop_ids: list[int] = [token_id for token_id in dict.fromkeys(candidates) if token_id in self.tokens]
         if not self.stop_ids:
@@ -232,10 +251,12 @@ class HuggingFaceTokenizer(Tokenizer):
             return TokenizerFile(name, json.dumps(content, indent=2).encode() + b"\n")
 
         files = {"vocab_path": TokenizerFile("tokenizer.json", self._content)}
-        settings = self._settings | self._named
+        settings = self._settings | self.special_tokens
         if self.record_style == "chat":
             settings["chat_template"] = self.template.source
-            files["generation"] = json_file(_GENERATION, self._beside(_GENERATION) | {"eos_token_id": self.stop_ids})
+            files["generation"] = json_file(
+                _GENERATION, self._read_beside(_GENERATION) | {"eos_token_id": self.stop_ids}
+            )
         return files | {"settings": json_file(_SETTINGS, settings)}
 
 

@@ -180,15 +180,18 @@ def read_vocabulary(path: Path, pieces: Collection[str]) -> dict[str, int]:
     ids: dict[str, int] = {}
     file = TextFile(path)
     file.may_be_joined = False  # U+FEFF can be a token
-    entries = ((number, line.strip(" ").rstrip("\t ")) for number, line in file)
-    for place, (number, line) in enumerate(entry for entry in entries if entry[1]):
+    stripped = ((number, line.strip(" ").rstrip("\t ")) for number, line in file)
+    lines = [(number, line) for number, line in stripped if line]
+    for index, (number, line) in enumerate(lines):
         token, tab, given_id = (part.strip(" ") for part in line.partition("\t"))
         if tab and not (given_id.isdecimal() and len(given_id) < 9):
             raise UserError(f"{path}, line {number}: expected a token, a tab and its id, found {excerpt(line)}.")
-        if token not in pieces and token[:1] + token[-1:] == '""' and token[1:-1].replace('""', '"') in pieces:
-            token = token[1:-1].replace('""', '"')  # a spreadsheet has quoted it
-        ids.pop(token, None)
-        ids[token] = int(given_id) if tab else place
+        if token not in pieces and token.startswith('"') and token.endswith('"'):  # a spreadsheet may have quoted it
+            unquoted = token[1:-1].replace('""', '"')
+            if unquoted in pieces:
+                token = unquoted
+        ids.pop(token, None)  # a repeated token moves to the end, because decoding uses the last token of an id
+        ids[token] = int(given_id) if tab else index
     if not ids:
         raise UserError(f"{path} is empty. vocab_path needs one token on each line.")
     return ids
