@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from knover.commands.corpus import WritingOptions, read_corpus, write_corpus
+from knover.common.errors import counted
 from knover.config.jobs import DATA_JOBS
 from knover.planning.job_spec import JobSpec
 from knover.planning.option_checks import check_text_data
@@ -18,9 +19,8 @@ def run(plan: ToolPlan) -> None:
     path = Path(plan.options.files.output_file)
     suffix = Path(path.name.removesuffix(".gz")).suffix
     data_format = plan.options.of(WritingOptions).output_format or _BY_SUFFIX.get(suffix, "tsv")
-    rows = [row for _, row in read_corpus(plan)]
-    write_corpus(rows, data_format, path)
-    logger.info(f"Wrote {len(rows):,} rows to {path}, as {data_format}.")
+    count = write_corpus((row for _, row in read_corpus(plan, data_format)), data_format, path)
+    logger.info(f"Wrote {counted(count, 'row')} to {path}, as {data_format}.")
 
 
 SPEC = JobSpec(

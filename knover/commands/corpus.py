@@ -1,8 +1,10 @@
-"""A corpus in memory, for the tools that rewrite one."""
+"""Reading a corpus and writing it again, for the data tools."""
 
+import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ from knover.config.schema import option
 from knover.data.dataset import dialogue_of
 from knover.data.dialogue import Dialogue
 from knover.data.formats.base import Reading
-from knover.data.increments import Increment, content_of, increments
+from knover.data.formats.tsv import TableFormat
+from knover.data.increments import CurrentTurns, Increment, content_of, increment_of, increments
 from knover.data.rows import RowReader
 from knover.data.tokenizers.base import Tokenizer
 from knover.planning.data_plan import reading_of
@@ -30,16 +33,27 @@ class WritingOptions:
     output_format: str = option(
         "",
         "The format to write. Unset: convert_data goes by the output's suffix, and split_data keeps the input's.",
-        choices=("tsv", "csv", "messages", "sharegpt", "alpaca", "parlai", "convai2", "dailydialog"),
+        choices=("tsv", "csv", "messages", "sharegpt", "alpaca", "parlai", "convai2", "dailydialog", "turns"),
     )
 
 
-def read_corpus(plan: ToolPlan) -> Iterator[tuple[Hashable, Dialogue]]:
-    """Each row after its source."""
-    reader = RowReader(plan.paths, reading_of(plan.options))
+def read_corpus(plan: ToolPlan, output_format: str = "") -> Iterator[tuple[Hashable, Dialogue]]:
+    """Each row after its source. With `output_format`, all that can be written in that format, and no more."""
+    reading = reading_of(plan.options)
+    reader = RowReader(plan.paths, _for_writing(reading, output_format) if output_format else reading)
     for row in reader.read(lambda _, row: row):
         yield reader.source, row
     reader.report()
+
+
+def _for_writing(reading: Reading, data_format: str) -> Reading:
+    writer = DATA_FORMATS.load(data_format)
+    return dataclasses.replace(
+        reading,
+        abilities=writer.abilities,
+        keeps_every_conversation=writer.holds_marks,
+        keeps_label_text=issubclass(writer, TableFormat),
+    )
 
 
 def turns_of(reader: RowReader, tokenizer: Tokenizer | None = None) -> Iterator[Increment]:
@@ -52,32 +66,52 @@ def turns_of(reader: RowReader, tokenizer: Tokenizer | None = None) -> Iterator[
     reader.report()
 
 
-def write_corpus(rows: Sequence[Dialogue], data_format: str, path: Path) -> None:
-    """Then read it back, and say if the format could not hold the rows as they were."""
+def write_corpus(rows: Iterable[Dialogue], data_format: str, path: Path) -> int:
+    """Write the rows and return their number. Then read them back, and warn if the format could not hold them."""
+    writer = DATA_FORMATS.load(data_format)
+    given = _Fingerprints()
     with replacing(path) as file:
-        file.writelines(f"{line}\n" for line in DATA_FORMATS.load(data_format).lines(rows))
-    if not path.is_file():
-        return
-    reader = RowReader([path], Reading(data_format, use_role=True, skip_bad_rows=True), is_quiet=True)
-    try:
-        written = Counter(reader.read(lambda _, row: _essence(row)))
-    except UserError:
-        written = Counter()
-    given = Counter(map(_essence, rows))
-    if lost := (given - written).total():
+        file.writelines(f"{line}\n" for line in writer.lines(map(given.add, rows)))
+    count = given.counts.total()
+    if not path.is_file():  # a pipe cannot be read back
+        return count
+
+    written = _Fingerprints()
+    reading = _for_writing(Reading(data_format, use_role=True, skip_bad_rows=True, needs_labels=False), data_format)
+    with suppress(UserError):
+        for row in RowReader([path], reading, is_quiet=True).read(lambda _, row: row):
+            written.add(row)
+    if lost := (given.counts - written.counts).total():
         logger.warning(
-            f"{path}: {lost:,} of the {len(rows):,} rows do not read back as they were. "
+            f"{path}: {lost:,} of the {count:,} rows do not read back as they were. "
             f"{data_format} may have no place for their line breaks, knowledge, roles or labels, "
             "or their replies are the user's: for those, set reply_turns=all."
         )
-    if data_format not in ("messages", "sharegpt") and any(not turn.is_learnt for row in rows for turn in row.context):
-        logger.warning(f"{path} cannot mark replies of weight 0. Train a chat model on it with last_turn_only=true.")
-    if added := max(written.total() - given.total(), 0):
+    if given.has_unlearnt_replies and not writer.holds_marks:
+        remedy = "Train a chat model on it with last_turn_only=true, or write" if reading.keeps_label_text else "Write"
+        logger.warning(f"{path} cannot mark replies of weight 0. {remedy} messages instead.")
+    if (added := written.counts.total() - count) > 0:
         logger.warning(
             f"{path} gives {added:,} more rows than its source, since {data_format} cannot mark a turn as context."
         )
+    return count
 
 
-def _essence(row: Dialogue) -> int:
-    parts = (row.context, [row.reply], [item for item in row.background() if item.content])
-    return hash((row.label, *(tuple((turn.content, turn.role_id) for turn in part if turn) for part in parts)))
+class _Fingerprints:
+    """A hash of each row, in time that is linear in a dialogue's length."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+        self.has_unlearnt_replies = False
+        self._turns = CurrentTurns()
+        self._last: Dialogue | None = None
+
+    def add(self, row: Dialogue) -> Dialogue:
+        increment = increment_of(row, self._last, lambda turn: f"{turn.role_id} {turn.content}")
+        self._turns.advance(increment)
+        self._last = row
+        background = tuple(item.content for item in row.background() if item.content)
+        self.counts[hash((self._turns.hashes[-1], row.label, background))] += 1
+        if row.conversation and not all(turn.is_learnt for turn in row.context[increment.kept :]):
+            self.has_unlearnt_replies = True
+        return row

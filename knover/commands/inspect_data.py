@@ -1,6 +1,7 @@
 """A job's data as its model would see it: counts, lengths, cuts and examples."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import groupby
 
 from knover.config.jobs import TRAIN
@@ -28,14 +29,17 @@ def run(plan: Plan) -> None:
 def _describe(data: DataSet, options: Options, is_training: bool) -> None:
     reader = Reader(data, data.paths)
     lengths: Counter[int] = Counter()
-    shown: list[str] = []
+    as_pieces: list[str] = []
+    as_text: list[str] = []
     marked_tokens = 0
     for example in reader:
         tokens, marked = _as_fed(example, options, data.tokenizer, is_training)
         lengths[len(tokens)] += 1
         marked_tokens += len(marked)
-        if len(shown) < _EXAMPLES:
-            shown.append(f"Row {example.data_id}: {_spelt(tokens, marked, data.tokenizer)}")
+        if len(as_text) < _EXAMPLES:
+            as_pieces.append(f"Row {example.data_id}: {_pieces(tokens, marked, data.tokenizer)}")
+            label = "".join(f" ({name}: {value[:60]})" for name, value in _fields(example).items())
+            as_text.append(_printable(f"--- Row {example.data_id}{label}\n{_text(tokens, marked, data.tokenizer)}"))
     reader.report()
     total = sum(length * count for length, count in lengths.items())
     verb = "trained" if is_training else "scored"
@@ -45,8 +49,13 @@ def _describe(data: DataSet, options: Options, is_training: bool) -> None:
     )
     print(f"\nTokens in a row (the budgets allow {options.records.total_budget}):")
     print(*_histogram(lengths), sep="\n")
-    print("\nThe first rows, token by token" + (f"; {_OPEN}these{_CLOSE} are {verb}:" if marked_tokens else ":"))
-    print(*shown, sep="\n")
+    legend = f"; {_OPEN}these{_CLOSE} are {verb}:" if marked_tokens else ":"
+    print(f"\nThe first rows as text{legend}", *as_text, sep="\n")
+    print("\nThe same, token by token:", *as_pieces, sep="\n")
+
+
+def _fields(example: Example) -> Mapping[str, str]:
+    return example.dialogue.fields if example.dialogue else {}
 
 
 def _as_fed(example: Example, options: Options, tokenizer: Tokenizer, is_training: bool) -> tuple[list[int], set[int]]:
@@ -64,12 +73,27 @@ def _as_fed(example: Example, options: Options, tokenizer: Tokenizer, is_trainin
     return record.token_ids, marked
 
 
-def _spelt(tokens: list[int], marked: set[int], tokenizer: Tokenizer) -> str:
+def _text(tokens: list[int], marked: set[int], tokenizer: Tokenizer) -> str:
+    """Each run is decoded after all that precedes it, since a tokenizer may drop the space that starts a text."""
+    runs, done = [], 0
+    for is_marked, places in groupby(range(len(tokens)), marked.__contains__):
+        text = tokenizer.spell(tokens[: max(places) + 1])
+        runs.append(_OPEN + text[done:] + _CLOSE if is_marked else text[done:])
+        done = len(text)
+    return "".join(runs)
+
+
+def _printable(text: str, kept: str = "\n\t") -> str:
+    """Data must not be able to send commands to the terminal."""
+    return "".join(char if char.isprintable() or char in kept else ascii(char)[1:-1] for char in text)
+
+
+def _pieces(tokens: list[int], marked: set[int], tokenizer: Tokenizer) -> str:
     runs = []
     for is_marked, places in groupby(range(len(tokens)), marked.__contains__):
         text = " ".join(tokenizer.pieces_of(tokens[place] for place in places))
         runs.append(_OPEN + text + _CLOSE if is_marked else text)
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(runs))
+    return _printable(" ".join(runs), kept="")
 
 
 def _histogram(lengths: Counter[int]) -> list[str]:

@@ -10,7 +10,8 @@ from knover.common.writing import new_folder
 from knover.config.jobs import DATA_JOBS
 from knover.config.options import Options
 from knover.config.schema import option
-from knover.data.formats.detection import format_name
+from knover.data.formats.detection import format_name, open_format
+from knover.data.formats.tsv import TableOfRecords
 from knover.data.splitting import deal, related_rows
 from knover.planning.data_plan import reading_of
 from knover.planning.job_spec import JobSpec
@@ -32,7 +33,8 @@ class SplitOptions:
 
 def run(plan: ToolPlan) -> None:
     options, shares = plan.options, plan.options.of(SplitOptions)
-    sources, rows = zip(*read_corpus(plan), strict=True)
+    data_format = options.of(WritingOptions).output_format or _own_format(plan)
+    sources, rows = zip(*read_corpus(plan, data_format), strict=True)
     groups = related_rows(rows, sources)
     parts = deal(groups, {"valid": shares.valid_share, "test": shares.test_share}, options.run.random_seed)
     if empty := [name for name, indices in parts.items() if not indices]:
@@ -40,14 +42,19 @@ def run(plan: ToolPlan) -> None:
             f"{options.files.input_file} has {len(groups):,} unrelated dialogue(s), which leaves {empty[0]} empty. "
             "Add data, or change valid_share and test_share."
         )
-    own_format = "csv" if ".csv" in plan.paths[0].suffixes else format_name(plan.paths[0], reading_of(options))
-    data_format = options.of(WritingOptions).output_format or own_format
     names = {part: f"{part}.{_SUFFIXES.get(data_format, 'txt')}" for part in parts}
     with new_folder(Path(options.run.save_path)) as folder:
         for part, indices in parts.items():
             write_corpus([rows[index] for index in indices], data_format, folder / names[part])
     sizes = ", ".join(f"{names[part]} ({len(indices):,} rows)" for part, indices in parts.items())
     logger.info(f"{len(rows):,} rows in {len(groups):,} unrelated dialogues. Wrote {sizes} in {options.run.save_path}.")
+
+
+def _own_format(plan: ToolPlan) -> str:
+    path, reading = plan.paths[0], reading_of(plan.options)
+    if isinstance(open_format(path, reading), TableOfRecords):  # Knover's table may have no place for its columns
+        return "messages"
+    return "csv" if ".csv" in path.suffixes else format_name(path, reading)
 
 
 def _check(options: Options, findings: Findings) -> None:

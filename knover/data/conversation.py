@@ -67,8 +67,13 @@ class Conversation:
                 said = message.content
 
     def background(self) -> list[str]:
-        """The lines of the system text, and then the knowledge."""
-        return [item.content for item in Dialogue((), None, self.knowledge, system=self.system).background()]
+        """All the lines of system text and all the knowledge, for formats that have one place for them."""
+        facts = [item.content for item in Dialogue((), None, self.knowledge, system=self.system).background()]
+        for message in self.messages:
+            facts += message.knowledge
+            if message.role == SYSTEM:
+                facts += filter(None, map(str.strip, message.content.split("\n")))
+        return facts
 
 
 def first_unusable(abilities: frozenset[str], tools: str, messages: Sequence[Message]) -> tuple[int, str] | None:

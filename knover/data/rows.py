@@ -72,6 +72,7 @@ class RowReader:
             self._files_done = index
             self._format = source = open_format(self._paths[index], self._reading, self.remarks)
             self.holds_conversations = isinstance(source, ConversationFormat)
+            rows: Iterator[tuple[int, int, Any]]
             rows = ((line, source.conversations_read, row) for line, row in source.rows())
             is_parsed = False
             if self._reading.teachable_replies and not isinstance(source, NumericalFormat):

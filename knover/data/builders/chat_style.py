@@ -79,7 +79,8 @@ class ChatBuilder(RecordBuilder):
         turns, prompt = self._fit(dialogue, budget)
         messages = [turn.message for turn in turns]
 
-        chat, size, reply_ids = prompt, len(prompt.ids), []
+        chat, size = prompt, len(prompt.ids)
+        reply_ids: list[int] = []
         if dialogue.reply:
             reply = dialogue.reply._replace(role=ASSISTANT)
             whole = self._chat.encode_chat([*messages, reply], for_reply=False, tools=dialogue.tools)
@@ -97,7 +98,8 @@ class ChatBuilder(RecordBuilder):
             if reply.content and reply.tool_calls and not whole.spans[-1]:
                 self.tally["lost the text beside a tool call, which the chat template does not write"] += 1
 
-        teachable, learnt = [], []
+        teachable: list[int] = []
+        learnt = []
         replies = self._finder.earlier_replies(chat, messages, _end_of_tools(chat, dialogue.tools))
         for position, tokens in replies.items():
             teachable += turns[position].indices
@@ -132,9 +134,16 @@ class ChatBuilder(RecordBuilder):
     def _fit(self, dialogue: Dialogue, budget: int) -> _Prompt:
         """The prompt with the most recent turns that fit."""
         system = self._system_text(dialogue)
-        if system and not self._template.takes_system:
-            self.tally[SYSTEM_TEXT_MOVED] += 1
         turns = self._recent_turns(dialogue.context, budget)
+        moves_later_system = (
+            any(turn.message.role == SYSTEM for turn in turns) and not self._template.takes_later_system
+        )
+        if moves_later_system:
+            turns = _with_speakers_joined(
+                [_as_the_users(turn) if turn.message.role == SYSTEM else turn for turn in turns]
+            )
+        if moves_later_system or (system and not self._template.takes_system):
+            self.tally[SYSTEM_TEXT_MOVED] += 1
         # The last user's turn stays, with the tool calls and results that follow it.
         last_question = max((index for index, turn in enumerate(turns) if turn.message.role == USER), default=0)
         fitting, low, high = None, len(turns) - last_question, len(turns)
@@ -154,7 +163,7 @@ class ChatBuilder(RecordBuilder):
         return fitting
 
     def _recent_turns(self, context: Sequence[Message], budget: int) -> list[_Turn]:
-        """As many of the last messages as could fit without their markers, in a form that the template takes."""
+        """As many of the last messages as could fit even without their markers. Empty ones are left out."""
         recent, room, has_question = [], budget, False
         for index in reversed(range(len(context))):
             message = context[index]
@@ -168,9 +177,6 @@ class ChatBuilder(RecordBuilder):
         turns = [turn for turn in recent if not _is_empty(turn.message)]
         if 0 < len(turns) < len(recent):
             self.tally["had an empty turn left out"] += 1
-        if any(turn.message.role == SYSTEM for turn in turns) and not self._template.takes_later_system:
-            self.tally[SYSTEM_TEXT_MOVED] += 1
-            turns = [_as_the_users(turn) if turn.message.role == SYSTEM else turn for turn in turns]
         turns = _with_speakers_joined(turns)
         if not turns or turns[-1].message.role == ASSISTANT:
             if turns:

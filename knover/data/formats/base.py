@@ -1,7 +1,7 @@
 """What a data format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -37,6 +37,8 @@ class Reading:
     """A reply that is marked as bad gives no row. Otherwise its row has the label 0."""
     keeps_every_conversation: bool = False
     """A conversation with nothing to learn gives one row without a reply, so that it can be written again."""
+    keeps_label_text: bool = False
+    """A table's label also goes into `Dialogue.fields` as it is, so that the name of a class can be written again."""
     field_names: str = ""
     role_names: str = ""
     task_columns: tuple[str, ...] = ()
@@ -57,6 +59,8 @@ class DataFormat(ABC, Generic[Row]):
 
     abilities: frozenset[str] = frozenset({THOUGHT_IN_TEXT})
     """Which of the things that are named in conversation.py the format can write."""
+    holds_marks = False
+    """Whether it can write a weight, a label and a rejected version for any reply."""
 
     def __init__(self, file: DataFile, reading: Reading, remarks: Remarks) -> None:
         self.file = file
@@ -86,6 +90,6 @@ class DataFormat(ABC, Generic[Row]):
         """Raises RowError."""
 
     @classmethod
-    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
+    def lines(cls, rows: Iterable[Dialogue]) -> Iterator[str]:
         """A file of these rows, for the formats that can be written."""
         raise NotImplementedError

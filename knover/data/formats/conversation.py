@@ -1,7 +1,9 @@
 """Formats that hold whole conversations, and the one rule that turns a conversation into rows."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from knover.common.errors import Findings
 from knover.data.conversation import (
@@ -50,8 +52,9 @@ class ConversationFormat(DataFormat[Dialogue]):
         return row
 
     @classmethod
-    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
-        return cls.conversation_lines(conversations_of(rows))
+    def lines(cls, rows: Iterable[Dialogue]) -> Iterator[str]:
+        conversations = conversations_of(rows)
+        return cls.conversation_lines(conversations if cls.holds_marks else map(_before_a_bad_reply, conversations))
 
     def _rows_of(self, conversation: Conversation) -> Iterator[Dialogue]:
         reading = self.reading
@@ -124,6 +127,12 @@ def _as_other_speaker(message: Message) -> Message:
     if message.role == SYSTEM:
         return message
     return Message(other_speaker(message.role), *message[1:])
+
+
+def _before_a_bad_reply(conversation: Conversation) -> Conversation:
+    """In a format without marks, a bad reply would read back as a good one."""
+    messages = takewhile(lambda message: message.label is not False, conversation.messages)
+    return dataclasses.replace(conversation, messages=list(messages))
 
 
 def conversations_of(rows: Iterable[Dialogue]) -> Iterator[Conversation]:

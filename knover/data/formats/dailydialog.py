@@ -6,7 +6,7 @@ from knover.common.errors import excerpt
 from knover.data.conversation import Conversation
 from knover.data.dialogue import RowError
 from knover.data.formats.conversation import ConversationFormat
-from knover.data.message import ASSISTANT, USER, Message
+from knover.data.message import ASSISTANT, SYSTEM, USER, Message
 
 
 class TurnsFormat(ConversationFormat):
@@ -29,7 +29,7 @@ class TurnsFormat(ConversationFormat):
     @classmethod
     def conversation_lines(cls, conversations: Iterable[Conversation]) -> Iterator[str]:
         for conversation in conversations:
-            yield cls.line([" ".join(message.content.split()) for message in conversation.messages])
+            yield cls.line([" ".join(turn.content.split()) for turn in conversation.messages if turn.role != SYSTEM])
 
     @classmethod
     def line(cls, turns: list[str]) -> str:

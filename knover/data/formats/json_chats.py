@@ -14,6 +14,7 @@ _TELLING_KEY = re.compile(r'"(messages|conversations|instruction)"\s*:')
 
 class MessagesFormat(RecordFormat):
     abilities = EVERYTHING_BUT_MEDIA
+    holds_marks = True
     key, role_key, text_key = "messages", "role", "content"
 
     @classmethod
@@ -73,6 +74,7 @@ class ShareGptFormat(MessagesFormat):
 
 class AlpacaFormat(MessagesFormat):
     abilities = RecordFormat.abilities
+    holds_marks = False
     key = "instruction"
 
     @classmethod
@@ -94,5 +96,10 @@ def _tool_call(call: ToolCall) -> dict[str, Any]:
 
 def _as_array(records: Iterable[dict[str, Any]]) -> Iterator[str]:
     yield "["
-    yield ",\n".join(json.dumps(record, ensure_ascii=False) for record in records)
+    line = ""
+    for record in records:
+        if line:
+            yield f"{line},"
+        line = json.dumps(record, ensure_ascii=False)
+    yield line
     yield "]"

@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from knover.common.errors import excerpt, nearest
@@ -29,6 +30,11 @@ class _Line(NamedTuple):
     reply: Message = Message(ASSISTANT, "")
     """The reply's marks and knowledge."""
     has_media: bool = False
+
+
+@lru_cache
+def _resembled_key(key: str) -> str | None:
+    return nearest(key, _PARLAI_KEYS, cutoff=0.7)
 
 
 def _unescaped(text: str) -> str:
@@ -110,11 +116,11 @@ class ParlaiFormat(_EpisodeFormat):
             return read._replace(error=error)
 
     def _with_other_fields(self, line: _Line, fields: dict[str, str]) -> _Line:
+        names = self.reading.names.message
         for key in list(fields):
-            if meant := nearest(key, _PARLAI_KEYS, cutoff=0.7):
+            if not names.meaning(key) and (meant := _resembled_key(key)):
                 self.remarks.unused_key(key, resembles=meant)
                 del fields[key]
-        names = self.reading.names.message
         found = names.read(fields, self.remarks)
         weight, label = take_marks(found, self.remarks)
         facts = knowledge_of(_unescaped(found.pop("knowledge", "")))

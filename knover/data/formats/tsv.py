@@ -1,7 +1,7 @@
 """Tables of src, tgt, knowledge and label: Knover's TSV as text or as pieces, and CSV."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import cycle, islice
@@ -16,7 +16,7 @@ from knover.data.message import ASSISTANT, SYSTEM, USER, Message, trim
 from knover.data.parsing.names import normal_form
 from knover.data.parsing.records import task_fields
 from knover.data.parsing.shapes import suggest_field_names
-from knover.data.parsing.values import BAD_REPLIES, take_marks, truth_of
+from knover.data.parsing.values import BAD_REPLIES, is_flag, take_marks, truth_of
 from knover.data.remarks import Remarks
 from knover.data.table import LINES_SEARCHED_FOR_HEADER, NoHeaderError, Table, read_header
 from knover.data.tokenizers.sentence_piece import WORD_START
@@ -152,7 +152,8 @@ class TableFormat(DataFormat[dict[str, str]]):
 
     def _marks(self, row: dict[str, str], remarks: Remarks) -> tuple[float, bool | None]:
         found = self.reading.names.record.read({key: row.get(key, "") for key in self._mark_columns}, remarks)
-        if self.reading.needs_labels and "label" in found and truth_of(found["label"]) is None:
+        needs_label = self.reading.needs_labels and not self.reading.keeps_label_text
+        if needs_label and "label" in found and truth_of(found["label"]) is None:
             raise RowError(f"expected the label 0 or 1, found {excerpt(str(found['label']))}.")
         return take_marks(found, remarks)
 
@@ -166,14 +167,14 @@ class TableFormat(DataFormat[dict[str, str]]):
             if not reply.content and not reading.allows_open_end:
                 self.remarks["rows have an empty reply, and are used so"] += 1
         if self._mark_columns:
-            weight, label = self._marks(row, self.remarks)
+            weight, label = self._marks(row, Remarks() if reading.keeps_label_text else self.remarks)
             reply = reply and reply._replace(weight=weight, label=label)
             # The marks are about tgt. Nothing says that the earlier replies are good.
             context = tuple(turn._replace(weight=0.0) if turn.role == ASSISTANT else turn for turn in context)
-        if reading.task_columns:
-            fields = task_fields(row, reading.names)
-            return Dialogue(context, reply, knowledge, None if label is None else int(label), fields=fields)
-        return Dialogue(context, reply, knowledge, None if label is None else int(label))
+        fields = task_fields(row, reading.names) if reading.task_columns else {}
+        if reading.keeps_label_text and "label" in keys and not is_flag(row[keys["label"]].strip().removesuffix(".0")):
+            fields["label"] = row[keys["label"]]
+        return Dialogue(context, reply, knowledge, None if label is None else int(label), fields=fields)
 
     def _turns(self, cell: str, last_role: str, role_before: str) -> tuple[Message, ...]:
         texts = cell.split(TURN_SEPARATOR)
@@ -182,8 +183,9 @@ class TableFormat(DataFormat[dict[str, str]]):
         return tuple([_message(role, text, use_role, is_tokenized) for role, text in zip(cycle(roles), texts)])
 
     @classmethod
-    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
+    def lines(cls, rows: Iterable[Dialogue]) -> Iterator[str]:
         """Plain, as Knover reads it, unless some text would not read back without quoting."""
+        rows = list(rows)
         is_plain = all(map(is_plain_in_tsv, _cells(rows)))
         return map("\t".join if is_plain else quoted_tsv_line, _cells(rows))
 
@@ -192,8 +194,8 @@ class CsvFormat(TableFormat):
     is_csv = True
 
     @classmethod
-    def lines(cls, rows: Sequence[Dialogue]) -> Iterator[str]:
-        return map(csv_line, _cells(rows))
+    def lines(cls, rows: Iterable[Dialogue]) -> Iterator[str]:
+        return map(csv_line, _cells(list(rows)))
 
 
 class TokenizedFormat(TableFormat):
@@ -250,12 +252,16 @@ def _cells(rows: Sequence[Dialogue]) -> Iterator[list[str]]:
         )
 
     def every_cell(row: Dialogue) -> list[str | None]:
-        has_knowledge = row.knowledge is not None or row.system
+        context = [turn for turn in row.context if turn.role != SYSTEM]
+        background = [*row.background(), *(turn for turn in row.context if turn.role == SYSTEM)]
+        label = row.label
+        if label is None and row.reply and not row.reply.is_learnt:
+            label = 0
         return [
-            joined(row.context) if row.context else None,
+            joined(context) if context else None,
             joined([row.reply]) if row.reply else None,
-            joined(row.background()) if has_knowledge else None,
-            None if row.label is None else str(row.label),
+            joined(background) if background or row.knowledge is not None else None,
+            row.fields.get("label", None if label is None else str(label)),
         ]
 
     used = sorted({index for row in rows for index, cell in enumerate(every_cell(row)) if cell is not None})

@@ -10,13 +10,11 @@ from knover.data.message import ASSISTANT, SYSTEM, TOOL, USER, Message, ToolCall
 from knover.data.parsing.names import TOOL_CALL, Names, is_blank
 from knover.data.parsing.values import (
     as_json,
-    is_flag,
     knowledge_of,
     shown,
     take_marks,
     text_of,
     tool_calls_of,
-    truth_of,
 )
 from knover.data.remarks import Remarks
 
@@ -83,10 +81,9 @@ class MessageParser:
         found = self._names.record.read(item, self._remarks)
         asked = [text_of(found.pop(name), f'"{name}"') for name in ("src", "prompt", "input") if name in found]
         if not asked and "tgt" not in found:
-            raise RowError(
-                f'expected a message with a "role" and a "content", found the keys {some_of(map(str, item))}. '
-                "Say which is which, as in field_names=role=who,content=said."
-            )
+            keys = some_of(str(key)[:40] for key in item)
+            hint = _suggest_names(item)
+            raise RowError(f'expected a message with a "role" and a "content", found the keys {keys}.{hint}')
         messages = [Message(SYSTEM, text_of(found.pop("system"), '"system"'))] if found.get("system") else []
         messages.append(Message(USER, "\n\n".join(filter(None, asked)), has_media=bool(found.pop("media", None))))
         if "tgt" in found:
@@ -132,10 +129,6 @@ class MessageParser:
         """Move the fields that only a reply has from `found` into the message."""
         weight, label = take_marks(found, self._remarks)
         rejected = found.pop("rejected", None)
-        if is_flag(rejected):
-            if truth_of(rejected):
-                weight, label = 0.0, False
-            rejected = None
         return message._replace(
             weight=weight,
             label=label,
@@ -206,6 +199,15 @@ class MessageParser:
             last_speaker = message.role
             resolved.append(message._replace(role=role))
         return resolved, False
+
+
+def _suggest_names(item: Mapping[str, Any]) -> str:
+    """A sentence with the field_names that would fit a message. Who speaks usually comes before what is said."""
+    keys = [str(key)[:40] for key, value in item.items() if isinstance(value, str)]
+    if not keys:
+        return ""
+    mapping = f"role={keys[0]},content={keys[-1]}" if len(keys) > 1 else f"content={keys[0]}"
+    return f' Say which is which, for instance with field_names="{mapping}".'
 
 
 def _claims_roles(items: Sequence[Any]) -> bool:

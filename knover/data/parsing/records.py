@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from knover.common.errors import some_of
@@ -24,7 +25,6 @@ from knover.data.parsing.values import (
     take_marks,
     text_of,
     tools_of,
-    truth_of,
 )
 from knover.data.remarks import Remarks
 
@@ -39,6 +39,7 @@ class RecordParser:
         self._remarks = remarks
         self._needs_reply = needs_reply and has_replies
         self._has_replies = has_replies
+        self._is_tree = lru_cache(lambda keys: {"replies", "content"} <= names.record.keys_of(keys).keys())
 
     def parse(self, record: Any) -> Conversation:
         """Raises RowError."""
@@ -46,6 +47,8 @@ class RecordParser:
         self._remarks.records += 1
         if isinstance(record, list):
             messages, conversation.has_roles = self.messages.parse(record)
+        elif isinstance(record, Mapping) and self._is_tree(tuple(record)):
+            messages, conversation.has_roles = self.messages.parse(best_path(record, self._names, self._remarks))
         elif isinstance(record, Mapping):
             found = self._names.record.read(record, self._remarks)
             messages = self._turns(found, conversation, record)
@@ -68,15 +71,17 @@ class RecordParser:
             found["label"] = found.pop("chosen")
         if not is_blank(found.get("chosen")) or ("chosen" in found and not found.keys() & {"tgt", "messages"}):
             return self._preference(found, conversation)
-        if ("replies" in found and "content" in found) or (
-            isinstance(found.get("prompt"), Mapping) and "tgt" not in found
-        ):
-            root = record if "replies" in found else found["prompt"]
-            found.clear()
+        if _are_columns(found):
+            raise RowError(
+                "expected one prompt and its reply, found a list for each column. "
+                'Save a record for each row, as pandas does with orient="records".'
+            )
+        if isinstance(found.get("prompt"), Mapping) and "tgt" not in found:  # the root of a tree
+            root = found.pop("prompt")
             messages, conversation.has_roles = self.messages.parse(best_path(root, self._names, self._remarks))
             return messages
-        messages = self._listed(found, conversation)
-        if messages is not None:
+        if (listed := self._listed(found, conversation)) is not None:
+            messages = listed
             if "tgt" in found and not conversation.has_roles:
                 conversation.has_roles = True
                 return _as_context(alternating(messages)) + self._reply(found)
@@ -122,7 +127,7 @@ class RecordParser:
             messages += _as_context(messages_of_texts(split_turns(found.pop("src"))))
             if not found.keys() & {"prompt", "input"}:
                 return messages
-        names = [name for name in ("src", "prompt", "input", "context") if name in found]
+        names: list[str] = [name for name in ("src", "prompt", "input", "context") if name in found]
         if not names and not self._has_replies and "content" in found:
             names = ["content"]
         texts = []
@@ -212,10 +217,7 @@ class RecordParser:
             messages[last] = messages[last]._replace(reasoning=found.pop("reasoning").strip())
         weight, label = take_marks(found, self._remarks)
         rejected = found.pop("rejected", None)
-        if is_flag(rejected):
-            if truth_of(rejected):
-                weight, label = 0.0, False
-        elif not is_blank(rejected):  # ms-swift's form: the last reply is the chosen one
+        if not is_blank(rejected):  # ms-swift's form: the last reply is the chosen one
             worse = self._version(rejected, "rejected")
             messages[last] = messages[last]._replace(rejected=tuple(worse[last:] or worse[-1:]))
         if weight != 1 or label is not None:
@@ -245,6 +247,16 @@ def task_fields(record: Mapping[str, Any], names: Names) -> dict[str, str]:
         if (ours := names.task_columns.get(normal_form(key))) and value is not None:
             fields[ours] = value if isinstance(value, str) else as_json(value)
     return fields
+
+
+def _are_columns(found: Mapping[str, Any]) -> bool:
+    """Whether a record is a whole table: as many prompts as replies, in lists or keyed by their row numbers."""
+    prompts, replies = found.get("prompt", found.get("src", found.get("input"))), found.get("tgt")
+    if isinstance(replies, dict):
+        return isinstance(prompts, dict) and all(str(key).isdecimal() for key in replies)
+    if not (isinstance(replies, list) and isinstance(prompts, list)):
+        return False
+    return len(prompts) == len(replies) > 1 and isinstance(replies[0], str)
 
 
 def _as_context(messages: Iterable[Message]) -> list[Message]:

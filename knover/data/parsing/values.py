@@ -120,6 +120,8 @@ def take_marks(found: dict[str, Any], remarks: Remarks) -> tuple[float, bool | N
     label = None
     if not is_blank(given := found.pop("label", None)) and (label := truth_of(given)) is None:
         remarks.warn(OTHER_LABELS)
+    if is_flag(found.get("rejected")) and truth_of(found.pop("rejected")):
+        label = False
     return (0.0 if label is False else weight), label
 
 

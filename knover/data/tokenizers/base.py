@@ -51,6 +51,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
 
+    def spell(self, ids: Iterable[int]) -> str:
+        """The text with its control tokens, as the model sees it."""
+        return self.decode(ids)
+
     @cached_property
     def size(self) -> int:
         """How many rows the token table needs."""

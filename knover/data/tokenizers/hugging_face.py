@@ -109,6 +109,10 @@ class HuggingFaceTokenizer(Tokenizer):
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
         return text.strip()
 
+    def spell(self, ids: Iterable[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=False)
+        return text
+
     def shorten(self, text: str, tokens: int, keep_end: bool) -> str:
         """The start or the end of a text that has about `tokens` tokens. It is never cut inside a character."""
         offsets = self._encoding(text, as_text=True).offsets
