@@ -66,6 +66,13 @@ def base(tmp_path):
             "special_tokens: {eos_token: </s>, additional_special_tokens: [<b>]}\ntokens: [a b]\neot_tokens: [<e>]",
             {"eos_token": "</s>", "added_tokens": '["a b", "<b>"]', "eot_tokens": '["<e>"]'},
         ),
+        ("chat_template: gemma3", {"chat_template": "gemma"}),
+        ("chat_template: tokenizer_default\nchat_template_jinja: '{{ a }}'", {"chat_template": ""}),
+        ("chat_template: tokenizer_default_fallback_phi_3", {"chat_template": "own,phi3"}),
+        ("chat_template_jinja: '{{ a }}'", {"chat_template": "{{ a }}"}),
+        ("chat_template: llama3\ndatasets: [{path: ., chat_template: chatml}]", {"chat_template": "chatml"}),
+        ("chat_template: llama3\ndatasets: [{path: ., chat_template: tokenizer_default}]", {"chat_template": "llama3"}),
+        ("chat_template_kwargs: {think: False, day: Mon}", {"chat_template_kwargs": '{"think": false, "day": "Mon"}'}),
         ("quantization: {weight_dtype: int8}", {"quantization": "none"}),
     ],
 )
@@ -120,6 +127,8 @@ def test_fsdp_and_deepspeed(text, use_sharding, shard_weights):
         (r"lora_target_modules: '.*\.layers\.(3|7)\..*'", ["all layers"]),
         ("lora_target_modules: '.*vision.*'", ["text model"]),
         ("batch_size: 3\nmicro_batch_size: 2", ["multiple"]),
+        ("chat_template: qwen3", ["no copy of the template qwen3", "tokenizer_default"]),
+        ("datasets: [{path: ., chat_template: chatml}, {path: .}]", ["one chat template"]),
         ("deepspeed: mine.json", ["no file mine.json"]),
         ("deepspeed: {optimizer: {type: Lamb}}", ["own optimisers"]),
         ("datasets: [{path: ., type: {format: 'Q: {instruction}'}}]", ["type.format", "chat template"]),
@@ -132,6 +141,11 @@ def test_a_key_that_would_change_the_result_is_refused(text, words):
     with pytest.raises(UserError) as error:
         translated(text)
     assert all(word in str(error.value) for word in words), error.value
+
+
+def test_a_qwen_template_is_the_own_one_of_a_qwen_model():
+    write(Path("some/model/config.json"), '{"model_type": "qwen3_moe"}')
+    assert translated("chat_template: qwen3")[0]["chat_template"] == "own,chatml_tools"
 
 
 def test_what_only_training_reads_is_not_refused_in_a_chat():
@@ -212,7 +226,9 @@ def test_a_qlora_file_for_several_gpus_trains_on_one_cpu(base):
     liger_rope: true
     attn_implementation: flash_attention_2
     datasets: [{{path: rows.jsonl, type: alpaca, split: 'train[:8]'}}]
-    tokens: [<ferry>]
+    chat_template: phi_3
+    tokens: [<ferry>, <|system|>, <|user|>, <|assistant|>]
+    eot_tokens: [<|end|>]
     adapter: qlora
     load_in_4bit: true
     lora_r: 4

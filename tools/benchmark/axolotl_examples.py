@@ -3,7 +3,8 @@
 Usage: python -m tools.benchmark.axolotl_examples EXAMPLES [--model MODEL] [--verbose]
 
 EXAMPLES is the `examples` folder of Axolotl's repository or source distribution. In each file, the keys that name
-the model and the data are replaced, and every other key stays as it is. No file is trained.
+the model and the data are replaced, and every other key stays as it is. No file is trained. A second count also
+replaces a chat_template that names the family of the replaced model, such as falcon_h1, by tokenizer_default.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import yaml
 
 from knover.common.errors import Findings, UserError
 from knover.common.lock import FolderLock
+from knover.compat.axolotl.templates import TEMPLATES
+from knover.data.templates.named import NAMED_TEMPLATES
 from knover.planning.plan import make_plan
 from knover.planning.sources import read_sources
 
@@ -45,6 +48,9 @@ def write_data(entry: dict[str, Any], path: Path) -> None:
 def with_our_model_and_data(config: dict[str, Any], model: str, folder: Path) -> Path:
     config = {key: value for key, value in config.items() if key not in MODEL_KEYS}
     config |= {"base_model": model, "output_dir": str(folder / "output")}
+    if config.get("chat_template") in TEMPLATES:  # their model has the template's tokens, and ours may not
+        markers = NAMED_TEMPLATES[TEMPLATES[config["chat_template"]]].markers
+        config["tokens"] = [*(config.get("tokens") or []), *markers]
     for number, entry in enumerate([*(config.get("datasets") or []), *(config.get("test_datasets") or [])]):
         for key in DATA_KEYS:
             entry.pop(key, None)
@@ -83,22 +89,27 @@ def main() -> None:
     total: Counter[str] = Counter()
     accepted: Counter[str] = Counter()
     causes: Counter[str] = Counter()
+    accepted_with_own_template: Counter[str] = Counter()
     for path in sorted(args.examples.rglob("*.y*ml")):
         config = yaml.safe_load(path.read_text())
         if "base_model" not in config:  # a cloud provider's settings
             continue
         with tempfile.TemporaryDirectory() as folder:
-            problems = problems_of(with_our_model_and_data(config, args.model, Path(folder)))
+            problems = remaining = problems_of(with_our_model_and_data(config, args.model, Path(folder)))
+            if any("no copy of the template" in problem for problem in problems):
+                config["chat_template"] = "tokenizer_default"
+                remaining = problems_of(with_our_model_and_data(config, args.model, Path(folder)))
         group = "archived" if "archived" in path.parts else "current"
         total[group] += 1
         accepted[group] += not problems
+        accepted_with_own_template[group] += not remaining
         causes.update({cause(problem) for problem in problems})
         if args.verbose and problems:
             print(path, *problems, sep="\n  ")
 
-    print(f"Accepted {accepted.total()} of {total.total()} files")
-    for group in sorted(total):
-        print(f"  {group}: {accepted[group]} of {total[group]}")
+    for title, counts in (("Accepted", accepted), ("With the model's own template", accepted_with_own_template)):
+        groups = ", ".join(f"{group} {counts[group]} of {total[group]}" for group in sorted(total))
+        print(f"{title}: {counts.total()} of {total.total()} files ({groups})")
     print("Files refused, by cause (a file can have several):")
     for name, count in causes.most_common():
         print(f"  {count:3}  {name}")

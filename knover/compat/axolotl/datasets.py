@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from knover.common.paths import locate
+from knover.compat.axolotl.templates import read_template
 from knover.compat.key_rules import in_code, not_applicable, refused
 from knover.compat.translation import Translation
 from knover.compat.yaml_file import Node
@@ -48,8 +49,12 @@ KEY_RULES = {
     " ".join(f"roles.{role}" for role in _ROLES): in_code("`role_names`"),
     "type.system_prompt": in_code("`system_prompt`, if all entries agree"),
     " ".join(_FORMAT_KEYS): in_code("refused if it adds words to the fields; the chat template lays out the prompt"),
-    "chat_template chat_template_jinja conversation": refused(
-        "a model is always fed its own chat template", "tokenizer_default", "tokenizer_default_fallback_chatml"
+    "chat_template chat_template_jinja": in_code("`chat_template`, if all entries agree"),
+    "conversation": refused(
+        "FastChat's templates are not implemented",
+        "tokenizer_default",
+        "tokenizer_default_fallback_chatml",
+        remedy="Name the format in chat_template instead.",
     ),
     "message_property_mappings.* roles.* field_human field_model input_format input_transform": refused(
         "that mapping is not implemented", remedy="Remove it, and name your fields in field_names or role_names."
@@ -68,7 +73,9 @@ KEY_RULES = {
     "split_thinking": refused(
         "a message's text is kept as it is", remedy="Move the reasoning into a field, and name it in field_thinking."
     ),
-    "template_thinking_key": refused("templates get the reasoning under its usual names", "reasoning_content"),
+    "template_thinking_key": refused(
+        "templates get the reasoning under its usual names", "reasoning_content", "thinking", "reasoning"
+    ),
     "shards weight": refused(
         "rows are not sampled", "1", remedy="To use a part of the data, write a slice, as in split: train[:10%]."
     ),
@@ -85,6 +92,7 @@ class _Entry(NamedTuple):
     field_names: dict[str, str]
     role_names: list[tuple[str, str]]
     system_prompt: str
+    chat_template: str
 
 
 def translate_datasets(file: Translation) -> None:
@@ -99,8 +107,11 @@ def translate_datasets(file: Translation) -> None:
     if test:
         for target in ("valid_file", "eval_file"):
             file.set(target, _sources(test), "test_datasets", is_implied=True)
+    template = read_template(file)
+    if template:
+        file.set("chat_template", template, "chat_template" if "chat_template" in file.nodes else "chat_template_jinja")
     if training or test:
-        _set_shared_options(file, "datasets" if training else "test_datasets", training + test)
+        _set_shared_options(file, "datasets" if training else "test_datasets", training + test, template)
     if not (file.is_set("valid_file") or file.get("val_set_size", 0.0)):
         file.default(do_eval=False)
 
@@ -109,7 +120,7 @@ def _sources(entries: list[_Entry]) -> str:
     return "\n".join(source for entry in entries for source in entry.sources)
 
 
-def _set_shared_options(file: Translation, name: str, entries: list[_Entry]) -> None:
+def _set_shared_options(file: Translation, name: str, entries: list[_Entry], default_template: str) -> None:
     """Axolotl maps each data set by itself. Our options hold for all the files of a job."""
     fields = []
     for ours in _FIELD_KEYS:
@@ -128,6 +139,12 @@ def _set_shared_options(file: Translation, name: str, entries: list[_Entry]) -> 
         file.problem(name, "a job has one system prompt. Give all entries the same, or put it in each row of the data.")
     elif prompt := prompts.pop():
         file.set("system_prompt", prompt, name)
+
+    templates = {entry.chat_template or default_template for entry in entries}
+    if len(templates) > 1:
+        file.problem(name, "a job has one chat template. Set chat_template once, outside the entries.")
+    elif templates != {default_template}:
+        file.set("chat_template", templates.pop(), name)
 
 
 def _set_names(file: Translation, name: str, target: str, pairs: list[tuple[str, str]]) -> None:
@@ -170,7 +187,8 @@ def _read_entry(file: Translation, name: str, node: Node, default_split: str) ->
         if given := file.first(*(PREFIX + key for key in keys)):
             field_names[ours] = file.get(given, "")
     role_names = [(role, theirs) for role in _ROLES for theirs in file.get_list(f"{PREFIX}roles.{role}")]
-    return _Entry(sources, field_names, role_names, file.get(PREFIX + "type.system_prompt", ""))
+    system_prompt = file.get(PREFIX + "type.system_prompt", "")
+    return _Entry(sources, field_names, role_names, system_prompt, read_template(file, PREFIX))
 
 
 def _check_type(file: Translation) -> None:

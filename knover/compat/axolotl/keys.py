@@ -1,6 +1,6 @@
 """The rule for each key of Axolotl's configuration, as of its release 0.21."""
 
-from knover.compat.axolotl import datasets
+from knover.compat.axolotl import datasets, templates
 from knover.compat.key_rules import (
     SPEED,
     KeyRule,
@@ -83,10 +83,12 @@ _MODEL = {
     "scaling_softmax*": _variant("scaled softmax", "use the model's own attention"),
 }
 _TOKENIZER = {
-    "chat_template": refused(
-        "a model is always fed its own chat template", "tokenizer_default", "tokenizer_default_fallback_chatml"
+    "chat_template": in_code(
+        f"`chat_template`: tokenizer_default and its fallbacks, jinja, {', '.join(templates.TEMPLATES)}; "
+        "qwen_25 and qwen3 for a model of that family. Others are refused"
     ),
-    "chat_template_jinja chat_template_kwargs": refused("a model is always fed its own chat template"),
+    "chat_template_jinja": in_code("`chat_template`: the template, or its file"),
+    "chat_template_kwargs": option("chat_template_kwargs", convert=templates.template_kwargs),
     "default_system_message": option("system_prompt"),
     "special_tokens.bos_token": option("bos_token"),
     "special_tokens.eos_token": option("eos_token"),
