@@ -129,6 +129,7 @@ def test_fsdp_and_deepspeed(text, use_sharding, shard_weights):
         ("batch_size: 3\nmicro_batch_size: 2", ["multiple"]),
         ("chat_template: qwen3", ["no copy of the template qwen3", "tokenizer_default"]),
         ("datasets: [{path: ., chat_template: chatml}, {path: .}]", ["one chat template"]),
+        ("model_quantization_config: Mxfp4Config", ["unquantised model"]),
         ("deepspeed: mine.json", ["no file mine.json"]),
         ("deepspeed: {optimizer: {type: Lamb}}", ["own optimisers"]),
         ("datasets: [{path: ., type: {format: 'Q: {instruction}'}}]", ["type.format", "chat template"]),

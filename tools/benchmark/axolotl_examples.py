@@ -3,8 +3,9 @@
 Usage: python -m tools.benchmark.axolotl_examples EXAMPLES [--model MODEL] [--verbose]
 
 EXAMPLES is the `examples` folder of Axolotl's repository or source distribution. In each file, the keys that name
-the model and the data are replaced, and every other key stays as it is. No file is trained. A second count also
-replaces a chat_template that names the family of the replaced model, such as falcon_h1, by tokenizer_default.
+the model and the data are replaced, and our model gets the tokens of the file's chat template. Every other key stays
+as it is. A second count also replaces a chat_template that we have no copy of, such as falcon_h1, by
+tokenizer_default. No file is trained, so what depends on the device, such as `bf16: true`, is not checked.
 """
 
 import argparse

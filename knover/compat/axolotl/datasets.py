@@ -192,7 +192,8 @@ def _read_entry(file: Translation, name: str, node: Node, default_split: str) ->
 
 
 def _check_type(file: Translation) -> None:
-    if file.get(PREFIX + "type", _TYPES[0]) not in _TYPES:
+    # After a colon comes the style of Axolotl's own prompt, as in alpaca:chat, which the chat template replaces.
+    if file.get(PREFIX + "type", _TYPES[0]).partition(":")[0] not in _TYPES:
         file.problem(
             PREFIX + "type",
             f"refused, because only dialogues are learnt. If the data has prompts and replies, choose from "

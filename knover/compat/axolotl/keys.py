@@ -59,7 +59,7 @@ def _tf32(node: Node) -> str:
 
 _FROM_THE_MODEL = not_applicable("the model's files say so")
 _NOT_OFFLOADED = not_applicable("nothing is offloaded, so the job needs more device memory; dry_run=true estimates it")
-_QUANTISED = refused(
+QUANTISED = refused(
     "that format of weights is not read", remedy="Name the unquantised model, and set load_in_4bit in this key's place."
 )
 
@@ -142,7 +142,10 @@ _ADAPTER = {
     "loraplus_lr_embedding relora_prune_* relora_cpu_offload": not_applicable("it tunes a variant of LoRA that is off"),
     "peft_ensure_weight_tying": not_applicable("tied weights always stay tied"),
     "merge_lora": refused("merging is a job of its own", remedy="Remove it, and run merge_lora after training."),
-    "gptq model_quantization_config": _QUANTISED,
+    "gptq": QUANTISED,
+    "model_quantization_config model_quantization_config_kwargs.dequantize": in_code(
+        "refused, unless the model is to be dequantised"
+    ),
     "bnb_config_kwargs.bnb_4bit_quant_type": refused("4-bit weights are NF4", "nf4"),
     "bnb_config_kwargs.* nf4_backend quantize_moe_experts": not_applicable(
         "load_in_4bit and load_in_8bit have one layout each"
@@ -189,7 +192,9 @@ _OTHER_TRAINING = {
     "trainer_cls": _other_training("training with another trainer class"),
     "trl vllm ebft rl_beta dpo_* orpo_alpha rpo_alpha simpo_gamma cpo_alpha kto_* precompute_ref_log_probs "
     "max_prompt_len center_rewards_coefficient num_labels pretrain_multipack_* pretraining_sample_concatenation "
-    "eaft_* mixlora_* fp8_* gptq_* model_quantization_config_kwargs": not_applicable("it tunes a feature that is off"),
+    "eaft_* mixlora_* fp8_* gptq_* model_quantization_config_kwargs.*": not_applicable(
+        "it tunes a feature that is off"
+    ),
 }
 _PRECISION = {
     **same_names("bf16 fp16"),
@@ -215,12 +220,11 @@ _MEMORY_AND_RANKS = {
     "dp_shard_size": in_code("`sharding_degree`"),
     "dp_replicate_size": in_code("`dp_degree`"),
     "tensor_parallel_size": in_code("`mp_degree`"),
-    "context_parallel_size context_parallel.size sequence_parallel_degree expert_parallel_size": refused(
+    "context_parallel_size context_parallel.size sequence_parallel_degree": refused(
         "that kind of parallelism is not implemented", "1"
     ),
-    "context_parallel.* expert_parallel_* heads_k_stride ring_attn_func": not_applicable(
-        "it tunes a kind of parallelism that is off"
-    ),
+    "expert_parallel_*": not_applicable("every rank holds all the experts, and needs the memory for them"),
+    "context_parallel.* heads_k_stride ring_attn_func": not_applicable("it tunes a kind of parallelism that is off"),
     "ddp ddp_* device device_map world_size local_rank accelerator_config use_ray ray_* "
     "resources_per_worker": not_applicable("knover starts its own ranks; see is_distributed"),
 }

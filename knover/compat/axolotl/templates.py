@@ -11,7 +11,9 @@ TEMPLATES = {
     "chatml": "chatml",
     "gemma": "gemma",
     "gemma3": "gemma",
+    "gemma3n": "gemma",
     "llama3": "llama3",
+    "mistral_v2v3": "mistral",
     "phi_3": "phi3",
     "phi_35": "phi3",
 }

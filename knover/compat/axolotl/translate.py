@@ -4,7 +4,7 @@ import json
 import re
 
 from knover.compat.axolotl.datasets import translate_datasets
-from knover.compat.axolotl.keys import SMALL_ADAMW
+from knover.compat.axolotl.keys import QUANTISED, SMALL_ADAMW
 from knover.compat.axolotl.sharding import translate_sharding
 from knover.compat.key_rules import one_of
 from knover.compat.translation import Translation
@@ -66,6 +66,8 @@ def _weights(file: Translation) -> None:
     for part in ("tokenizer_config", "base_model_config"):
         if file.get(part, "") not in ("", file.get("base_model", "")):
             file.problem(part, "refused, because the model brings its own. Remove it; see vocab_path and config_path.")
+    if "model_quantization_config" in file.nodes and not file.get("model_quantization_config_kwargs.dequantize", False):
+        file.problem("model_quantization_config", f"refused, because {QUANTISED.explanation}. {QUANTISED.remedy}")
     name = file.first("resume_from_checkpoint", "lora_model_dir", "base_model")
     revision = file.first("revision_of_model", "model_revision")
     if name == "resume_from_checkpoint":
