@@ -58,6 +58,12 @@ def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, An
     model, backend = _build(options, plan.model, precision, ranks, is_new_stage)
     if isinstance(backend, PaddleBackend):
         keep_freed_memory()
+    reference = None
+    if plan.reference:
+        logger.info(f"The reference is a second, frozen model: {plan.reference.checkpoint}.")
+        reference = TASKS.load(options.model.task)(
+            *_build(options, plan.reference, precision, ranks), plan.tokenizer, options, precision, ranks
+        )
     reranker = None
     if plan.reranker:
         builder = make_builder(plan.reranker.tokenizer, plan.reranker.options.records)
@@ -68,6 +74,7 @@ def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, An
     task: Task[Any, Any] = TASKS.load(options.model.task)(
         model, backend, plan.tokenizer, options, precision, ranks, reranker
     )
+    task.reference = reference
     return task
 
 

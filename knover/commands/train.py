@@ -54,7 +54,7 @@ def trainer_for(plan: Plan) -> "Trainer":
 def _check_validation(plan: Plan, trainer: "Trainer") -> None:
     """A bad row or an unknown metric should stop the job now, and not at the first validation."""
     for data in plan.validation_sets.values():
-        for _ in data:
+        for _ in trainer.task.stream(data, shuffled=False):
             pass
     name = plan.options.loop.eval_metric.removeprefix("-")
     if plan.validation_sets and name not in declared_metrics(plan.options):  # a plugin's, which only running it shows

@@ -19,7 +19,7 @@ class Entry:
     implementation: str
     """Where the class is, as `module:name`."""
     bases: tuple[str, ...] = ()
-    """For a plugin's class: the names of the registered classes that it derives from."""
+    """The names of the registered classes that it derives from."""
 
     def inherited(self) -> "Entry":
         """The entry that a plugin's subclass starts from."""
@@ -49,6 +49,9 @@ class Registry(Mapping[str, E]):
 
     def add(self, entry: E) -> None:
         self._entries[entry.name] = entry
+
+    def is_plugin(self, name: str) -> bool:
+        return name in self._plugin_classes
 
     def load(self, name: str) -> Any:
         if name in self._plugin_classes:

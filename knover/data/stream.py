@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, some_of
 from knover.common.seeds import random_stream
 from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
@@ -81,7 +81,7 @@ class BatchStream:
             groups = (group for window in windows for group in window)
         else:
             placed = (item for window in windows for group in window for item in group)
-            groups = batches(placed, self._options, lambda item: len(item.example.record))
+            groups = batches(placed, self._options, lambda item: record_length(item.example))
         kept = dropped = 0
         is_first_pass = not self.data.has_reported
         for group in groups:
@@ -92,6 +92,9 @@ class BatchStream:
             yield PlacedBatch([item.example for item in group], group[-1].position_after, group[-1].share_of_epoch)
         if dropped and not kept and start == Position(start.epoch):
             raise UserError(f"drop_remainder leaves no batch of the {dropped:,} rows. Lower batch_size, or unset it.")
+        if not kept and start == Position(start.epoch) and self.data.reading.needs_preferences:
+            names = some_of(map(str, self.data.paths), limit=2)
+            raise UserError(f"{names} has nothing for this task. {self.data.reading.needs_preferences}")
         if dropped and is_first_pass:
             logger.info(f"drop_remainder leaves {dropped:,} rows out of an epoch.")
         self.report()
@@ -165,13 +168,16 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def record_length(example: Example) -> int:
+    """The tokens that an example puts into a batch."""
+    if example.rejected:
+        return len(example.record.token_ids) + len(example.rejected.token_ids)
     return len(example.record.token_ids)
 
 
 def _placed(
     groups: list[list[Example]], position: Position, share_before: float, share_after: float
 ) -> Iterator[list[_Placed]]:
-    share_of_one = (share_after - share_before) / sum(map(len, groups))
+    share_of_one = (share_after - share_before) / max(sum(map(len, groups)), 1)
     done = 0
     for group in groups:
         placed = [

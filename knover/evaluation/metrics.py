@@ -1,7 +1,7 @@
 """Every metric as a statistic of rows. They come in families, each of which needs something of a row."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +96,10 @@ def _area_under_curve(pairs: Sequence[Sequence[tuple[bool, float]]]) -> Statisti
     )
 
 
+def _share_positive(margins_by_row: Iterable[Sequence[float]]) -> Statistic:
+    return ratio((sum(margin > 0 for margin in margins), len(margins)) for margins in margins_by_row)
+
+
 FAMILIES = {
     "likelihood": Family(lambda row: row.nats is not None, likelihood),
     "marginal_likelihood": Family(
@@ -104,6 +108,14 @@ FAMILIES = {
     ),
     "generation": Family(lambda row: row.response is not None, generation),
     "ranking": Family(lambda row: row.pair_score is not None, ranking),
+    "pairs": Family(
+        lambda row: bool(row.pair_margins),
+        lambda rows: {"pair_accuracy": _share_positive(row.pair_margins for row in rows)},
+    ),
+    "rewards": Family(
+        lambda row: bool(row.reward_margins),
+        lambda rows: {"reward_accuracy": _share_positive(row.reward_margins for row in rows)},
+    ),
     "classification": Family(has_labels, label_statistics),
 }
 

@@ -52,6 +52,9 @@ class Row:
     pair_score: float | None = None
     distractor_scores: list[float] = field(default_factory=list)
 
+    pair_margins: list[float] = field(default_factory=list)
+    reward_margins: list[float] = field(default_factory=list)
+
     true_label: str | None = None
     predicted_label: str | None = None
 

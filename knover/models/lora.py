@@ -1,5 +1,9 @@
 """Low-rank adapters, added to a finished model from outside."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from paddle import Tensor
 
 from knover.config.job_options import LoraOptions
@@ -21,9 +25,12 @@ class LoraLinear(Module):
         self.lora_b = self.create_parameter([options.lora_rank, outputs], zeros())
         self._scale = options.lora_alpha / options.lora_rank
         self.dropout = options.lora_dropout
+        self.uses_adapter = True
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
+        if not self.uses_adapter:
+            return narrow_products.linear(hidden, self.weight, self.bias)
         adapter_input = kernels.dropout(hidden, self.dropout) if self.training else hidden
         low_rank = adapter_input @ self.lora_a * self._scale  # [tokens, rank]
         update: Tensor = low_rank @ self.lora_b
@@ -39,3 +46,20 @@ def add_adapters(model: DialogueModel, options: LoraOptions) -> None:
                 linear = getattr(owner, name, None)
                 if isinstance(linear, Linear):
                     setattr(owner, name, LoraLinear(linear, options))
+
+
+@contextmanager
+def adapters_off(model: DialogueModel) -> Iterator[None]:
+    """Inside, the model computes what its frozen base does, without dropout. Use it under `paddle.no_grad`."""
+    layers: list[Any] = [layer for layer in model.sublayers() if hasattr(layer, "uses_adapter")]
+    was_training = model.training
+    model.eval()
+    for layer in layers:
+        layer.uses_adapter = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.uses_adapter = True
+        if was_training:
+            model.train()

@@ -39,7 +39,9 @@ class NSPModel(DialogueModel):
         wanted = np.append(pooled, batch.label_places)
         hidden = self.transformer.encode(self.transformer.embeddings(sequences), sequences.pos_ids, layout, wanted)
         logits = self.logits(hidden[: len(pooled)])
+        log_odds = logits[:, 1].astype("float32") - logits[:, 0].astype("float32")  # [sequences]
         terms = {
+            "log_odds": Term(log_odds.detach().sum(), per="", addends=log_odds),
             "nsp_loss": Term(cross_entropies(logits, batch.classes).sum(), "examples", weight=1.0),
             "nsp_acc": Term(count_correct(logits, batch.classes), "examples"),
         }
@@ -53,6 +55,8 @@ class NSPModel(DialogueModel):
         """The layout, and for each sequence the index of the token that is pooled."""
         if self.heads.attention_style == "bidirectional":
             return Layout.of(sequences, sequences.lengths), sequences.starts
+        if self.heads.attention_style == "causal":
+            return Layout.of(sequences, np.zeros_like(sequences.lengths)), sequences.ends - 1
         return Layout.of(sequences, sequences.context_lengths), sequences.ends - 1
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -31,8 +31,9 @@ class NSPOptions:
     use_mlm: bool = option(True, "Add the masked language model loss.", when={"model": "NSPModel"}, **_KEPT)
     attention_style: str = option(
         "bidirectional",
-        "For NSPModel and rerankers. unidirectional uses the generator's mask and pools the last token.",
+        "For NSPModel and rerankers. unidirectional uses the generator's mask and pools the last token. "
+        "causal, the default from a chat model, does too, and lets no token see a later one.",
         jobs=MODEL_JOBS,
-        choices=("bidirectional", "unidirectional"),
+        choices=("bidirectional", "unidirectional", "causal"),
         **_KEPT,
     )

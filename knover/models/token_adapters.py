@@ -25,6 +25,7 @@ def add_token_adapters(model: DialogueModel, num_tokens: Mapping[str, int]) -> N
         if (layer is table or isinstance(layer, VocabularyHead)) and f"{name}.weight" in num_tokens:
             delta = layer.create_parameter([num_tokens[f"{name}.weight"], config.emb_size], zeros())
             setattr(layer, TOKEN_DELTA, delta)
+            layer.uses_adapter = True
     if hasattr(table, TOKEN_DELTA):
         table.register_forward_post_hook(_add_to_embeddings)
     for _, head in layers:
@@ -35,6 +36,8 @@ def add_token_adapters(model: DialogueModel, num_tokens: Mapping[str, int]) -> N
 
 
 def _add_to_embeddings(table: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
+    if not table.uses_adapter:
+        return embedded
     delta = getattr(table, TOKEN_DELTA)
     first_id = table.weight.shape[0] - len(delta)
     with_zero_row = paddle.concat([paddle.zeros([1, delta.shape[1]]), delta])  # row 0 serves every older token
@@ -43,6 +46,8 @@ def _add_to_embeddings(table: Any, inputs: tuple[Tensor], embedded: Tensor) -> T
 
 
 def _add_to_logits(owner: Any, hidden: Tensor, logits: Tensor) -> Tensor:
+    if not owner.uses_adapter:
+        return logits
     change = paddle.matmul(hidden, getattr(owner, TOKEN_DELTA), transpose_y=True)  # [tokens, num_tokens]
     unchanged = paddle.zeros([len(hidden), logits.shape[1] - change.shape[1]], change.dtype)
     return logits + paddle.concat([unchanged, change], axis=1)

@@ -94,7 +94,8 @@ def _data_set(
     builder = task.make_builder(tokenizer, options.records)
     reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id, abilities=builder.abilities)
     is_learnt, is_chat = is_main and options.job.does(TRAIN), tokenizer.record_style == "chat"
-    if is_learnt and task.generated_fields and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
+    learns_every_reply = is_learnt and task.generated_fields and not task.needs_preferences
+    if learns_every_reply and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
         reading = dataclasses.replace(reading, teachable_replies=builder.teachable_replies)
     most_rows = 0 if is_learnt or not options.job.does(SCORED_JOBS) else options.batches.max_eval_rows
     needs_replies = options.job.does(MODEL_JOBS) and task.has_replies and not task.generates(options)
@@ -112,7 +113,7 @@ def _data_set(
 
 
 def reading_of(options: Options) -> Reading:
-    batches, task = options.batches, task_spec(options)
+    batches, task, is_scored = options.batches, task_spec(options), options.job.does(SCORED_JOBS)
     reading = Reading(
         batches.data_format,
         batches.encoding,
@@ -121,7 +122,8 @@ def reading_of(options: Options) -> Reading:
         skip_bad_rows=batches.skip_bad_rows,
         allows_open_end=task.generates(options),
         needs_labels=task.uses_labels,
-        skips_bad_replies=bool(task.generated_fields) and options.job.does(SCORED_JOBS),
+        skips_bad_replies=bool(task.generated_fields) and is_scored and not task.needs_preferences,
+        needs_preferences=task.needs_preferences if is_scored else "",
         field_names=batches.field_names,
         role_names=batches.role_names,
         task_columns=task.columns,

@@ -12,14 +12,14 @@ from knover.common.errors import Findings, UserError, some_of
 from knover.common.reading import read_json_object
 from knover.common.registry import MODELS, TOKENIZERS
 from knover.config.data_options import TokenizerOptions
-from knover.config.jobs import TRAIN
+from knover.config.jobs import TRAIN, all_jobs
 from knover.config.model_config import DROPOUT_KEYS, ModelConfig, parse_architecture
 from knover.config.options import Options
 from knover.config.settings import InlineArchitecture
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
 from knover.planning.job_spec import Needs, job_spec
-from knover.tasks.table import model_in, model_spec
+from knover.tasks.table import model_in, model_spec, task_spec
 
 # Token tables are often padded to a multiple of 128 or 256 rows.
 _MOST_PADDING_ROWS = 255
@@ -180,6 +180,19 @@ def check_weights(
             f"{some_of(differences)}. "
             + ("Change those keys, or remove them." if inline else "Use the JSON that the weights were trained with.")
         )
+
+
+def plan_reference(model: ModelPlan, findings: Findings) -> ModelPlan | None:
+    """The same architecture with the weights that the task wants to compare with, if it wants any."""
+    checkpoint = task_spec(model.options).reference_checkpoint(model.options, model.checkpoint)
+    if not checkpoint:
+        return None
+    own = Findings()
+    if not model.checkpoint or checkpoint.path != model.checkpoint.path:
+        check_weights(model.options, checkpoint, model.architecture, model.tokenizer, own)
+    findings.problems += [f"The reference model: {problem}" for problem in own.problems]
+    frozen = dataclasses.replace(model.options, job=all_jobs()["evaluate"])
+    return ModelPlan(frozen, model.architecture, model.tokenizer, checkpoint)
 
 
 def _check_vocabulary(options: Options, checkpoint: Checkpoint, tokenizer: Tokenizer, findings: Findings) -> None:

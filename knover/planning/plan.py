@@ -53,6 +53,8 @@ class Plan:
     overlap_paths: list[Path]
     partner: "Plan | None"
     """The other side of a self-chat."""
+    reference: ModelPlan | None = None
+    """A frozen second model that the task compares its own with."""
 
     @property
     def data(self) -> DataSet:
@@ -75,7 +77,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     with findings.collecting():
         found = find_starting_point(given, lock, findings)
     start = found or StartingPoint()
-    options, config, tokenizer = settle(given, start.checkpoint, folders, findings, start.resumes)
+    options, config, tokenizer = settle(given, start, folders, findings)
     check_required(options, may_be_recorded=not found, findings=findings)
 
     if config:
@@ -98,6 +100,10 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         for model in filter(None, (ModelPlan(options, config, tokenizer, start.checkpoint), reranker)):
             with findings.collecting():
                 choose_backend(options, model, degrees)
+    reference = None
+    if found and config and tokenizer:
+        with findings.collecting():
+            reference = model_plan.plan_reference(ModelPlan(options, config, tokenizer, start.checkpoint), findings)
     files = plan_files(options, config, folders, findings)
     overlap_paths = plan_overlap_files(options, folders, findings)
     findings.raise_problems()
@@ -113,7 +119,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     findings.raise_problems()
     report_unused(options, sources, findings)
     partner = _plan_partner(options, sources, lock, findings)
-    return Plan(options, start, tokenizer, config, reranker, sets, folders, degrees, overlap_paths, partner)
+    return Plan(options, start, tokenizer, config, reranker, sets, folders, degrees, overlap_paths, partner, reference)
 
 
 @dataclass(frozen=True)

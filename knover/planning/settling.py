@@ -21,6 +21,7 @@ from knover.planning.budgets import pretrained_budgets
 from knover.planning.data_plan import training_rows
 from knover.planning.job_spec import Needs, job_spec
 from knover.planning.model_plan import open_tokenizer, read_config, with_switches
+from knover.planning.starting_point import StartingPoint
 from knover.tasks.spec import Evidence
 
 Values = Mapping[str, Any]
@@ -36,17 +37,15 @@ class Settled(NamedTuple):
     tokenizer: Tokenizer | None
 
 
-def settle(
-    given: Options, checkpoint: Checkpoint | None, folders: Sequence[Path], findings: Findings, resumes: bool = False
-) -> Settled:
+def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findings: Findings) -> Settled:
     """`given` has what the user set, and plain defaults. The other sources are opened here."""
-    job = job_spec(given)
+    job, checkpoint = job_spec(given), start.checkpoint
     from_job: dict[str, Any] = {}
     from_json: dict[str, Any] = {}
     from_user = {name: given[name] for name in given.origins if SPECS[name].applies_to(job)}
     derived: dict[str, Any] = {}
     recorded = recorded_options(checkpoint) if checkpoint else {}
-    if not resumes:  # only the run that fixed the date goes on printing it
+    if not start.resumes:  # only the run that fixed the date goes on printing it
         recorded.pop("template_date", None)
     defaults = {name: given[name] for name in SPECS} | dict(job.defaults)
     # An option has the value of the first source that sets it.
@@ -77,7 +76,7 @@ def settle(
         def rows() -> Iterator[Dialogue]:
             return training_rows(given.replace(task=values["task"], use_role=values["use_role"]), folders)
 
-        evidence = Evidence(job, values, ChainMap(from_json, from_user), checkpoint, rows)
+        evidence = Evidence(job, values, ChainMap(from_json, from_user), checkpoint, start.resumes, rows)
         with findings.collecting():
             derived |= TASKS[values["task"]].derive_options(evidence, findings)
 

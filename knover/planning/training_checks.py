@@ -5,6 +5,7 @@ from pathlib import Path
 
 from knover.checkpoint.adapter import AdapterCheckpoint
 from knover.common.errors import Findings
+from knover.common.registry import MODELS, TASKS
 from knover.config.lora_targets import lora_targets
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
@@ -25,8 +26,9 @@ def check_training(options: Options, start: StartingPoint, config: ModelConfig |
 
 def declared_metrics(options: Options) -> dict[str, Metric]:
     """The metrics that the specs promise. A plugin may report more."""
-    model = model_spec(options)
-    metrics = [Metric("loss", "lower"), *(model.metrics if model else ()), *task_spec(options).metrics]
+    model, task = model_spec(options), task_spec(options)
+    of_the_model = [metric for metric in (model.metrics if model else ()) if metric.name not in task.drops_metrics]
+    metrics = [Metric("loss", "lower"), *of_the_model, *task.metrics]
     return {metric.name: metric for metric in metrics if not options.why_unmet(metric.when)}
 
 
@@ -34,7 +36,7 @@ def _check_eval_metric(options: Options, findings: Findings) -> None:
     metrics, value = declared_metrics(options), options.loop.eval_metric
     name, model = value.removeprefix("-"), model_spec(options)
     if name not in metrics:
-        is_plugin = task_spec(options).bases or (model and model.bases)
+        is_plugin = TASKS.is_plugin(options.model.task) or (model and MODELS.is_plugin(model.name))
         if not is_plugin:  # training checks a plugin's metric on the first validation batch
             findings.problems.append(f"eval_metric: this model has no metric {name!r}, only {', '.join(metrics)}.")
     elif metrics[name].better == ("higher" if value.startswith("-") else "lower"):

@@ -63,6 +63,8 @@ class Task(ABC, Generic[Model, BatchType]):
         self.precision = precision
         self.ranks = ranks
         self.reranker = reranker
+        self.reference: Task[Any, Any] | None = None
+        """A frozen second model, if the task's spec asks for one."""
         self._has_shown_a_batch = False
 
     # What a task implements.
@@ -77,6 +79,12 @@ class Task(ABC, Generic[Model, BatchType]):
     def loss(self, batch: BatchType) -> dict[str, Term]:
         """The terms of the loss and of the metrics. Training, validation and evaluation all call this."""
         return self.terms(batch)
+
+    def begin_step(self, batches: Sequence[BatchType], num_real: int) -> None:
+        """Called before a training step's first `loss`, with this rank's batches, for a loss that depends on all.
+
+        The batches after the first `num_real` are padding. They count for nothing, but all ranks must run as many.
+        """
 
     def terms(self, batch: BatchType) -> dict[str, Term]:
         """The model's own terms, which `loss` starts from."""
@@ -139,7 +147,7 @@ class Task(ABC, Generic[Model, BatchType]):
                 own.add(terms, batch.counts)
                 results = self.results_by_example(batch, terms)
                 if results is not None:
-                    own.by_row = {example.data_id: result for example, result in zip(examples, results, strict=True)}
+                    own.results = list(zip((example.data_id for example in examples), results, strict=True))
                 for part in self.ranks.gather_data(own)[: len(one_for_each_rank)]:
                     totals.merge(part)
 

@@ -82,6 +82,8 @@ class Evidence(NamedTuple):
     chosen: Mapping[str, Any]
     """Those of them that the user or the architecture JSON sets."""
     checkpoint: Checkpoint | None
+    resumes: bool
+    """The job continues the run that saved the checkpoint, and does not start a new stage from it."""
     training_rows: Callable[[], Iterator[Dialogue]]
 
 
@@ -99,6 +101,10 @@ class TaskSpec(_Spec):
     """A label column of 0 and 1 marks wrong and right replies."""
     has_replies: bool = True
     """If not, all the turns of a row are its context."""
+    needs_preferences: str = ""
+    """For a task that learns from rated replies only: a sentence that tells the user what its data must have."""
+    drops_metrics: tuple[str, ...] = ()
+    """Those of the model's metrics that this task does not report."""
 
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         """Values for options that the user has not set."""
@@ -108,6 +114,10 @@ class TaskSpec(_Spec):
         self, options: Options, checkpoint: Checkpoint | None, config: ModelConfig | None, findings: Findings
     ) -> None:
         """Add whatever is wrong with the task's options to `findings`."""
+
+    def reference_checkpoint(self, options: Options, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """The weights of a second, frozen model, if the task needs one. It gets that as `Task.reference`."""
+        return None
 
     def generates(self, options: Options) -> bool:
         """Whether the job writes replies in place of reading them."""

@@ -6,14 +6,17 @@ from knover.config.options import Options
 from knover.tasks.classification import spec as classification
 from knover.tasks.generation import spec as generation
 from knover.tasks.next_sentence import spec as next_sentence
+from knover.tasks.preference import spec as preference
 from knover.tasks.spec import ModelSpec, TaskSpec
 
 for _module in (
     generation,
     next_sentence,
     classification,
+    preference,
 ):
-    TASKS.add(_module.TASK)
+    for _task in _module.TASKS:
+        TASKS.add(_task)
     for _model in _module.MODELS:
         MODELS.add(_model)
 

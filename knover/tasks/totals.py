@@ -17,8 +17,8 @@ class Totals:
         self.counts: Counter[str] = Counter()
         self.sums: dict[str, Any] = {}
         """Each term's total: a number, or an array for a term that has no `per`."""
-        self.by_row: dict[int, Any] = {}
-        """In evaluation: what the task keeps about each row, by its data_id."""
+        self.results: list[tuple[int, Any]] = []
+        """In evaluation: each example's data_id, and what the task keeps about it. A row may give several examples."""
         self.expert_loads: dict[int, Ints] = {}
         self._divisors: dict[str, str] = {}
         self._weights: dict[str, float] = {}
@@ -38,7 +38,7 @@ class Totals:
 
     def merge(self, other: "Totals") -> None:
         self.counts.update(other.counts)
-        self.by_row |= other.by_row
+        self.results += other.results
         self.add_loads(other.expert_loads)
         self._divisors |= other._divisors
         self._weights |= other._weights

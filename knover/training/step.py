@@ -60,6 +60,7 @@ class Stepper:
         num_real = len(batches) - num_padding
         counts = self._count_over_ranks(batches[:num_real])
         loss_scale = state.loss_scale or 1.0
+        self._task.begin_step(batches, num_real)
         totals = self._forward_backward(batches, num_real, counts, loss_scale, state.step)
         grads = self._grad_sum.take()
         grad_norms = {name: norm / loss_scale for name, norm in self.optimizer.norms(grads).items()}

@@ -114,7 +114,15 @@ def test_the_shipped_fine_tune_merged_and_exported_gives_the_same_replies_in_tra
 
 def test_the_other_shipped_confs_offline_and_without_torch(tmp_path):
     need(SMOL)
-    assert {path.stem for path in CONFS.glob("*.conf")} == {"finetune", "interact", "self_chat", "infer", "server"}
+    assert {path.stem for path in CONFS.glob("*.conf")} == {
+        "finetune",
+        "interact",
+        "self_chat",
+        "infer",
+        "server",
+        "preferences",
+        "evaluate_preferences",
+    }
     question = job_command(CONFS / "interact.conf", topk=1, max_dec_len=12)
     outcome = shell(
         *question, stdin="What is the capital of France?\n", HF_HUB_OFFLINE="1", PYTHONPROFILEIMPORTTIME="1"

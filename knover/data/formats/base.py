@@ -35,6 +35,8 @@ class Reading:
     """What the model, or the format to be written, can take. A conversation ends before anything else."""
     skips_bad_replies: bool = False
     """A reply that is marked as bad gives no row. Otherwise its row has the label 0."""
+    needs_preferences: str = ""
+    """For a task that learns from rated replies only: a sentence that tells the user what the data must have."""
     keeps_every_conversation: bool = False
     """A conversation with nothing to learn gives one row without a reply, so that it can be written again."""
     keeps_label_text: bool = False

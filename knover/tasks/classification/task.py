@@ -80,9 +80,10 @@ class Classification(Task[Classifier, LabelledBatch]):
         return predicted
 
     def measure_rows(self, rows: Sequence[Row], examples: Sequence[Example], totals: Totals) -> None:
+        predicted = dict(totals.results)
         for row in rows:
             row.true_label = str(self.labels[_class_of(examples[row.data_id])])
-            row.predicted_label = str(self.labels[totals.by_row[row.data_id]])
+            row.predicted_label = str(self.labels[predicted[row.data_id]])
 
 
 def _class_of(example: Example) -> int:

@@ -54,6 +54,8 @@ TASK = GenerationSpec(
 
 _LANGUAGE_METRICS = (Metric("lm_loss", "lower"), Metric("ppl", "lower"), Metric("acc", "higher"))
 
+TASKS = (TASK,)
+
 MODELS = (
     ModelSpec(
         name="UnifiedTransformer",

@@ -94,7 +94,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
     def measure_rows(self, rows: Sequence[Row], examples: Sequence[Example], totals: Totals) -> None:
         from knover.tasks.generation.probes import measure_rows  # it imports this module, and sacrebleu
 
-        measure_rows(self, rows, examples, totals.by_row)
+        measure_rows(self, rows, examples, dict(totals.results))
 
     def score(self, example: Example) -> float:
         return -self.marginal_losses([example])[0]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from knover.common.errors import Findings
 from knover.config.jobs import EVALUATE, SCORED_JOBS
 from knover.config.schema import option
 from knover.models.options import NSPOptions
-from knover.tasks.spec import Metric, ModelSpec, TaskSpec
+from knover.tasks.spec import Evidence, Metric, ModelSpec, TaskSpec
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,17 @@ class NextSentenceOptions:
     ranking_metrics: bool = option(True, "Rank each reply among nine replies from other rows.", jobs=EVALUATE)
 
 
-TASK = TaskSpec(
+class NextSentenceSpec(TaskSpec):
+    def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
+        derived = super().derive_options(evidence, findings)
+        values = evidence.values
+        is_chat_model = values["tokenizer"] == "HuggingFaceTokenizer" and values["context_attention"] == "causal"
+        if is_chat_model:
+            derived |= {"attention_style": "causal", "use_mlm": False}
+        return derived
+
+
+TASK = NextSentenceSpec(
     name="NextSentencePrediction",
     implementation="knover.tasks.next_sentence.task:NextSentencePrediction",
     options=NextSentenceOptions,
@@ -32,13 +43,15 @@ TASK = TaskSpec(
     uses_labels=True,
 )
 
+TASKS = (TASK,)
+
 MODELS = (
     ModelSpec(
         name="NSPModel",
         implementation="knover.models.nsp_model:NSPModel",
         task=TASK.name,
         options=NSPOptions,
-        record_styles=("knover", "pair"),
+        record_styles=("knover", "pair", "chat"),
         needs_mask="use_mlm",
         onnx_work=("score",),
         training_heads=("use_mlm",),
