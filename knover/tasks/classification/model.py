@@ -7,9 +7,9 @@ from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
-from knover.models.base import DialogueModel, Term
-from knover.models.heads import cross_entropies
-from knover.models.layers import Linear, Module
+from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.models.heads import Pooler, cross_entropies
+from knover.models.layers import Linear
 from knover.models.layout import Layout
 from knover.runtime.tensors import tensor
 from knover.tasks.classification.options import ClassifierOptions
@@ -26,22 +26,14 @@ class LabelledBatch:
         return {"examples": len(self.classes)}
 
 
-class Pooler(Module):
-    def __init__(self, hidden_size: int) -> None:
-        super().__init__()
-        self.pooler = Linear(hidden_size, hidden_size)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return F.tanh(self.pooler(hidden))
-
-
 class Classifier(DialogueModel):
     heads: ClassifierOptions
+    onnx_head = OnnxHead("cls_head", pooler="nsp_head.pooler")
 
     def __init__(self, config: ModelConfig, heads: ClassifierOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         # The pooler has the name that it has in NSPModel, so a reranker's or an encoder's weights carry over.
-        self.nsp_head = Pooler(config.hidden_size)
+        self.nsp_head = Pooler(config)
         self.cls_head = Linear(config.hidden_size, heads.num_classes)
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:

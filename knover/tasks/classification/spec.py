@@ -141,6 +141,8 @@ TASK = ClassificationSpec(
     ),
 )
 
+TASKS = (TASK,)
+
 MODELS = (
     ModelSpec(
         name="Classifier",
@@ -148,6 +150,7 @@ MODELS = (
         task=TASK.name,
         options=ClassifierOptions,
         record_styles=("knover", "pair"),
+        onnx_work=("score",),
         own_weight=_HEAD,
         trained_beside_lora=("nsp_head.", "cls_head."),
         metrics=(Metric("cls_loss", "lower"), Metric("cls_acc", "higher")),
