@@ -1,5 +1,8 @@
 """Trading time for memory: keep only the input of a part, and run it again in the backward pass."""
 
+import ctypes
+import math
+import platform
 from functools import partial
 
 import paddle
@@ -9,6 +12,9 @@ from paddle.distributed.fleet.utils import recompute
 from knover.config.training_options import StepOptions
 from knover.models.attention import Attention
 from knover.models.transformer import LayerCalls, Transformer, run_in_order
+
+_LARGE_ACTIVATION = 2**19
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
@@ -20,7 +26,7 @@ def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
             hidden.stop_gradient = False
         whole = layers[: options.recompute_layers or None] if options.use_recompute else []
         for start in range(0, len(whole), options.checkpointing_every_n_layers):
-            segment = partial(run_in_order, whole[start : start + options.checkpointing_every_n_layers])
+            segment = partial(_run_segment, whole[start : start + options.checkpointing_every_n_layers])
             hidden = recompute(segment, hidden, use_reentrant=False)
         rest = layers[len(whole) :]
         if options.recompute_attention:
@@ -28,6 +34,14 @@ def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
         return run_in_order(rest, hidden)
 
     transformer.run_layers = run_in_segments
+
+
+def _run_segment(layers: LayerCalls, hidden: Tensor) -> Tensor:
+    # Small objects of the autograd graph settle between freed activations, whose space glibc then cannot reuse.
+    # With long rows that would cost more memory than recomputing saves, so the free pages go back to the system.
+    if hidden.place.is_cpu_place() and math.prod(hidden.shape) >= _LARGE_ACTIVATION and _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+    return run_in_order(layers, hidden)
 
 
 def _attend_again(attention: Attention, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
