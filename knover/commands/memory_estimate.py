@@ -15,6 +15,7 @@ from knover.config.options import Options
 from knover.data.stream import Position, pool_sizes
 from knover.models.base import DialogueModel
 from knover.models.narrow_weights import named_weights, narrow_weights
+from knover.models.unified_transformer import UnifiedTransformer
 from knover.parallel import memory
 from knover.planning.backend_plan import choose_backend
 from knover.planning.model_plan import ModelPlan
@@ -119,7 +120,7 @@ def _largest_batch(plan: Plan, model: DialogueModel) -> Workload:
         num_rows += len(placed.examples)
         if num_rows >= ROWS_SAMPLED:
             break
-    if is_training and getattr(model, "has_slot", False):
+    if is_training and isinstance(model, UnifiedTransformer) and model.has_latent:
         # Plato encodes a row to recognise its latent value, again to generate, and perhaps with a wrong reply.
         passes = 3 if model.needs_wrong_pairs else 2
         largest = largest._replace(tokens=passes * largest.tokens)
