@@ -171,6 +171,14 @@ def test_ollama_writes_the_same_prompt(template, system_prompt, tmp_path):
                 assert answer["_debug_info"]["rendered_template"] == tokenizers.decoders.ByteLevel().decode(pieces)
 
 
+def test_a_system_prompt_that_switches_the_template_is_left_to_the_template(tmp_path):
+    template = "Mode: {{ 'fast' if '/fast' in messages[0].content else 'slow' }}. " + CHATML
+    export(save_tiny(tmp_path / "model", "llama", template), system_prompt="Be /fast")
+    modelfile = Path("exported/Modelfile").read_text()
+    assert r'{{ else }}{{ "Mode: fast. <|im_start|>system\nBe /fast<|im_end|>\n<|im_start|>user\n" }}' in modelfile
+    assert "\nSYSTEM" not in modelfile
+
+
 def test_what_llama_cpp_would_compute_differently_is_refused_or_limited(tmp_path, trained):
     def attempt(name):
         return run("export_gguf", init_params=save_tiny(tmp_path / name, name), save_path="exported")

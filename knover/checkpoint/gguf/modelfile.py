@@ -4,6 +4,7 @@ import re
 
 from knover.checkpoint.gguf.vocabulary import leading_bos
 from knover.common.errors import UserError
+from knover.data.chat_template import Rendered
 from knover.data.dialogue import RowError
 from knover.data.message import ASSISTANT, SYSTEM, USER, Message
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -15,12 +16,12 @@ _QUOTES = '"""'
 
 def modelfile(model_file: str, tokenizer: HuggingFaceTokenizer, system_prompt: str, context_length: int) -> str:
     try:
-        template = _go_template(tokenizer, system_prompt)
+        template, is_verbatim = _go_template(tokenizer, system_prompt)
     except RowError as error:
         raise UserError(f"The Modelfile cannot be written: {error}") from None
     lines = [f"FROM ./{model_file}", f"TEMPLATE {_QUOTES}{template}{_QUOTES}"]
-    # A Modelfile has no escapes. A prompt that it cannot quote is left to the template, which has it as its default.
-    if system_prompt and _is_quotable(system_prompt):
+    # The template has the system prompt as its default, so the prompt is not lost where SYSTEM cannot hold it.
+    if system_prompt and is_verbatim and _is_quotable(system_prompt):
         lines.append(f"SYSTEM {_QUOTES}{system_prompt}{_QUOTES}")
     for ending in tokenizer.endings:
         stop = tokenizer.tokens[ending[0]] if len(ending) == 1 else "\n" + tokenizer.decode(ending)
@@ -30,44 +31,53 @@ def modelfile(model_file: str, tokenizer: HuggingFaceTokenizer, system_prompt: s
     return "\n".join(lines) + "\n"
 
 
-def _go_template(tokenizer: HuggingFaceTokenizer, system_prompt: str) -> str:
-    """Built from what the chat template writes around the turns of a sample conversation."""
+def _go_template(tokenizer: HuggingFaceTokenizer, system_prompt: str) -> tuple[str, bool]:
+    """A template built from what the chat template writes around the turns of a sample conversation.
+
+    Also returns whether the chat template writes the system prompt as it is. SmolLM3's reads `/no_think` out of it.
+    """
     bos = leading_bos(tokenizer)
-    text, (first, second, third) = tokenizer.template.render(_TURNS, for_reply=True)
+
+    def render(system: str) -> Rendered:
+        return tokenizer.template.render([Message(SYSTEM, system), *_TURNS] if system else _TURNS, for_reply=True)
+
+    text, (first, second, third) = render("")
     opening = text[: first.start].removeprefix(bos)
-    before_reply = text[first.stop : second.start]
-    before_user = text[second.stop : third.start]
-    closing = text[third.stop :]
+    before_system, after_system, is_in_last_turn = opening, "\n\n", False  # where it has no system role, as in training
+    if tokenizer.template.takes_system:
+        sample, (system, sample_first, _, sample_third) = render("System")
+        is_in_last_turn = system.start > sample_first.start  # as in Mistral's template
+        before_system = "" if is_in_last_turn else sample[: system.start].removeprefix(bos)
+        after_system = sample[system.stop : (sample_third if is_in_last_turn else sample_first).start]
 
-    def system_action(before: str, after: str, without_system: str) -> str:
-        default = before + system_prompt + after if system_prompt else without_system
-        given = _go_text(before) + "{{ $.System }}" + _go_text(after)
-        return "{{ if $.System }}" + given + "{{ else }}" + _go_text(default) + "{{ end }}"
-
-    in_last_turn = ""
-    if not tokenizer.template.takes_system:  # the system text then begins the first turn, as it does in training
-        start = system_action(opening, "\n\n", opening)
+    verbatim = before_system + system_prompt + after_system
+    if system_prompt and tokenizer.template.takes_system and not is_in_last_turn:
+        text, (_, first, second, third) = render(system_prompt)
+        default = text[: first.start].removeprefix(bos)
+    elif system_prompt:
+        default = verbatim
     else:
-        text, (system, first, _, third) = tokenizer.template.render([Message(SYSTEM, "System"), *_TURNS], True)
-        if system.start < first.start:
-            start = system_action(text[: system.start].removeprefix(bos), text[system.stop : first.start], opening)
-        else:  # as in Mistral's template
-            start = _go_text(opening)
-            action = system_action("", text[system.stop : third.start], "")
-            in_last_turn = "{{ if eq (len (slice $.Messages $index)) 1 }}" + action + "{{ end }}"
+        default = "" if is_in_last_turn else opening
+    given = _go_text(before_system) + "{{ $.System }}" + _go_text(after_system)
+    system_action = "{{ if $.System }}" + given + "{{ else }}" + _go_text(default) + "{{ end }}"
+
+    start, in_last_turn = system_action, ""
+    if is_in_last_turn:
+        start = _go_text(opening)
+        in_last_turn = "{{ if eq (len (slice $.Messages $index)) 1 }}" + system_action + "{{ end }}"
     parts = (
         start,
         "{{ $started := false }}{{ range $index, $message := .Messages }}",
         '{{ if eq .Role "user" }}{{ if $started }}',
-        _go_text(before_user),
+        _go_text(text[second.stop : third.start]),
         "{{ end }}",
         in_last_turn,
         '{{ .Content }}{{ $started = true }}{{ else if eq .Role "assistant" }}',
-        _go_text(before_reply),
+        _go_text(text[first.stop : second.start]),
         "{{ .Content }}{{ $started = true }}{{ end }}{{ end }}",
-        _go_text(closing),
+        _go_text(text[third.stop :]),
     )
-    return "".join(parts)
+    return "".join(parts), default == verbatim
 
 
 def _go_text(text: str) -> str:

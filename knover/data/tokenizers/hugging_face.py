@@ -193,7 +193,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 given = given.get("content")
             for token in (given, *_DEFAULT_TOKENS.get(role, ())):
                 if token in self.vocabulary:
-                    named[role] = token
+                    named[role] = str(token)
                     break
         return named
 

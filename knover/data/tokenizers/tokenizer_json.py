@@ -66,18 +66,20 @@ def read_tokenizer_json(path: Path) -> bytes:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     _add_tokens(tokenizer, path, settings, _DEFAULT_SPECIAL_TOKENS[tokenizer_class])
 
+    def special(role: str, default: str) -> tuple[str, int]:
+        token = _text(settings.get(role) or default)
+        token_id = tokenizer.token_to_id(token)
+        if token_id is None:
+            raise UserError(f"{path} lacks {token!r}, which is its {role}. Download the model again.")
+        return token, token_id
+
     if tokenizer_class == "RobertaTokenizer":
-        first, separator = _text(settings.get("cls_token") or "<s>"), _text(settings.get("sep_token") or "</s>")
         tokenizer.post_processor = processors.RobertaProcessing(
-            (separator, tokenizer.token_to_id(separator)),
-            (first, tokenizer.token_to_id(first)),
-            add_prefix_space=add_prefix_space,
+            special("sep_token", "</s>"), special("cls_token", "<s>"), add_prefix_space=add_prefix_space
         )
     elif settings.get("add_bos_token"):
-        bos = _text(settings.get("bos_token") or "<|endoftext|>")
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, tokenizer.token_to_id(bos))]
-        )
+        bos = special("bos_token", "<|endoftext|>")
+        tokenizer.post_processor = processors.TemplateProcessing(single=[bos[0], "$A"], special_tokens=[bos])
     return str(tokenizer.to_str()).encode()
 
 
