@@ -124,12 +124,17 @@ class TextFile:
         if not found:
             return
         line = first_line + text.count("\n", 0, found.start())
+        if found.group() == "\0":
+            raise UserError(
+                f"{self.path}, line {line}: byte 0x00 is not text. Remove it, or, if the file is UTF-16 "
+                "without a byte order mark, save it as UTF-8."
+            )
         if self._encoding is None:
             remedy = "Save the file as UTF-8."
         elif self._encoding:
             remedy = "Set encoding to the one that the file was saved in; for UTF-8, leave it unset."
         else:
-            remedy = "Save the file as UTF-8, or name its encoding: encoding=gbk, shift_jis, cp1252 or utf-16-le, say."
+            remedy = "Save the file as UTF-8, or name its encoding: encoding=gbk, shift_jis or cp1252, for example."
         byte = ord(found.group()) & 0xFF
         raise UserError(f"{self.path}, line {line}: byte 0x{byte:02x} is not {encoding.upper()} text. {remedy}")
 

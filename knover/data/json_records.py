@@ -1,4 +1,4 @@
-"""The records of a JSON file, streamed: JSON Lines, an array, an object keyed by id, or a list inside an object."""
+"""The records of a JSON file, streamed: JSON Lines through the json module, and any other layout through ijson."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import ijson
 
@@ -17,15 +17,13 @@ from knover.common.errors import UserError, excerpt, some_of
 from knover.common.reading import MAX_LINE_LENGTH
 from knover.data.data_file import DataFile
 from knover.data.dialogue import RowError
-from knover.data.selection import HOW_TO_CHOOSE, SPLIT_NAMES
-
-IsRecord = Callable[[Any], bool]
+from knover.data.json_layout import OUTLINE_WIDTH, IsRecord, Layout, Shape, find_layout, is_list_of_pairs
+from knover.data.selection import HOW_TO_CHOOSE
 
 MAX_NESTING = 100
 
 _START_LENGTH = 1 << 20
 _BLOCK = 1 << 14
-_OUTLINE_WIDTH = 50
 # ijson's memory grows with the square of the depth. This bound is loose, because it counts brackets in strings too.
 _MAX_OPEN_BRACKETS = 4000
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -33,20 +31,10 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # accepts raw tabs, and NaN as null
 _TOO_DEEP = f"expected JSON nested at most {MAX_NESTING} deep, found more."
 _SYNTAX_ERRORS = (ijson.JSONError, ValueError, ArithmeticError)
-# Python writes two things that ijson does not read: NaN for a missing value, and half of a surrogate pair.
-_NAN = re.compile(r'(?<!\\)(":\s*)NaN\b')
+# Python writes two things that ijson does not read: NaN or Infinity, and half of a surrogate pair.
+_NOT_FINITE = re.compile(r'(?<!\\)(":\s*)(NaN|-?Infinity)\b')
 _SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 _HALF_SURROGATE_MARK = "\uffff"
-
-
-class _Layout(NamedTuple):
-    """Where the records are in a JSON document."""
-
-    keys: tuple[str, ...] = ()
-    """The path from the top of the document to the value that holds them."""
-    holder: type | None = None
-    """list or dict. None: the top-level values are themselves the records."""
-    other_splits: tuple[str, ...] = ()
 
 
 def json_records(file: DataFile, is_record: IsRecord, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
@@ -54,10 +42,8 @@ def json_records(file: DataFile, is_record: IsRecord, remarks: Counter[str]) -> 
     if _is_json_lines(file, is_record):
         file.selection.refuse_split(file.path)
         return _read_lines(file)
-    outline = _outline(file)
-    layout = _find_layout(outline, is_record, file)
-    has_records = layout.holder is not None or is_record(outline)
-    if has_records and file.selection.split.lower() not in map(str.lower, layout.keys):
+    layout = find_layout(_outline(file), is_record, file.selection, file.path)
+    if file.selection.split.lower() not in map(str.lower, layout.path):
         file.selection.refuse_split(file.path)
     return _read_document(file, layout, remarks)
 
@@ -67,10 +53,12 @@ def _is_json_lines(file: DataFile, is_record: IsRecord) -> bool:
     lines = [found.group().strip() for found in islice(re.finditer(r"[^\s\ufeff\x1a].*", start), 3)]
     if len(lines) < 2:  # the only record, a very long first one, or a whole document on one line
         first = _outline(file) if len(start) >= _START_LENGTH - 1 else _decode_line("".join(lines))
-        return is_record(first) and _find_layout(first, is_record, file).holder is None
+        return is_record(first) and find_layout(first, is_record, file.selection, file.path).shape is Shape.VALUES
     if lines[0].startswith("["):
         first = _decode_line(lines[0])
-        return isinstance(first, list) and (is_record(first) or not any(map(is_record, first)))
+        return isinstance(first, list) and (
+            is_record(first) or is_list_of_pairs(first) or not any(map(is_record, first))
+        )
     if lines[0].endswith(("{", "[")) and (lines[0] == "{" or lines[1].endswith(",") or lines[-1][0] in "]}"):
         return False  # an object that may have one record on each line
     return any(line.startswith("{") and line.rstrip(", ").endswith("}") for line in lines[:2])
@@ -135,11 +123,11 @@ def _outline(file: DataFile) -> Any:
             value = {} if event == "start_map" else []
             if len(open_values) > MAX_NESTING:
                 raise UserError(f"{file.path}: {_TOO_DEEP}")
-            is_kept = parent is not None and len(parent) < _OUTLINE_WIDTH
+            is_kept = parent is not None and len(parent) < OUTLINE_WIDTH
             open_values.append(value if is_kept else None)
         if parent is None:
             continue
-        if len(parent) == _OUTLINE_WIDTH:
+        if len(parent) == OUTLINE_WIDTH:
             if parent is top[0]:
                 break
         elif isinstance(parent, dict):
@@ -149,43 +137,48 @@ def _outline(file: DataFile) -> Any:
     return top[0] if top else None
 
 
-def _find_layout(outline: Any, is_record: IsRecord, file: DataFile) -> _Layout:
-    def holds_records(value: Any) -> bool:
-        if isinstance(value, list):
-            return any(map(is_record, value))
-        return isinstance(value, dict) and not is_record(value) and any(map(holds_or_is_record, value.values()))
-
-    def holds_or_is_record(value: Any) -> bool:
-        return holds_records(value) or is_record(value)
-
-    keys: list[str] = []
-    other_splits: list[str] = []
-    while isinstance(outline, dict) and holds_records(outline):
-        splits = [key for key, value in outline.items() if holds_records(value)]
-        if not splits or len(splits) == _OUTLINE_WIDTH:  # so many keys are ids
-            return _Layout(tuple(keys), dict, tuple(other_splits))
-        is_wrapper = len(splits) == 1 and splits[0].lower() not in SPLIT_NAMES
-        keys.append(splits[0] if is_wrapper else file.selection.choose_split(splits, file.path))
-        other_splits += [key for key in splits if key != keys[-1]]
-        outline = outline[keys[-1]]
-    if isinstance(outline, list) and (holds_records(outline) or not is_record(outline)):
-        return _Layout(tuple(keys), list, tuple(other_splits))
-    return _Layout()
-
-
-def _read_document(file: DataFile, layout: _Layout, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
+def _read_document(file: DataFile, layout: Layout, remarks: Counter[str]) -> Iterator[tuple[int, Any]]:
     """Records are numbered from 1. A record's line is looked up only when a message needs it."""
-    prefix = ".".join([*layout.keys, "item"] if layout.holder is list else layout.keys)
-    parser = ijson.kvitems if layout.holder is dict else ijson.items
-    file.place = _place_finder(file, prefix, is_keyed=layout.holder is dict)
-    remark = f"records are read from {excerpt('.'.join(layout.keys))}"
-    if layout.other_splits:
-        remark += f", and none from {some_of(map(excerpt, layout.other_splits))} ({HOW_TO_CHOOSE})"
-    # Below a key, other splits may lie between two records; the outline has already checked the depth there.
-    for number, item in enumerate(_parse(file, parser, prefix, is_limited=not layout.keys), 1):
-        if layout.keys:
+    prefix = ".".join([*layout.path, "item"] if layout.shape in (Shape.LIST, Shape.ROWS) else layout.path)
+    is_keyed = layout.shape is Shape.KEYED
+    records: Iterator[Any]
+    if layout.shape in (Shape.COLUMNS, Shape.INDEXED_COLUMNS):
+        records = _read_columns(file, layout, remarks)
+        file.place = "row {}".format
+    else:
+        # Below a key, other splits may lie between two records; the outline has already checked the depth there.
+        records = _parse(file, ijson.kvitems if is_keyed else ijson.items, prefix, is_limited=not layout.path)
+        file.place = _place_finder(file, prefix, is_keyed)
+    remark = f"records are read from {excerpt('.'.join(layout.path))}"
+    if layout.unread:
+        remark += f", and none from {some_of(map(excerpt, layout.unread))} ({HOW_TO_CHOOSE})"
+    for number, record in enumerate(records, 1):
+        if is_keyed:
+            _, record = record
+            if not isinstance(record, dict | list):
+                remarks["single values stand between the dialogues, and are not read"] += 1
+                continue
+        elif layout.shape is Shape.ROWS and isinstance(record, list):
+            record = dict(zip(layout.columns, record, strict=False))
+        if layout.path:
             remarks[remark] += 1
-        yield number, _checked(item[1] if layout.holder is dict else item)
+        yield number, _checked(record)
+
+
+def _read_columns(file: DataFile, layout: Layout, remarks: Counter[str]) -> Iterator[dict[str, Any]]:
+    """Each column has a parser of its own, and they go through the file side by side."""
+    columns = []
+    for name in layout.columns:
+        if layout.shape is Shape.COLUMNS:
+            columns.append(_parse(file, ijson.items, ".".join([*layout.path, name, "item"])))
+        else:
+            columns.append(value for _, value in _parse(file, ijson.kvitems, ".".join([*layout.path, name])))
+    try:
+        for values in zip(*columns, strict=True):
+            remarks["rows are put together from columns, one for each key"] += 1
+            yield dict(zip(layout.columns, values, strict=True))
+    except ValueError:
+        raise UserError(f"{file.path}: the columns {some_of(layout.columns)} differ in length. Mend them.") from None
 
 
 def _place_finder(file: DataFile, prefix: str, is_keyed: bool) -> Callable[[int], str]:
@@ -269,8 +262,8 @@ def _pieces(file: DataFile) -> Iterator[str]:
         if comma or not block:
             text = rest + before + comma if block else rest.rstrip("\x1a\n")
             rest = ""
-            if "NaN" in text:
-                text = _NAN.sub(r"\1null", text)
+            if "NaN" in text or "Infinity" in text:
+                text = _NOT_FINITE.sub(r"\1null", text)
             if "\\ud" in text or "\\uD" in text:
                 text = _SURROGATE.sub(lambda found: _HALF_SURROGATE_MARK if found[1] else found[0], text)
             text = text.replace("\n\ufeff", "\n")  # files joined with cat

@@ -10,7 +10,8 @@ from knover.common.errors import UserError
 from knover.data.columnar import columnar_records, parquet_row_count
 from knover.data.data_file import DataFile
 from knover.data.digests import Stamp
-from knover.data.json_records import IsRecord, json_records
+from knover.data.json_layout import IsRecord
+from knover.data.json_records import json_records
 
 T = TypeVar("T")
 

@@ -43,7 +43,7 @@ def read_header(line: str, key_columns: tuple[str, ...]) -> tuple[str, list[str]
 
 
 class Table:
-    """The header is the first line that names one of `key_columns`, in any case. It can be iterated over once."""
+    """The header is the first line that names one of `key_columns`, in any case. Messages name the first two."""
 
     def __init__(
         self, file: DataFile, key_columns: tuple[str, ...], is_csv: bool = False, remarks: Counter[str] | None = None
@@ -68,7 +68,8 @@ class Table:
         file, lines = self._file, iter(self._file)
         first_line = ""
         for number, line in islice((entry for entry in lines if entry[1].strip()), LINES_SEARCHED_FOR_HEADER):
-            if header := read_header(line, self._key_columns):
+            header = read_header(line, self._key_columns)
+            if header and self._is_header(header[1], split_line(first_line, header[0])):
                 break
             first_line = first_line or line
             self.title_lines.append(number)
@@ -76,7 +77,7 @@ class Table:
             raise self._no_header(first_line, max((split_line(first_line, mark) for mark in DELIMITERS), key=len))
         delimiter, columns = header
         self._set_columns(columns, number)
-        if len(columns) == 1 and (self._is_csv or ".csv" in file.path.suffixes):
+        if len(columns) == 1 and (self._is_csv or ".csv" in map(str.lower, file.path.suffixes)):
             delimiter = ","
         rows: CellRows
         if delimiter == "\t" and not self._is_csv and not line.startswith('"'):
@@ -113,12 +114,19 @@ class Table:
         first_cells: list[str] = []
         filled = ((number, cells) for number, cells in rows if isinstance(cells, list) and any(cells))
         for number, cells in islice(filled, LINES_SEARCHED_FOR_HEADER):
-            if set(column_names(cells)) & set(self._key_columns):
+            if self._is_header(column_names(cells), first_cells):
                 self._set_columns(column_names(cells), number)
                 return
             first_cells = first_cells or cells
             self.title_lines.append(number)
         raise self._no_header(", ".join(first_cells), first_cells)
+
+    def _is_header(self, names: list[str], first_cells: list[str]) -> bool:
+        """Below a header of unknown names, a row of data may match one name by chance, as the speaker `user` does."""
+        known = set(names) & set(self._key_columns)
+        if len(known) == 1 and known.isdisjoint(self._key_columns[:2]):
+            return sum(map(bool, first_cells)) < max(sum(map(bool, names)), 2)
+        return bool(known)
 
     def _padded(self, rows: CellRows) -> CellRows:
         """A workbook does not store the empty cells at the end of a row."""

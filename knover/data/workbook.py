@@ -3,10 +3,11 @@
 import copy
 import datetime
 import io
+import re
 import warnings
 import zipfile
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
@@ -19,6 +20,7 @@ from knover.data.data_file import DataFile
 from knover.data.dialogue import RowError
 from knover.data.digests import Stamp
 
+_MERGED_RANGE = re.compile(rb'mergeCell ref="(\w+:\w+)"')
 _UNFORMATTED = "cells hold a date or a formatted number, which is read without its format (store it as text to keep it)"
 
 
@@ -28,9 +30,11 @@ def sheet_names(file: DataFile) -> list[str]:
 
 
 def sheet_rows(file: DataFile, name: str, remarks: Counter[str]) -> Iterator[tuple[int, list[str] | RowError]]:
-    """Each row with the number that a spreadsheet shows for it."""
+    """Each row with the number that a spreadsheet shows for it. A merged cell counts for each of its rows."""
     file.place = lambda number: f"sheet {name}, row {number}"
     # openpyxl gives either formulas or their saved results. The second pass starts only if there is a formula.
+    merged = _merged_downwards(file, name)
+    copies: dict[int, tuple[int, str]] = {}  # for a column, the last row of its merged cell and that cell's text
     with closing(_cells(file, name, with_results=True)) as results:
         for number, cells in _cells(file, name, with_results=False):
             try:
@@ -38,9 +42,36 @@ def sheet_rows(file: DataFile, name: str, remarks: Counter[str]) -> Iterator[tup
                     saved = next(row for saved_number, row in results if saved_number == number)
                     _check_results(cells, saved)
                     cells = saved
-                yield number, [_text(cell, remarks) for cell in cells]
+                texts = [_text(cell, remarks) for cell in cells]
             except RowError as error:
                 yield number, error
+                continue
+            for column, last_row in merged.get(number, ()):
+                copies[column] = (last_row, texts[column] if column < len(texts) else "")
+            for column, (last_row, text) in copies.items():
+                if number <= last_row and any(texts):
+                    texts += [""] * (column + 1 - len(texts))
+                    texts[column] = text
+            yield number, texts
+
+
+def _merged_downwards(file: DataFile, name: str) -> dict[int, list[tuple[int, int]]]:
+    """For each row, the column and the last row of the merged cells that start in it.
+
+    openpyxl's streaming mode does not give them, since they are listed after the rows.
+    """
+    from openpyxl.utils import range_boundaries
+
+    merged = defaultdict(list)
+    with _open_workbook(file) as workbook, workbook[name]._get_source() as source:
+        rest = b""
+        while block := source.read(1 << 20):
+            whole_tags, _, rest = (rest + block).rpartition(b">")
+            for found in _MERGED_RANGE.findall(whole_tags):
+                column, first_row, _, last_row = range_boundaries(found.decode())
+                if column and first_row and last_row:
+                    merged[first_row].append((column - 1, last_row))
+    return merged
 
 
 def _cells(file: DataFile, name: str, with_results: bool) -> Any:

@@ -143,7 +143,7 @@ def _continues(row: Row, before: Row) -> bool:
         return True
     if len(row.context) == len(before.context) == 1:  # a file that keeps only the last turn
         return row.context[0] == before.reference
-    return (*before.context[-1:], before.reference) in pairwise(row.context[-3:])
+    return bool(before.context) and (before.context[-1], before.reference) in pairwise(row.context[-3:])
 
 
 def write_rows(rows: Sequence[Row], folder: Path) -> None:

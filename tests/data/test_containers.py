@@ -1,6 +1,7 @@
 """The same records in JSON of every layout, in Parquet, in Arrow and in a workbook."""
 
 import datetime
+import io
 import json
 import re
 import sys
@@ -60,6 +61,8 @@ DOCUMENTS = {
     "splits": {"valid": RECORDS[:1], "train": RECORDS, "test": RECORDS[:2]},
     "keyed inside a wrapper": {"dialogues": BY_ID},
     "splits inside a wrapper": {"data": {"dev": RECORDS[:1], "Train": RECORDS}},
+    "keyed beside a version": {"version": "1.0", **BY_ID},
+    "wrapped beside other lists": {"tags": [["a", "b"]], "data": RECORDS},
     "keyed splits": {"train": BY_ID, "test": {"x": RECORDS[0]}},
 }
 TEXTS = {
@@ -87,6 +90,30 @@ def test_bare_lists_are_records_in_every_layout(count, tmp_path):
     lists = [["Hi", f"Yes {n}"] for n in range(count)]
     for text in (one_on_each_line(lists), json.dumps(lists), json.dumps(dict(enumerate(lists)))):
         assert records(write(tmp_path / "data.json", text)) == lists
+
+
+def test_columns_become_rows(tmp_path):
+    rows = [{"id": n, **record} for n, record in enumerate(RECORDS)]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    by_index = {key: dict(enumerate(column)) for key, column in columns.items()}
+    as_rows = {"columns": list(columns), "data": [list(row.values()) for row in rows]}
+    for document in (columns, by_index, {"train": columns}, as_rows):
+        assert records(write(tmp_path / "data", json.dumps(document))) == rows
+    with pytest.raises(UserError, match="columns id, messages differ in length"):
+        records(write(tmp_path / "data", json.dumps(columns | {"id": list(range(59))})))
+
+
+@pytest.mark.parametrize("document", [{"data": [{"foo": "a", "bar": "b"}]}, {"d1": {"foo": "a", "bar": "b"}}])
+def test_a_refusal_shows_the_keys_inside_the_wrapper(document, tmp_path):
+    path = write(tmp_path / "data.json", json.dumps(document))
+    run("convert_data", input_file=path, output_file="out.tsv").refused('field_names="src=foo,tgt=bar"')
+
+
+@pytest.mark.parametrize("as_text", [one_on_each_line, json.dumps, lambda chats: json.dumps(dict(enumerate(chats)))])
+def test_a_list_of_pairs_is_one_dialogue(as_text, tmp_path):
+    path = write(tmp_path / "data.json", as_text([[["a", "b"], ["c", "d"]], [["e", "f"]]]))
+    run("convert_data", input_file=path, output_file="out.tsv").ok()
+    assert (tmp_path / "out.tsv").read_text() == "src\ttgt\na\tb\na [SEP] b [SEP] c\td\ne\tf\n"
 
 
 def test_the_split_follows_the_purpose_or_the_name_and_is_reported(tmp_path):
@@ -212,6 +239,15 @@ def test_a_workbook_that_understates_its_size_loses_no_row(tmp_path):
     path = write_workbook(tmp_path / "data", Data=SHEET)
     edit_first_sheet(path, b'ref="A1:B4"', b'ref="A1:A1"')
     assert table_rows(path) == ROWS
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
+    path = write_workbook(tmp_path / "data", Data=[["March"], SHEET[0], ["Hi", "a"], [None, "b"], [None, "c"]])
+    workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()))
+    workbook.active.merge_cells("A1:B1")
+    workbook.active.merge_cells("A3:A4")
+    workbook.save(path)
+    assert [list(row.values()) for row in table_rows(path)] == [["Hi", "a"], ["Hi", "b"], ["", "c"]]
 
 
 def test_cells_that_are_not_text(tmp_path):

@@ -102,6 +102,8 @@ def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, deli
         ("", {}, "is empty"),
         ("src\ttgt\n", {}, "has no rows"),
         ("Hi\tHello\n", {}, "line 1: expected a header"),
+        ("id,who,line\n1,user,Hi\n1,bot,Yes\n", {}, "line 1: expected a header.*id, who, line"),
+        ("src\ttgt\nHi\0\tYes\n", {}, "line 2: byte 0x00 is not text. Remove it"),
         ("src\tsrc\ttgt\n", {}, "names a column twice"),
         ("src\nHi\n", {}, "no tgt column"),
         ("src\ttgt\nHi\x01me\tYes\n", {"use_role": True}, "line 2: expected a role number"),
