@@ -42,8 +42,10 @@ def knowledge_items(texts: Iterable[str]) -> tuple[Message, ...]:
     return tuple(Message(SYSTEM, text) for text in texts)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Dialogue:
+    """It is never changed, but replaced. It is not frozen only because that makes each row slower to create."""
+
     context: Sequence[Message]
     """The messages before the reply, apart from the system text that opens the conversation."""
     reply: Message | None = None

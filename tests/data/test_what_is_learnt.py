@@ -215,3 +215,9 @@ def test_the_rows_of_a_long_conversation_take_linear_memory(tmp_path):
         return size
 
     assert peak(8000) < 6 * peak(2000)
+
+
+def test_a_very_long_conversation_is_not_written_as_a_table(tmp_path):
+    source = write(tmp_path / "in", lines([user("a"), bot("b")] * 501))
+    run("convert_data", input_file=source, output_file="out.csv").refused("1,002 turns", "output_format=messages")
+    run("convert_data", input_file=source, output_file="out.csv", output_format="messages").ok()

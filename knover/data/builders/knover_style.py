@@ -84,7 +84,8 @@ class KnoverBuilder(RecordBuilder):
         room = budget - 1
         kept = []
         for age, turn in enumerate(reversed(turns), 1):
-            ids, role = self._ids(turn), age % 2 if turn.role_id is None else turn.role_id
+            ids = self._encode(turn.content, turn.is_tokenized)
+            role = age % 2 if turn.role_id is None else turn.role_id
             if len(ids) > room:
                 kept.append((self._shortened(ids, room, is_first=age == len(turns), is_last=age == 1), role))
                 break

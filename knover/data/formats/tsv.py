@@ -13,7 +13,7 @@ from knover.data.dialogue import ROLE_MARK, TURN_SEPARATOR, Dialogue, RowError, 
 from knover.data.formats.base import DataFormat, Reading
 from knover.data.formats.json_chats import MessagesFormat
 from knover.data.message import ASSISTANT, SYSTEM, USER, Message, trim
-from knover.data.parsing.names import normal_form
+from knover.data.parsing.names import Names, normal_form
 from knover.data.parsing.records import task_fields
 from knover.data.parsing.shapes import suggest_field_names
 from knover.data.parsing.values import BAD_REPLIES, is_flag, take_marks, truth_of
@@ -28,6 +28,7 @@ _MARKS = ("label", "weight", "masked")
 _RECORD_FIELDS = frozenset({"messages", "history", "system", "tools", "chosen", "rejected", "reasoning", "media"})
 _TURN_FIELDS = ("src", "tgt", "prompt", "input", "messages", "content", "chosen")
 _ROWS_INSPECTED = 20
+_MOST_TURNS_WRITTEN = 1000
 _LONGEST_COLUMN_NAME = 40
 _ENDS_A_SENTENCE = re.compile("[.!?\u3002\uff01\uff1f]$")
 
@@ -141,7 +142,7 @@ class TableFormat(DataFormat[dict[str, str]]):
 
     def _is_learnt(self, row: dict[str, str]) -> bool:
         try:
-            weight, label = self._marks(row, Remarks())
+            weight, label, _ = self._marks(row)
         except RowError:  # `parse` reports it
             return True
         if label is False:
@@ -150,42 +151,43 @@ class TableFormat(DataFormat[dict[str, str]]):
             self.remarks["replies have weight 0, and are neither learnt nor scored"] += 1
         return weight != 0
 
-    def _marks(self, row: dict[str, str], remarks: Remarks) -> tuple[float, bool | None]:
-        found = self.reading.names.record.read({key: row.get(key, "") for key in self._mark_columns}, remarks)
-        needs_label = self.reading.needs_labels and not self.reading.keeps_label_text
-        if needs_label and "label" in found and truth_of(found["label"]) is None:
-            raise RowError(f"expected the label 0 or 1, found {excerpt(str(found['label']))}.")
-        return take_marks(found, remarks)
+    def _marks(self, row: dict[str, str]) -> tuple[float, bool | None, tuple[str, ...]]:
+        cells = tuple([(key, row.get(key, "")) for key in self._mark_columns])
+        return _read_marks(cells, self.reading.names, self.reading.needs_labels and not self.reading.keeps_label_text)
 
     def parse(self, row: dict[str, str]) -> Dialogue:
         keys, reading = self.keys, self.reading
-        context = self._turns(row[keys["src"]], USER, ASSISTANT) if "src" in keys else ()
+        # A row's marks are about tgt. Nothing says that the earlier replies are good.
+        earlier_weight = 0.0 if self._mark_columns else 1.0
+        context = self._turns(row[keys["src"]], USER, ASSISTANT, earlier_weight) if "src" in keys else ()
         knowledge = self._turns(row[keys["knowledge"]], SYSTEM, SYSTEM) if "knowledge" in keys else None
         reply = label = None
         if "tgt" in keys:
-            reply = _message(ASSISTANT, row[keys["tgt"]], reading.use_role, self.is_tokenized)
+            reply = _message(ASSISTANT, row[keys["tgt"]], reading.use_role, self.is_tokenized, 1.0)
             if not reply.content and not reading.allows_open_end:
                 self.remarks["rows have an empty reply, and are used so"] += 1
         if self._mark_columns:
-            weight, label = self._marks(row, Remarks() if reading.keeps_label_text else self.remarks)
+            weight, label, warnings = self._marks(row)
             reply = reply and reply._replace(weight=weight, label=label)
-            # The marks are about tgt. Nothing says that the earlier replies are good.
-            context = tuple(turn._replace(weight=0.0) if turn.role == ASSISTANT else turn for turn in context)
+            for warning in () if reading.keeps_label_text else warnings:
+                self.remarks.warn(warning)
         fields = task_fields(row, reading.names) if reading.task_columns else {}
         if reading.keeps_label_text and "label" in keys and not is_flag(row[keys["label"]].strip().removesuffix(".0")):
             fields["label"] = row[keys["label"]]
         return Dialogue(context, reply, knowledge, None if label is None else int(label), fields=fields)
 
-    def _turns(self, cell: str, last_role: str, role_before: str) -> tuple[Message, ...]:
+    def _turns(self, cell: str, last_role: str, role_before: str, reply_weight: float = 1.0) -> tuple[Message, ...]:
         texts = cell.split(TURN_SEPARATOR)
-        roles = (last_role, role_before) if len(texts) % 2 else (role_before, last_role)
+        if "\n" not in cell:  # no indentation to keep, and the same turn is then the same text in every row
+            texts = [text.strip(" ") for text in texts]
+        roles = cycle((last_role, role_before) if len(texts) % 2 else (role_before, last_role))
         use_role, is_tokenized = self.reading.use_role, self.is_tokenized
-        return tuple([_message(role, text, use_role, is_tokenized) for role, text in zip(cycle(roles), texts)])
+        return tuple([_message(next(roles), text, use_role, is_tokenized, reply_weight) for text in texts])
 
     @classmethod
     def lines(cls, rows: Iterable[Dialogue]) -> Iterator[str]:
         """Plain, as Knover reads it, unless some text would not read back without quoting."""
-        rows = list(rows)
+        rows = _listed(rows)
         is_plain = all(map(is_plain_in_tsv, _cells(rows)))
         return map("\t".join if is_plain else quoted_tsv_line, _cells(rows))
 
@@ -195,7 +197,7 @@ class CsvFormat(TableFormat):
 
     @classmethod
     def lines(cls, rows: Iterable[Dialogue]) -> Iterator[str]:
-        return map(csv_line, _cells(list(rows)))
+        return map(csv_line, _cells(_listed(rows)))
 
 
 class TokenizedFormat(TableFormat):
@@ -232,15 +234,41 @@ def _warn_of_titles(source: DataFormat[Any], table: Table, findings: Findings) -
         findings.warnings.append(f"{source.file.path}: line {lines} is above the header: not read.")
 
 
+@lru_cache  # a column of marks has few different values
+def _read_marks(
+    cells: tuple[tuple[str, str], ...], names: Names, needs_label: bool
+) -> tuple[float, bool | None, tuple[str, ...]]:
+    """The weight and the label that a row's marks give its reply, and any warnings."""
+    remarks = Remarks()
+    found = names.record.read(dict(cells), remarks)
+    if needs_label and "label" in found and truth_of(found["label"]) is None:
+        raise RowError(f"expected the label 0 or 1, found {excerpt(str(found['label']))}.")
+    return *take_marks(found, remarks), tuple(remarks)
+
+
 @lru_cache(4096)  # neighbouring rows repeat each other's turns
-def _message(role: str, text: str, use_role: bool, is_tokenized: bool) -> Message:
+def _message(role: str, text: str, use_role: bool, is_tokenized: bool, reply_weight: float) -> Message:
     role_id = None
     if use_role and ROLE_MARK in text:
         text, role_id = split_role(text)
     elif is_tokenized:
         text = text.replace(ROLE_MARK, " ")
     # Spaces before a cell's only line are a slip of the keyboard, not indentation.
-    return Message(role, trim(text) if "\n" in text else text.strip(), role_id, is_tokenized)
+    text = trim(text) if "\n" in text else text.strip()
+    return Message(role, text, role_id, is_tokenized, reply_weight if role == ASSISTANT else 1.0)
+
+
+def _listed(rows: Iterable[Dialogue]) -> list[Dialogue]:
+    """A table repeats the context in every row, so its size grows with the square of a conversation's length."""
+    listed = []
+    for row in rows:
+        if row.conversation and len(row.conversation.messages) > _MOST_TURNS_WRITTEN:
+            raise UserError(
+                f"A conversation has {len(row.conversation.messages):,} turns, and a table takes at most "
+                f"{_MOST_TURNS_WRITTEN:,}, since each row repeats its context. Set output_format=messages."
+            )
+        listed.append(row)
+    return listed
 
 
 def _cells(rows: Sequence[Dialogue]) -> Iterator[list[str]]:

@@ -140,7 +140,7 @@ class MessageParser:
 
     def replies(self, value: Any) -> list[Message]:
         """A field that holds the assistant's side: a text, a message, or a list of messages."""
-        if not isinstance(value, list | Mapping):
+        if isinstance(value, str) or not isinstance(value, list | Mapping):
             return [Message(ASSISTANT, text_of(value, "the reply"))]
         messages, has_roles = self.parse(value if isinstance(value, list) else [value])
         if has_roles:

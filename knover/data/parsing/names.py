@@ -72,7 +72,7 @@ def normal_form(name: object) -> str:
 
 def is_blank(value: object) -> bool:
     """Whether a value stands for nothing: null, NaN, or an empty text, list or object."""
-    return value is None or value != value or (not value and isinstance(value, str | list | dict))
+    return value is None or value != value or (not value and isinstance(value, (str, list, dict)))
 
 
 class Fields:

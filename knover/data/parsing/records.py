@@ -28,6 +28,7 @@ from knover.data.parsing.values import (
 )
 from knover.data.remarks import Remarks
 
+_MAY_HOLD_TURNS = re.compile(r"\s*([\[{#]|\w+:)")  # JSON or a transcript
 _MEDIA_MARKER = re.compile("<(image|video|audio)>")
 
 
@@ -47,9 +48,9 @@ class RecordParser:
         self._remarks.records += 1
         if isinstance(record, list):
             messages, conversation.has_roles = self.messages.parse(record)
-        elif isinstance(record, Mapping) and self._is_tree(tuple(record)):
+        elif isinstance(record, dict) and self._is_tree(tuple(record)):
             messages, conversation.has_roles = self.messages.parse(best_path(record, self._names, self._remarks))
-        elif isinstance(record, Mapping):
+        elif isinstance(record, dict):
             found = self._names.record.read(record, self._remarks)
             messages = self._turns(found, conversation, record)
             if found:
@@ -76,7 +77,7 @@ class RecordParser:
                 "expected one prompt and its reply, found a list for each column. "
                 'Save a record for each row, as pandas does with orient="records".'
             )
-        if isinstance(found.get("prompt"), Mapping) and "tgt" not in found:  # the root of a tree
+        if isinstance(found.get("prompt"), dict) and "tgt" not in found:  # the root of a tree
             root = found.pop("prompt")
             messages, conversation.has_roles = self.messages.parse(best_path(root, self._names, self._remarks))
             return messages
@@ -99,7 +100,7 @@ class RecordParser:
             if name not in found or found[name] == "" or (name == "content" and "tgt" in found):
                 continue
             value = decoded_list(found[name], f'"{name}"') if name == "messages" else found[name]
-            if isinstance(value, Mapping) and value and all(isinstance(column, list) for column in value.values()):
+            if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
                 value = [dict(zip(value, cells, strict=False)) for cells in zip(*value.values(), strict=False)]
             if isinstance(value, list):
                 messages, conversation.has_roles = self.messages.parse(value)
@@ -132,8 +133,12 @@ class RecordParser:
             names = ["content"]
         texts = []
         for name in names:
-            value = decoded_messages(found.pop(name), f'"{name}"')
-            if isinstance(value, Mapping) and "messages" in value:  # OpenAI's preference files
+            value = found.pop(name)
+            if isinstance(value, str) and not _MAY_HOLD_TURNS.match(value):
+                texts.append(trim(value))
+                continue
+            value = decoded_messages(value, f'"{name}"')
+            if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files
                 found.update(self._names.record.read(value, self._remarks))
                 value = found.pop("messages")
             if isinstance(value, list) and name == "context" and len(names) > 1 and not self._are_messages(value):
@@ -150,7 +155,7 @@ class RecordParser:
         return messages
 
     def _are_messages(self, items: list[Any]) -> bool:
-        return any(isinstance(item, Mapping) and "role" in item for item in items[:1])
+        return any(isinstance(item, dict) and "role" in item for item in items[:1])
 
     def _history(self, value: Any) -> list[Message]:
         value = decoded_list(value, '"history"')

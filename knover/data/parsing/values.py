@@ -86,7 +86,7 @@ def truth_of(value: Any) -> bool | None:
 
 def is_flag(value: Any) -> bool:
     """Whether a field that may hold a reply, such as "rejected", holds true or false instead."""
-    return isinstance(value, bool) or (isinstance(value, str | int) and str(value).lower() in _FLAGS)
+    return isinstance(value, (str, int)) and str(value).lower() in _FLAGS
 
 
 def _weight_of(value: Any) -> float:
