@@ -80,6 +80,9 @@ def _show_memory(plan: Plan) -> None:
     if plan.reranker:
         reranker = memory_estimate.estimate(plan, plan.reranker, precision, own.workload._replace(labels=0))
         parts["the reranker"] = sum(reranker.parts.values())
+    if plan.reference:
+        reference = memory_estimate.estimate(plan, plan.reference, precision, own.workload)
+        parts["the reference model"] = reference.parts["weights"]
     if plan.partner:
         parts["the partner"] = sum(memory_estimate.estimate(plan.partner, plan.partner.model, precision).parts.values())
     parts["the process itself"] = memory_estimate.process_bytes()

@@ -1,6 +1,7 @@
 """The dry run's estimate of a job's peak memory. No weights are read. Importing this loads Paddle."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import paddle
@@ -12,7 +13,10 @@ from knover.config.degrees import Degrees
 from knover.config.jobs import FILE_JOBS, SCORED_JOBS, TRAIN
 from knover.config.lora_targets import weights_to_save
 from knover.config.options import Options
+from knover.data.batching import spread
+from knover.data.dataset import Example
 from knover.data.stream import Position, pool_sizes
+from knover.decoding.cache_budget import replies_per_prompt, tokens_that_fit
 from knover.models.base import DialogueModel
 from knover.models.narrow_weights import named_weights, narrow_weights
 from knover.models.unified_transformer import UnifiedTransformer
@@ -30,6 +34,7 @@ ROWS_SAMPLED = 2000
 _CUDA_CONTEXT_BYTES = 600 * 2**20
 _ONNX_RUNTIME_BYTES = 60 * 2**20
 _CHAT_TOKENS = 512
+_INT_BYTES, _EXAMPLE_BYTES = 32, 500
 
 
 class Workload(NamedTuple):
@@ -38,6 +43,8 @@ class Workload(NamedTuple):
     tokens: int
     labels: int
     examples: int
+    pool_bytes: float = 0
+    """The host memory of the rows that training sorts or shuffles together."""
 
 
 class Estimate(NamedTuple):
@@ -56,10 +63,11 @@ def process_bytes() -> float:
 
 
 def estimate(plan: Plan, model_plan: ModelPlan, precision: Precision, workload: Workload | None = None) -> Estimate:
-    """For the job's own model or its reranker. Without a `workload`, the job's data gives one."""
+    """For the job's own model, or another that it runs. Without a `workload`, the job's data gives one."""
     options, degrees = plan.options, plan.degrees
     model = declare_model(model_plan)[0]
-    _freeze_by_name(model, model_plan.options, is_training=options.job.does(TRAIN))
+    is_training = model_plan.options.job.does(TRAIN)
+    _freeze_by_name(model, model_plan.options, is_training)
     sizes = {name: math.prod(weight.shape) for name, weight in model.named_parameters()}
     num_trained = sum(sizes[name] for name in model.trainable())
     workload = workload or _largest_batch(plan, model)
@@ -74,16 +82,18 @@ def estimate(plan: Plan, model_plan: ModelPlan, precision: Precision, workload: 
     compute_bytes = memory.FLOAT32 if precision.dtype == "float32" else 2
     held = memory.weight_memory(model, degrees, options.step)
     parts = {"weights": held.weights}
-    if options.job.does(TRAIN):
+    if is_training:
         parts |= {"gradients": held.grads, "optimizer": held.optimizer}
         parts["activations"] = memory.training_activations(model, degrees, options.step, workload.tokens, compute_bytes)
         parts["logits"] = memory.logits_memory(model.config, workload.labels, is_training=True)
     else:
         parts |= _inference_parts(model, model_plan.options, degrees, workload, compute_bytes)
-    if paddle.get_device() == "cpu":  # beside a GPU, these two are in the host's memory
+    if paddle.get_device() == "cpu":  # beside a GPU, these are in the host's memory
         peak_of_work = sum(parts.values())
         parts["more while loading"] = max(memory.loading_peak(model, degrees) - peak_of_work, 0)
-        parts["copy for saving"] = _saving_bytes(options, degrees, num_trained)
+        if is_training:
+            parts["copy for saving"] = _saving_bytes(options, degrees, num_trained)
+            parts["pool of rows"] = workload.pool_bytes
     return Estimate(sum(sizes.values()), num_trained, workload, parts)
 
 
@@ -109,7 +119,8 @@ def _largest_batch(plan: Plan, model: DialogueModel) -> Workload:
     options = options.replace(sort_pool_size=sort_pool, shuffle_pool_size=shuffle_pool, neg_pool_size=ROWS_SAMPLED)
     task: Any = TASKS.load(options.model.task)(model, None, plan.tokenizer, options, Precision(), Ranks(Degrees()))
 
-    largest, num_rows = Workload(0, 0, 0), 0
+    largest, share_read = Workload(0, 0, 0), 1.0
+    sample: list[Example] = []
     for placed in task.stream(plan.data, shuffled=is_training).epoch(Position()):
         if options.job.does(SCORED_JOBS):
             batch = task.make_batch(placed.examples, is_training)
@@ -117,14 +128,27 @@ def _largest_batch(plan: Plan, model: DialogueModel) -> Workload:
         else:
             tokens, labels = sum(len(example.record) for example in placed.examples), len(placed.examples)
         largest = max(largest, Workload(tokens, labels, len(placed.examples)))
-        num_rows += len(placed.examples)
-        if num_rows >= ROWS_SAMPLED:
+        sample += placed.examples
+        if len(sample) >= ROWS_SAMPLED:
+            share_read = placed.share_of_epoch
             break
+    if is_training and share_read:
+        pool_rows = min(max(pool_sizes(plan.options.batches)), len(sample) / share_read)
+        # The process's own figure has the sample in it already.
+        largest = largest._replace(pool_bytes=max(pool_rows - len(sample), 0) * _bytes_per_example(sample))
     if is_training and isinstance(model, UnifiedTransformer) and model.has_latent:
         # Plato encodes a row to recognise its latent value, again to generate, and perhaps with a wrong reply.
         passes = 3 if model.needs_wrong_pairs else 2
         largest = largest._replace(tokens=passes * largest.tokens)
     return largest
+
+
+def _bytes_per_example(sample: list[Example]) -> float:
+    """A record is lists of Python ints, and a tokenizer may or may not share those between records."""
+    records = [example.record for example in spread(sample, 200)]
+    lists = [ids for record in records for ids in (record.token_ids, record.type_ids, record.pos_ids)]
+    num_ints = len({id(number) for ids in lists for number in ids})
+    return (sum(map(sys.getsizeof, lists)) + _INT_BYTES * num_ints) / max(len(records), 1) + _EXAMPLE_BYTES
 
 
 def _inference_parts(
@@ -137,10 +161,14 @@ def _inference_parts(
     }
     if task_spec(options).decodes(options):
         decoding = options.decoding
-        replies = decoding.beam_size if decoding.decoding_strategy == "beam_search" else decoding.num_samples
-        # A prompt's keys and values are in the cache of its own pass, and in that of the replies.
-        tokens = 2 * workload.tokens + workload.examples * replies * decoding.max_dec_len
-        parts["cache"] = memory.cache_memory(config, degrees, getattr(model, "num_latents", 1) * tokens, compute_bytes)
+        tokens = workload.tokens + workload.examples * replies_per_prompt(decoding) * decoding.max_dec_len
+        if isinstance(model, UnifiedTransformer):
+            tokens *= model.num_latents
+        bytes_per_token = memory.cache_memory(config, degrees, 1, compute_bytes)
+        budget = tokens_that_fit(decoding, bytes_per_token, config.vocab_size, paddle.get_device() != "cpu")
+        # A context that is over the budget is decoded alone. The prompts' own pass has a cache too.
+        longest = workload.tokens // max(workload.examples, 1)
+        parts["cache"] = bytes_per_token * (min(tokens, max(budget, longest)) + min(workload.tokens, budget))
     return parts
 
 
@@ -154,8 +182,6 @@ def _onnx_weight_bytes(model: DialogueModel, quantization: str) -> float:
 
 def _saving_bytes(options: Options, degrees: Degrees, num_trained: int) -> float:
     """A checkpoint is written straight from the tensors, unless it is written in the background or gathered."""
-    if not options.job.does(TRAIN):
-        return 0
     copies_weights = options.saving.async_save or degrees.mp > 1 or degrees.shards_weights
     copies_moments = not options.saving.weights_only and (copies_weights or degrees.sharding > 1)
     return memory.FLOAT32 * num_trained * (copies_weights + 2 * copies_moments)

@@ -42,7 +42,9 @@ class RunOptions:
         jobs=SCORED_JOBS,
         aliases=("seed",),
     )
-    debug: bool = option(False, "Log the first batch as the model sees it, or every context with its candidates.")
+    debug: bool = option(
+        False, "Log the tokens of the first batch, and in a chat each context with its candidate replies."
+    )
     yaml_config: str = option(
         "", "A YAML file of options: ours, MindSpore Transformers' or Axolotl's.", jobs=EVERY_JOB, is_input_path=True
     )
@@ -74,8 +76,8 @@ class ModelOptions:
 
     JOBS = MODEL_JOBS
 
-    model: str = option("", "The network.", choices=MODELS, required=True, is_recorded=True)
-    task: str = option("", "What it does. Unset: the model's own task.", choices=TASKS)
+    model: str = option("", "The model class.", choices=MODELS, required=True, is_recorded=True)
+    task: str = option("", "What the model is trained and used for. Unset: the model's usual task.", choices=TASKS)
     config_path: str = option("", "The architecture JSON.", required=True, is_input_path=True)
     init_params: str = option(
         "",
@@ -118,7 +120,7 @@ class LoraOptions:
         is_recorded=True,
     )
     lora_alpha: float = option(
-        16.0, "An adapter's output is scaled by this over the rank.", when=_WITH_LORA, above=0, is_recorded=True
+        16.0, "An adapter's output is scaled by lora_alpha / lora_rank.", when=_WITH_LORA, above=0, is_recorded=True
     )
     lora_dropout: float = option(
         0.0, "Dropout on an adapter's input.", when=_WITH_LORA, at_least=0, below=1, is_recorded=True
@@ -180,14 +182,19 @@ class PrecisionOptions:
 
     JOBS = FILE_JOBS | LIVE_JOBS
 
-    use_amp: bool = option(False, "float16 on a GPU, float32 on a CPU.", conf_defaults={"train": True})
+    use_amp: bool = option(
+        False, "Mixed precision in float16 on a GPU. A CPU stays in float32.", conf_defaults={"train": True}
+    )
     bf16: str = option(
         "",
-        "bfloat16. true is refused where the device lacks it; auto falls back to float16, then to float32.",
+        "Mixed precision in bfloat16. true is refused where the device lacks it; "
+        "auto falls back to float16, then to float32.",
         choices=("auto", "true", "false"),
         words={"auto": "auto"} | dict.fromkeys(TRUE_WORDS, "true") | dict.fromkeys(FALSE_WORDS, "false"),
     )
-    fp16: bool | None = option(None, "float16 with loss scaling. true is refused on a CPU; false beats use_amp.")
+    fp16: bool | None = option(
+        None, "Mixed precision in float16, with loss scaling. true is refused on a CPU; false overrides use_amp."
+    )
     tf32: bool | None = option(None, "TensorFloat-32 products on Ampere and later GPUs. Unset: Paddle's default.")
     deterministic: bool = option(
         False,
@@ -200,8 +207,12 @@ class PrecisionOptions:
     amp_loss_scaling: float = option(
         32768.0, "The first float16 loss scale.", jobs=TRAIN, aliases=("loss_scale_value",), above=0
     )
-    incr_every_n_steps: int = option(1000, "Clean steps before the scale doubles.", jobs=TRAIN, at_least=1)
-    decr_every_n_nan_or_inf: int = option(2, "Overflows in a row before it halves.", jobs=TRAIN, at_least=1)
+    incr_every_n_steps: int = option(
+        1000, "Double the loss scale after this many steps without an overflow.", jobs=TRAIN, at_least=1
+    )
+    decr_every_n_nan_or_inf: int = option(
+        2, "Halve the loss scale after this many overflows in a row.", jobs=TRAIN, at_least=1
+    )
 
 
 @dataclass(frozen=True)
@@ -231,39 +242,41 @@ class ParallelOptions:
     is_distributed: bool = option(False, "Start a rank for each visible GPU. scripts/distributed sets it.")
     nproc_per_node: int = option(
         0,
-        "Ranks on this machine. On a CPU they divide the cores. 0: as is_distributed says.",
+        "Ranks on this machine. On a CPU they share the cores. 0: one, or with is_distributed one for each GPU.",
         aliases=("cards",),
         at_least=0,
     )
-    nnodes: int = option(1, "Machines. Start the same job on each.", at_least=1)
+    nnodes: int = option(1, "The number of machines. Start the same job on each.", at_least=1)
     node_rank: int = option(0, "This machine's number, from 0.", at_least=0)
-    master: str = option("", "host:port on machine 0, where the machines meet.")
+    master: str = option("", "host:port on machine 0, which the other machines connect to.")
     distributed_args: str = option("", "Flags for paddle.distributed.launch, which then starts the ranks.")
     max_restarts: int = option(
         0,
-        "After a rank dies, start again from the last checkpoint or output row this often.",
+        "How many times to restart after a rank dies, from the last checkpoint or output row.",
         jobs=FILE_JOBS,
         at_least=0,
     )
-    dp_degree: int = option(0, "Replicas, each with its own batches. 0: the ranks that are left.", at_least=0)
+    dp_degree: int = option(0, "Data-parallel replicas. 0: all the ranks that the other degrees leave.", at_least=0)
     use_sharding: bool = option(
         False, "Training and evaluation: enable sharding_degree. Other jobs: split the model over all the ranks."
     )
     sharding_degree: int = option(
         0,
-        "Ranks with their own batches that divide the optimiser's state, or in evaluation the weights. "
-        "0: the ranks that are left.",
+        "Data-parallel ranks that shard the optimiser's state (ZeRO-1), or in evaluation the weights. "
+        "0: all the ranks that the other degrees leave.",
         when={"use_sharding": True},
         at_least=0,
     )
     shard_weights: bool = option(
         False,
-        "Also divide the layers' weights and gradients. Implies use_recompute.",
+        "Also shard the layers' weights and gradients, as ZeRO-3 and FSDP do. Implies use_recompute.",
         jobs=TRAIN,
         when={"use_sharding": True},
     )
     mp_degree: int = option(
-        0, "Ranks that divide each layer's heads and MLP. 0: 1, or as use_sharding says.", at_least=0
+        0,
+        "Tensor-parallel ranks, which split each layer's heads and MLP. 0: one, unless use_sharding splits the model.",
+        at_least=0,
     )
     pp_degree: int = option(1, "Pipeline stages. Only 1 for now.", at_least=1)
     cp_degree: int = option(1, "Context-parallel ranks. Only 1 for now.", at_least=1)

@@ -107,7 +107,7 @@ def _run(job: JobSpec, arguments: Sequence[str], lock: FolderLock) -> int:
         assert isinstance(plan, Plan)
         inspect_data.run(plan)
         return 0
-    if job.does(MODEL_JOBS) and not sources.last("plugins"):  # they have started it
+    if job.does(MODEL_JOBS) and not sources.last("plugins"):  # importing plugins has started Paddle already
         device.start()
     assert job.run
     job.run(plan)

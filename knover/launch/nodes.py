@@ -74,7 +74,7 @@ class Nodes:
                     raise UserError(f"node_rank {missing} did not come. Start the same job on each machine.") from None
                 try:
                     greeting, node, nnodes = json.loads(peer.readline(_LONGEST_MESSAGE))
-                except (OSError, ValueError, TypeError):  # a stranger, such as a port scan
+                except (OSError, ValueError, TypeError):  # not one of ours: a port scan, for instance
                     continue
                 if greeting != _GREETING:
                     continue

@@ -25,7 +25,7 @@ _BY_ROWS = ("output", "down")
 
 
 def split_layers(model: DialogueModel, ranks: Ranks) -> None:
-    """Before the weights are filled, so that no rank ever holds them all."""
+    """Call it before the weights are loaded, so that no rank ever holds them all."""
     mesh, parts = ranks.mesh("mp"), ranks.degrees.mp
     for layer in model.transformer.layers:
         for block in (layer.attention, layer.mlp):

@@ -44,6 +44,7 @@ def cases(folder: Path, data: Path) -> dict[str, tuple[str, dict[str, Any]]]:
     infer = chat | {"infer_file": few_rows, "batch_size": 8, "max_dec_len": 16}
     return {
         "4L": ("train", new_model),
+        "4L-whole-file": ("train", new_model | {"train_file": data, "batch_size": 1024}),
         "4L-plato": ("train", new_model | {"model": "Plato"}),
         "6L-wide": ("train", new_model | {"config_path": folder / "medium.json", "batch_size": 1024}),
         "full": ("train", lora | {"lora_rank": 0, "batch_size": 512}),

@@ -16,7 +16,7 @@ MOST_INCREASE = {"load_in_8bit": 0.01, "load_in_4bit": 0.06}
 
 def reply_loss(model: str, rows: Path, *flags: str) -> float:
     options = {"init_params": model, "eval_file": rows, "save_path": rows.parent, "in_tokens": True, "batch_size": 1024}
-    if run_job("evaluate", "", [*(f"--{name}={value}" for name, value in options.items()), *flags]):
+    if run_job("evaluate", [*(f"--{name}={value}" for name, value in options.items()), *flags]):
         sys.exit("The evaluation failed.")
     loss: float = json.loads((rows.parent / "evaluation.json").read_text())["lm_loss"]
     return loss

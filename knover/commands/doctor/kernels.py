@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from knover.commands.doctor.check import Check, Result
+from knover.decoding.log_probs import DeviceLogProbs, HostLogProbs, LogitEdits
 from knover.models import narrow_products
 from knover.models.cross_entropy import chunked_cross_entropy, labels_per_chunk
 from knover.models.narrow_products import QuantizedMatrix
@@ -51,6 +52,7 @@ def kernel_checks() -> Iterator[Check]:
             continue
         for name, error_in in checks.items():
             yield Check(f"{dtype}: {name}", partial(_within_tolerance, error_in, dtype))
+    yield Check("logits narrowed on the device", _same_top_k)
     yield Check("tf32 takes effect", _tf32_takes_effect, why_unavailable("tf32"))
     yield Check("deterministic embedding gradients", _gradients_repeat)
 
@@ -86,7 +88,7 @@ def _attention_error(dtype: str) -> float:
 def _half_weights_error(dtype: str) -> float:
     errors = []
     for held_dtype in ("bfloat16", "float16"):
-        weight = tensor(_random((192, 320))).astype(held_dtype)  # type: ignore[arg-type]
+        weight = tensor(_random((192, 320))).astype(held_dtype)
         errors.append(_product_error(weight, to_floats(weight), dtype))
     return float(np.max(errors))
 
@@ -123,6 +125,25 @@ def _cross_entropy_error(dtype: str) -> float:
     hidden_shape = (len(label_ids), width)
     errors = [_compare(chunked, whole, shapes, dtype) for shapes in ([hidden_shape], [hidden_shape, frozen.shape])]
     return float(np.max(errors))
+
+
+def _same_top_k() -> Result:
+    logits = _random((3, 50_000))
+    likeliest = np.argsort(-logits[0])
+    edits = LogitEdits(
+        penalized=likeliest[:2],
+        repetition_penalty=1.1,
+        blocked=likeliest[2:4],
+        barred_ids=likeliest[4:6],
+        temperature=0.7,
+    )
+    tokens, log_probs = DeviceLogProbs.of(tensor(logits), edits).top_k(20)
+    expected_tokens, expected_log_probs = HostLogProbs.of(logits.copy(), edits).top_k(20)
+    error = np.abs(log_probs - expected_log_probs).max()
+    num_same = (tokens == expected_tokens).sum()
+    return Result(
+        num_same == tokens.size and error < 1e-3, f"{num_same} of {tokens.size} tokens alike, error {error:.0e}"
+    )
 
 
 def _tf32_takes_effect() -> Result:
