@@ -12,7 +12,7 @@ from knover.config.options import Options
 from knover.config.schema import option
 from knover.data.formats.detection import format_name, open_format
 from knover.data.formats.tsv import TableOfRecords
-from knover.data.splitting import deal, related_rows
+from knover.data.splitting import assign_groups, related_rows
 from knover.planning.data_plan import reading_of
 from knover.planning.job_spec import JobSpec
 from knover.planning.option_checks import check_text_data
@@ -36,7 +36,7 @@ def run(plan: ToolPlan) -> None:
     data_format = options.of(WritingOptions).output_format or _own_format(plan)
     sources, rows = zip(*read_corpus(plan, data_format), strict=True)
     groups = related_rows(rows, sources)
-    parts = deal(groups, {"valid": shares.valid_share, "test": shares.test_share}, options.run.random_seed)
+    parts = assign_groups(groups, {"valid": shares.valid_share, "test": shares.test_share}, options.run.random_seed)
     if empty := [name for name, indices in parts.items() if not indices]:
         raise UserError(
             f"{options.files.input_file} has {len(groups):,} unrelated dialogue(s), which leaves {empty[0]} empty. "

@@ -27,21 +27,21 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 
 def is_device(path: Path) -> bool:
-    """/dev/stdout is one even where the shell has sent it to a file."""
+    """Whether the path is a pipe or a device. /dev/stdout counts even if the shell redirects it to a file."""
     is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
     return path.exists() and (is_stream or not path.is_file())
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[str]]:
-    """Write UTF-8 text, compressed if the name ends in .gz. It gets its name once it is complete."""
+    """Write UTF-8 text, compressed if the name ends in .gz. The file is renamed into place once complete."""
     with explaining_write_errors(path):
         if is_device(path):
             with path.open("a", encoding="utf-8") as device:
                 yield device
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        target = Path(os.path.realpath(path))  # a link stays one
+        target = Path(os.path.realpath(path))  # write through a symbolic link, and keep the link
         partial = target.with_name(f".{target.name}.partial")
         try:
             with ExitStack() as stack:
@@ -57,7 +57,7 @@ def replacing(path: Path) -> Iterator[IO[str]]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A place to make a folder, which takes the place of `path`, if that is empty, once it is complete."""
+    """Yield a temporary path to build a folder at. It is then renamed to `path`, which must be absent or empty."""
     partial = path.absolute().with_name(f".{path.absolute().name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:

@@ -130,7 +130,7 @@ class BatchOptions:
     )
     encoding: str = option(
         "",
-        "Of data files, file lists and openers that are not Unicode, such as gbk, shift_jis or cp1252.",
+        "The encoding of data files, file lists and openers, such as gbk or cp1252. Unset: UTF-8.",
         jobs=DATA_JOBS,
     )
     field_names: str = option(

@@ -1,4 +1,4 @@
-"""Dividing a corpus so that no dialogue, and no copy of one, is on two sides."""
+"""Splitting a corpus so that a dialogue and all its copies land in the same part."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -11,67 +11,73 @@ from knover.data.groups import Groups
 from knover.data.words import letters
 
 # A shorter exchange, such as thanks and its answer, recurs between dialogues that have nothing else in common.
-_TELLING_BYTES = 40
-_FEW_WAYS = 10
+_DISTINCTIVE_BYTES = 40
+_STOCK_PHRASE_DIALOGUES = 10
 
 
 class _Step(NamedTuple):
-    """One turn after the first."""
+    """What is known of a dialogue at one of its turns, from the second on."""
 
-    start_before: int
-    start: int
+    previous_prefix: int
+    prefix: int
     """A hash of the dialogue up to this turn."""
     is_long: bool
+    """Whether that prefix is long enough to identify the dialogue."""
     exchange: tuple[str, str] | None
+    """This turn and the one before it, if they are long enough to identify the dialogue."""
 
 
 def related_rows(rows: Sequence[Dialogue], sources: Sequence[Hashable]) -> list[list[int]]:
-    """Groups of row numbers. Rows belong together if they come from one source, if one carries on from the row
-    before it, or if they share their start or a long exchange. Case, spaces and punctuation do not count."""
+    """Groups of row indices that must stay in one part.
+
+    Rows belong together if they have the same source, if one continues the row before it, or if they share their
+    first turns or a long exchange. Case, spaces and punctuation do not count.
+    """
     groups = Groups(len(rows))
     # A conversation's last row holds all the others. Walking each of them would take quadratic time.
     last_rows = {source: index for index, source in enumerate(sources)}
     for index, source in enumerate(sources):
         groups.join(index, last_rows[source])
-    plain = cache(letters)
+    normalise = cache(letters)
 
     def turns_of(index: int) -> list[str]:
-        return [plain(turn.content) for turn in (*rows[index].context, rows[index].reply) if turn]
+        return [normalise(turn.content) for turn in (*rows[index].context, rows[index].reply) if turn]
 
-    continuations, settings = defaultdict(set), defaultdict(set)
+    continuations, dialogues_with = defaultdict(set), defaultdict(set)
     for index in last_rows.values():
         steps = list(_steps(turns_of(index)))
         for step, after in zip(steps, [*steps[1:], steps[-1]], strict=True):
-            continuations[step.start_before].add(step.start)
+            continuations[step.previous_prefix].add(step.prefix)
             if step.exchange:
-                settings[step.exchange].add(after.start)
-    # Beyond this many different dialogues, a start or an exchange is a stock one, and would join the whole corpus.
-    most_ways = max(_FEW_WAYS, len(last_rows) // 100)
+                dialogues_with[step.exchange].add(after.prefix)
+    # Text that is in more dialogues than this is a stock phrase, and would join the whole corpus into one group.
+    stock_limit = max(_STOCK_PHRASE_DIALOGUES, len(last_rows) // 100)
 
-    owners: dict[Hashable, int] = {}
+    first_row_with: dict[Hashable, int] = {}
     for index in last_rows.values():
         turns = turns_of(index)
-        if index and sources[index - 1] != sources[index] and _follows(turns, turns_of(index - 1), rows[index].label):
+        if index and sources[index - 1] != sources[index] and _continues(turns, turns_of(index - 1), rows[index].label):
             groups.join(index, index - 1)
         for step in _steps(turns):
-            # A short start that goes on in several ways is only a common greeting.
-            if len(continuations.get(step.start, ())) <= (most_ways if step.is_long else 1):
-                groups.join(index, owners.setdefault(step.start, index))
-            if step.exchange and len(settings[step.exchange]) <= most_ways:
-                groups.join(index, owners.setdefault(step.exchange, index))
+            # A short prefix with several continuations is only a common greeting.
+            if len(continuations.get(step.prefix, ())) <= (stock_limit if step.is_long else 1):
+                groups.join(index, first_row_with.setdefault(step.prefix, index))
+            if step.exchange and len(dialogues_with[step.exchange]) <= stock_limit:
+                groups.join(index, first_row_with.setdefault(step.exchange, index))
     return groups.members()
 
 
 def _steps(turns: list[str]) -> Iterator[_Step]:
-    so_far, size = hash(tuple(turns[:1])), len(turns[0].encode())
+    prefix, size = hash(tuple(turns[:1])), len(turns[0].encode())
     for before, turn in zip(turns, turns[1:] or [""], strict=False):
         # In bytes, so that a Chinese character weighs about as much as a short word.
         size += len(turn.encode())
-        exchange = (before, turn) if len((before + turn).encode()) >= _TELLING_BYTES else None
-        yield _Step(so_far, so_far := hash((so_far, turn)), size >= _TELLING_BYTES, exchange)
+        exchange = (before, turn) if len((before + turn).encode()) >= _DISTINCTIVE_BYTES else None
+        previous_prefix, prefix = prefix, hash((prefix, turn))
+        yield _Step(previous_prefix, prefix, size >= _DISTINCTIVE_BYTES, exchange)
 
 
-def _follows(turns: list[str], before: list[str], label: int | None) -> bool:
+def _continues(turns: list[str], before: list[str], label: int | None) -> bool:
     if label is not None and turns[:-1] == before[:-1]:  # right and wrong replies to one context
         return True
     if len(turns) == len(before) == 2:  # a file that keeps only the last turn
@@ -79,17 +85,17 @@ def _follows(turns: list[str], before: list[str], label: int | None) -> bool:
     return len(turns) > len(before) > 1 and turns[: len(before)] == before
 
 
-def deal(groups: Sequence[list[int]], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
-    """Whole groups, to the held-out parts until they have their shares, and the rest to `train`."""
+def assign_groups(groups: Sequence[list[int]], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
+    """Give whole groups, in random order, to each held-out part until it has its share. `train` gets the rest."""
     total = sum(map(len, groups))
     parts: dict[str, list[int]] = {"train": [], **{name: [] for name, share in shares.items() if share}}
     smallest = min(map(len, groups))
     for index in random_stream(seed, "split").permutation(len(groups)):
         group = groups[index]
-        wanting = (
+        parts_with_room = (
             name
             for name, share in shares.items()
             if len(parts.get(name, ())) < share * total and len(group) <= max(share * total, smallest)
         )
-        parts[next(wanting, "train")] += group
+        parts[next(parts_with_room, "train")] += group
     return {name: sorted(indices) for name, indices in parts.items()}

@@ -21,7 +21,7 @@ def read_episodes(path: Path) -> list[list[str]]:
 
 
 def parse_episodes(lines: Iterable[str]) -> list[list[str]]:
-    """In either format."""
+    """Each episode's turns, from a JSON array of lists or from JSON Lines of messages."""
     kept = [line for line in lines if line.strip()]
     if kept and kept[0].startswith("["):
         return [list(map(str, episode)) for episode in json.loads("\n".join(kept))]
@@ -30,7 +30,7 @@ def parse_episodes(lines: Iterable[str]) -> list[list[str]]:
 
 
 def episode_figures(episodes: Sequence[Sequence[str]], replies: int) -> dict[str, float]:
-    """Of each episode's last so many turns. A reply loops if it nearly repeats an earlier turn of its episode."""
+    """Diversity of each episode's last `replies` turns. A reply loops if it nearly repeats an earlier turn."""
     loops = []
     for turns in episodes:
         bags = [Counter(words(turn)) for turn in turns]

@@ -1,4 +1,4 @@
-"""What an evaluation finds out about each row, and the file that keeps it."""
+"""The results of an evaluation for each row, and the file that stores them."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""What a run has left in its folder."""
+"""Reading a run's metrics, evaluation rows and self-chats from its folder."""
 
 import json
 import re
@@ -24,7 +24,7 @@ class Run:
 
 
 def open_runs(value: str) -> list[Run]:
-    """`a,new:b` is the folders a and b, called a and new."""
+    """`value` is comma-separated [name:]folder. A run without a name is called after its folder."""
     named = []
     for item in [value] if Path(value).is_dir() else filter(None, map(str.strip, value.split(","))):
         tagged = None if Path(item).is_dir() else re.fullmatch(r"([^/:]+):(.+)", item)
@@ -54,7 +54,7 @@ def _open(name: str, folder: Path) -> Run:
 
 
 def _evaluates_its_parent(folder: Path) -> bool:
-    """By where the checkpoint and the evaluation were then, which still holds after the run is moved."""
+    """Whether the folder evaluates a checkpoint beside it. The recorded paths tell that even after a move."""
     conf = folder / "resolved_evaluate.conf"
     settings = dict(line.partition("=")[::2] for _, line in TextFile(conf)) if conf.is_file() else {}
     model, results = (Path(settings.get(name, "").strip("'")) for name in ("init_params", "save_path"))

@@ -100,7 +100,7 @@ def test_columns_become_rows(tmp_path):
     for document in (columns, by_index, {"train": columns}, as_rows):
         assert records(write(tmp_path / "data", json.dumps(document))) == rows
     with pytest.raises(UserError, match="columns id, messages differ in length"):
-        records(write(tmp_path / "data", json.dumps(columns | {"id": list(range(59))})))
+        records(write(tmp_path / "data", json.dumps(columns | {"id": list(range(59))}, indent=1)))
 
 
 @pytest.mark.parametrize("document", [{"data": [{"foo": "a", "bar": "b"}]}, {"d1": {"foo": "a", "bar": "b"}}])
