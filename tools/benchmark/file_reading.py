@@ -18,7 +18,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 WORDS = sorted(set((ROOT / "data" / "example" / "dialogues.txt").read_text().split()))
-SIZES = (20_000, 200_000)
+SIZES = (10_000, 100_000)
+FURTHER_ROUNDS = 2
 READ = """
 import pathlib, re, sys, time
 from knover.data.formats.base import Reading
@@ -114,7 +115,11 @@ def main(other_checkout: str = "") -> None:
                 seconds, megabytes = read(ROOT, path, rows) or sys.exit(f"{name} was not read whole.")
                 line += f" | {rows:,} rows: {seconds:5.2f} s, {megabytes:3.0f} MB"
             if other_checkout and (theirs := read(Path(other_checkout), path, SIZES[-1])):
-                line += f" | other: {theirs[0]:.2f} s, {theirs[1]:.0f} MB | {seconds / theirs[0]:.2f}"
+                their_seconds, their_megabytes = theirs
+                for _ in range(FURTHER_ROUNDS):  # the least time of each, since other work only adds to it
+                    seconds = min(seconds, (read(ROOT, path, SIZES[-1]) or (seconds,))[0])
+                    their_seconds = min(their_seconds, (read(Path(other_checkout), path, SIZES[-1]) or theirs)[0])
+                line += f" | other: {their_seconds:.2f} s, {their_megabytes:.0f} MB | {seconds / their_seconds:.2f}"
         print(line, flush=True)
 
 
