@@ -79,7 +79,8 @@ class ChatTemplate:
             item | {"content": f"{before}{_OPEN}{index}{_OPEN}{own}{_CLOSE}"} if own else item
             for index, (item, (before, own)) in enumerate(zip(items, parts, strict=True))
         ]
-        places = _marked_places(run(marked), text)
+        marked_text = run(marked)
+        places = _marked_places(marked_text, text)
         if places is None:  # the marks changed what the template does
             places = _searched_places(text, [own for _, own in parts])
 
@@ -93,6 +94,8 @@ class ChatTemplate:
             elif not own or message.tool_calls or (message.role == SYSTEM and not for_reply):
                 # Some templates put the system text into the last turn if that is the user's, and else leave it out.
                 spans.append(range(0))
+            elif message.role != ASSISTANT and f"{_OPEN}{index}{_OPEN}" in marked_text:
+                spans.append(range(0))  # it is rewritten, as where a switch such as /no_think is taken out of it
             else:
                 raise TemplateRefusal(f"the chat template drops a turn of the {message.role}, or a part of it.")
         return Rendered(text, spans)

@@ -153,3 +153,9 @@ def test_a_checkpoint_keeps_its_template_and_a_run_its_date(llama, tmp_path, mon
 )
 def test_a_wrong_template_option_is_refused(llama, options, message):
     run("interact", init_params=llama, **options).refused(message)
+
+
+def test_a_template_may_take_a_switch_out_of_the_system_text(inspect):
+    template = CHATML.replace("message.content |", "message.content.replace('/no_think', '') |")
+    (row,), _ = inspect([system("Be /no_think brief. /no_think"), user("A"), bot("B")], chat_template=template)
+    assert row.startswith(f"<|im_start|>system\nBe  brief.{END}") and learnt([row]) == [["B"]]
