@@ -119,7 +119,7 @@ class StepOptions:
     )
     last_turn_only: bool = option(
         False,
-        "A chat model learns only a row's tgt, not also its own earlier turns in src.",
+        "A chat model learns only the last reply of each row. Unset, it learns a whole conversation in one pass.",
         when={"tokenizer": "HuggingFaceTokenizer", "task": "DialogGeneration", "train_on_inputs": False},
     )
     max_nonfinite_steps: int = option(
