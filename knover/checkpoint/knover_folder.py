@@ -30,6 +30,7 @@ _LINEARS = {
     "nsp_head.pooler": "pooled_fc",
     "nsp_head.classifier": "next_sent_fc",
     "cls_head": "cls_fc",
+    "ranking_head": "similarity_fc",
 }
 _NORMS = {
     "transformer.before_layers": "pre_encoder",

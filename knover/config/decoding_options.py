@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from knover.config.jobs import EVALUATE, REPLY_JOBS
 from knover.config.schema import option
+from knover.config.score_weights import SCORES, parse_weights
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,14 @@ class RankingOptions:
 
     ranking_score: str = option(
         "decode_score",
-        "The score that picks the reply. consensus_score is a candidate's mean F1 with the others.",
-        choices=("decode_score", "nsp_score", "consensus_score"),
+        "The score that picks the reply, or a weighted sum such as 'nsp_score + 0.3*decode_score'. consensus_score is "
+        "a candidate's mean F1 with the others, ranking_score is Diamante's own, and length counts its tokens.",
+        choices=SCORES,
+        check_other=parse_weights,
     )
     nsp_init_params: str = option(
         "",
-        "The reranker: any NSPModel checkpoint. It decides only with ranking_score=nsp_score.",
+        "The reranker: any NSPModel checkpoint. It decides only if ranking_score has nsp_score.",
         aliases=("nsp_inference_model_path",),
         is_input_path=True,
     )
@@ -110,6 +113,12 @@ class RankingOptions:
         3, "A candidate that repeats an n-gram of this size has 1000 taken off its score.", at_least=1
     )
     filter_cross_repetition: bool = option(
-        True, "Also take 1000 off a candidate that shares such an n-gram with a context turn."
+        True,
+        "Also take 1000 off a candidate that shares such an n-gram with a context turn. The default is false for "
+        "chat models and with knowledge, where a good answer often repeats the question's words.",
     )
     is_cn: bool = option(False, "Count characters, not words, and drop spaces next to Chinese characters.")
+
+    @property
+    def score_weights(self) -> dict[str, float]:
+        return parse_weights(self.ranking_score)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,9 +16,8 @@ T = TypeVar("T")
 TRUE_WORDS = ("true", "t", "yes", "y", "1", "on")
 FALSE_WORDS = ("false", "f", "no", "n", "0", "off")
 _NOT_SUPPORTED_YET = {
-    "model": ("PlatoKAG", "Diamante"),
+    "model": ("PlatoKAG",),
     "task": ("KnowledgeAugmentedGeneration", "DenseEmbedding"),
-    "ranking_score": ("ranking_score",),
 }
 
 
@@ -35,6 +34,8 @@ class Spec:
     jobs: JobKind = NO_JOB
     aliases: tuple[str, ...] = ()
     choices: Collection[str] = ()
+    check_other: Callable[[str], object] | None = None
+    """If text that is none of the choices may be valid too, this raises ValueError where it is not."""
     words: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Words that stand for a value, such as `auto`."""
     at_least: float | None = None
@@ -88,7 +89,9 @@ class Spec:
         if not self.allowed:
             return text
         text = text.strip()
-        if text not in self.allowed:
+        if text not in self.allowed and self.check_other:
+            self.check_other(text)
+        elif text not in self.allowed:
             if text in _NOT_SUPPORTED_YET.get(self.name, ()):
                 raise ValueError(f"{text} is not supported yet. Choose from {', '.join(self.allowed)}.")
             hint = did_you_mean(text, self.allowed)

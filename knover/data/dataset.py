@@ -37,8 +37,8 @@ class Example:
     seed_key: tuple[object, ...] = ()
     unplaced: Dialogue | None = None
     """A conversation's row as its file has it, before the system turn and the persona found their place."""
-    rejected: Record | None = None
-    """For a task that learns from preferences: the same context with the reply that was rejected."""
+    rejected: tuple[Record, ...] = ()
+    """For a task that compares replies: the same context with each worse reply. They stay in one batch."""
 
     @property
     def seed(self) -> int:
@@ -125,7 +125,7 @@ class Reader:
             example = Example(data_id, record, dialogue, self._data.label_of(content))
             example.unplaced = content if self.rows.holds_conversations else None
             if self._data.reading.needs_preferences:
-                example.rejected = self._rejected_record(dialogue, example.label)
+                example.rejected = self._rejected_records(dialogue, example.label)
         else:
             example = Example(data_id, content)
         if self._data.needs_replies and not example.record.reply_ids:
@@ -137,17 +137,17 @@ class Reader:
         self._builder.count(example.record)
         return example
 
-    def _rejected_record(self, dialogue: Dialogue, label: int | None) -> Record | None:
+    def _rejected_records(self, dialogue: Dialogue, label: int | None) -> tuple[Record, ...]:
         rejected = dialogue.reply.rejected if dialogue.reply else ()
         if not rejected:
             if label is None:
                 self.rows.remarks["replies are not rated, and are context only"] += 1
-            return None
+            return ()
         if len(rejected) > 1:
             self.rows.remarks["pairs go on after their first differing reply, and only that one is compared"] += 1
         record = self._builder.build(dataclasses.replace(dialogue, reply=rejected[0]))
         self._builder.count(record)
-        return record
+        return (record,)
 
 
 def dialogue_of(record: Record, tokenizer: Tokenizer) -> Dialogue:

@@ -170,7 +170,7 @@ def _without_garbage_collection() -> Iterator[None]:
 def record_length(example: Example) -> int:
     """The tokens that an example puts into a batch."""
     if example.rejected:
-        return len(example.record.token_ids) + len(example.rejected.token_ids)
+        return len(example.record.token_ids) + sum(map(len, example.rejected))
     return len(example.record.token_ids)
 
 

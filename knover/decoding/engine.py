@@ -19,7 +19,7 @@ from knover.decoding.constraints import Constraints, barred_ids
 from knover.decoding.decoder import Decoder
 from knover.decoding.draft import Draft, Request
 from knover.decoding.hypothesis import Hypothesis
-from knover.decoding.judge import Judge
+from knover.decoding.judge import Judge, SelfRanker
 from knover.decoding.prompts import Prompt, PromptEncoder
 from knover.decoding.ranking import Candidate, best_first
 from knover.decoding.reply_text import ReplyText
@@ -50,6 +50,7 @@ class ReplyEngine:
         ranking: RankingOptions,
         reranker: Reranker | None = None,
         is_chat: bool = False,
+        self_ranker: SelfRanker | None = None,
     ) -> None:
         """`is_chat` means that a context usually begins with the previous one, whose cache can then be reused."""
         self.builder = builder
@@ -60,7 +61,7 @@ class ReplyEngine:
         self._tokenizer = builder.tokenizer
         self._is_cn = ranking.is_cn
         self._reranker = reranker
-        self._judge = Judge(self._tokenizer, ranking, reranker)
+        self._judge = Judge(self._tokenizer, ranking, reranker, self_ranker)
         self._barred = cache(partial(barred_ids, self._tokenizer, model.config.vocab_size))
 
     def winners(self, examples: Sequence[Example]) -> list[Candidate]:

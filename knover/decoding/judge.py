@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from knover.config.decoding_options import DecodingOptions, RankingOptions
 from knover.data.dataset import Example, dialogue_of
@@ -12,7 +12,7 @@ from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
 from knover.data.words import consensus
 from knover.decoding.hypothesis import Hypothesis
-from knover.decoding.ranking import DEMOTION, UNFINISHED, Candidate, RepetitionFilter, best_first
+from knover.decoding.ranking import DEMOTION, UNFINISHED, Candidate, RepetitionFilter, best_first, weighted_score
 from knover.decoding.reply_text import ReplyText
 from knover.decoding.reranker import Reranker
 
@@ -20,10 +20,16 @@ logger = logging.getLogger(__name__)
 
 Found = Sequence[tuple[int | None, Hypothesis]]
 """Finished hypotheses, each with its latent value, if the model has any."""
+SelfRanker = Callable[[Sequence[Record]], list[float]]
+"""A generator's own scores of finished replies, such as Diamante's."""
 
 
 class Judge:
-    def __init__(self, tokenizer: Tokenizer, ranking: RankingOptions, reranker: Reranker | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, ranking: RankingOptions, reranker: Reranker | None, self_ranker: SelfRanker | None
+    ) -> None:
+        self._weights = ranking.score_weights
+        self._self_ranker = self_ranker
         self._tokenizer = tokenizer
         self._ranking = ranking
         self._reranker = reranker
@@ -32,31 +38,41 @@ class Judge:
         self, example: Example, found: Found, decoding: DecodingOptions, text: ReplyText, winner_only: bool
     ) -> list[Candidate]:
         """In the order of `found`. With `winner_only`, whatever cannot change the winner is not scored."""
-        by = self._ranking.ranking_score
+        weights = self._weights
         winner_only = winner_only and not logger.isEnabledFor(logging.DEBUG)
         dialogue = example.dialogue or dialogue_of(example.record, self._tokenizer)
         repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
         candidates = [self._candidate(*item, decoding, text, repetition) for item in found]
-        if by == "consensus_score" or (len(candidates) > 1 and not winner_only):
+        if "consensus_score" in weights or (len(candidates) > 1 and not winner_only):
             agreement = consensus([candidate.text for candidate in candidates])
             candidates = [
                 dataclasses.replace(item, consensus_score=score)
                 for item, score in zip(candidates, agreement, strict=True)
             ]
-        if winner_only and by == "nsp_score":  # no probability makes up for a demotion
+        if winner_only and weights.keys() & {"nsp_score", "ranking_score"}:  # no score makes up for a demotion
             candidates = [item for item in candidates if not item.demoted] or candidates
-        if self._reranker and (by == "nsp_score" or not winner_only):
+        if self._reranker and ("nsp_score" in weights or not winner_only):
             replies = [self._whole_reply(example.record, candidate) for candidate in candidates]
             candidates = [
                 dataclasses.replace(candidate, nsp_score=score)
                 for candidate, score in zip(candidates, self._reranker.scores(dialogue, replies), strict=True)
             ]
-        candidates = [
-            dataclasses.replace(item, score=getattr(item, by) - DEMOTION * bool(item.demoted)) for item in candidates
-        ]
+        if self._self_ranker and "ranking_score" in weights:
+            records = [self._whole_record(example.record, candidate) for candidate in candidates]
+            candidates = [
+                dataclasses.replace(candidate, ranking_score=score)
+                for candidate, score in zip(candidates, self._self_ranker(records), strict=True)
+            ]
+        candidates = [self._with_final_score(candidate) for candidate in candidates]
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug(_describe(example.data_id, dialogue, candidates))
         return candidates
+
+    def _with_final_score(self, candidate: Candidate) -> Candidate:
+        score = weighted_score(candidate.to_json(), self._weights)
+        if candidate.demoted:
+            score -= DEMOTION
+        return dataclasses.replace(candidate, score=score)
 
     def _candidate(
         self,
@@ -77,6 +93,11 @@ class Judge:
         """The candidate after any forced prefix, since the reranker has to judge the whole reply."""
         ids = [*record.reply_ids, *self._tokenizer.without_ending(candidate.token_ids)]
         return self._tokenizer.turn_of(ids, record.role_ids[-1] if record.role_ids else None)
+
+    def _whole_record(self, prompt: Record, candidate: Candidate) -> Record:
+        """The prompt and the candidate, with an end token even if the candidate is unfinished."""
+        written = self._tokenizer.without_ending(candidate.token_ids)
+        return prompt.with_reply([*prompt.reply_ids, *written, self._tokenizer.eos_id])
 
     def _words(self, turn: Message) -> list[str]:
         """A turn's words after a round trip through the tokenizer, so that they can match a candidate's."""

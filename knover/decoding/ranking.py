@@ -1,6 +1,6 @@
 """Which candidate wins, and why some are demoted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class Candidate:
     latent_id: int | None = None
     demoted: str | None = None
     """The reason, if it is demoted."""
+    ranking_score: float | None = None
+    """Diamante's own score of the reply."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {
@@ -34,11 +36,20 @@ class Candidate:
             "decode_score": self.decode_score,
             "nsp_score": self.nsp_score,
             "consensus_score": self.consensus_score,
+            "ranking_score": self.ranking_score,
             "latent_id": self.latent_id,
             "demoted": self.demoted,
             "response_token_ids": self.token_ids,
         }
         return {name: value for name, value in fields.items() if value is not None}
+
+
+def weighted_score(candidate: Mapping[str, Any], weights: Mapping[str, float]) -> float:
+    """The weighted sum of the scores of a candidate, which is given in the form of `Candidate.to_json`."""
+    total = 0.0
+    for name, weight in weights.items():
+        total += weight * (len(candidate["response_token_ids"]) if name == "length" else candidate[name])
+    return total
 
 
 def best_first(candidates: Sequence[Candidate]) -> list[Candidate]:

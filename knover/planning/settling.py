@@ -68,6 +68,8 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
     if values["model"]:
         model = MODELS[values["model"]]
         derived["task"] = model.task
+        if values["task"] in TASKS[model.task].bases:  # the conf names the general task, and the model has a variant
+            from_job["task"] = model.task
         if job.does(MODEL_JOBS) and not job.does(SCORED_JOBS):
             from_job |= dict.fromkeys(model.training_heads, False)
 

@@ -10,6 +10,7 @@ import paddle
 
 from knover.backends.base import Backend
 from knover.common.progress import progress_bar
+from knover.config.data_options import BatchOptions
 from knover.config.options import Options
 from knover.data.batch import Sequences
 from knover.data.batching import batches, chunks
@@ -120,12 +121,16 @@ class Task(ABC, Generic[Model, BatchType]):
     def new_builder(self) -> RecordBuilder:
         return task_spec(self.options).make_builder(self.tokenizer, self.options.records)
 
-    def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
+    @property
+    def batch_options(self) -> BatchOptions:
         options = self.options.batches
         if options.sample_packing and not options.in_tokens:
             tokens = options.batch_size * self.options.records.total_budget
             options = dataclasses.replace(options, in_tokens=True, batch_size=tokens)
-        return BatchStream(data, options, self.options.run.random_seed, self.augment, shuffled)
+        return options
+
+    def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
+        return BatchStream(data, self.batch_options, self.options.run.random_seed, self.augment, shuffled)
 
     def batch(self, examples: Sequence[Example], for_training: bool) -> BatchType:
         if not self._has_shown_a_batch:

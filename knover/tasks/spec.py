@@ -86,6 +86,11 @@ class Evidence(NamedTuple):
     """The job continues the run that saved the checkpoint, and does not start a new stage from it."""
     training_rows: Callable[[], Iterator[Dialogue]]
 
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether the model is a pretrained decoder, which is fed through a chat template."""
+        return bool(self.values["tokenizer"] == "HuggingFaceTokenizer" and self.values["context_attention"] == "causal")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec(_Spec):

@@ -4,6 +4,7 @@ from knover.checkpoint.base import Checkpoint
 from knover.common.registry import MODELS, TASKS
 from knover.config.options import Options
 from knover.tasks.classification import spec as classification
+from knover.tasks.diamante import spec as diamante
 from knover.tasks.generation import spec as generation
 from knover.tasks.next_sentence import spec as next_sentence
 from knover.tasks.preference import spec as preference
@@ -14,6 +15,7 @@ for _module in (
     next_sentence,
     classification,
     preference,
+    diamante,
 ):
     for _task in _module.TASKS:
         TASKS.add(_task)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from knover.common.errors import UserError
 from knover.common.writing import explaining_write_errors
+from knover.config.score_weights import SCORES
 from knover.data.builders.base import KNOWLEDGE_CUT, OLD_TURNS_LOST, SYSTEM_TEXT_MOVED, explain_cut
 from knover.data.dialogue import RowError
 from knover.data.live import chat_dialogue
@@ -128,7 +129,7 @@ class Chat:
             return
         with self._console.spinner():
             candidates = self._engine.finish(self._drafts[-1])
-        names = [name for name in ("decode_score", "nsp_score", "consensus_score") if name in candidates[0].to_json()]
+        names = [name for name in SCORES if name in candidates[0].to_json()]
         self._console.write("".join(f"{name.removesuffix('_score'):>10}" for name in names) + "  reply")
         for item in candidates:
             scores = "".join(f"{getattr(item, name):10.3f}" for name in names)

@@ -88,7 +88,11 @@ ON_A_CPU = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": []
 def test_dpo(models, loss_type):
     examples, loss, grads = ours(models, task="DPO", train_file=pairs(), dpo_loss_type=loss_type, preference_beta=0.3)
     rows = [
-        {"prompt_ids": prompt_ids(pair), "chosen_ids": pair.record.reply_ids, "rejected_ids": pair.rejected.reply_ids}
+        {
+            "prompt_ids": prompt_ids(pair),
+            "chosen_ids": pair.record.reply_ids,
+            "rejected_ids": pair.rejected[0].reply_ids,
+        }
         for pair in examples
     ]
     config = trl.DPOConfig(beta=0.3, loss_type=[loss_type], **ON_A_CPU)

@@ -80,7 +80,7 @@ def test_thumbs_on_one_context_become_pairs_and_pairs_become_thumbs(preferring):
     found = texts_of(preferring | {"task": "DPO", "train_file": thumbs(*rows)})
     assert sorted(found) == [("never", False), ("no", False), ("yes", True), ("yes", True)]
     err = run("train", **preferring | {"task": "DPO", "train_file": thumbs(*rows), "max_steps": 3}).ok().err
-    assert err.count("1 of 4 rows have thumbs, but no reply with the opposite thumbs") == 1
+    assert err.count("1 rows have thumbs, but no reply with the opposite thumbs") == 1
     assert texts_of(preferring | {"task": "KTO"}) == [(GOOD, True), (BAD, False)] * len(QUESTIONS)
 
 

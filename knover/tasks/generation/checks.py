@@ -22,12 +22,15 @@ def check_context_attention(options: Options, checkpoint: Checkpoint | None, fin
 
 def check_decoding(options: Options, config: ModelConfig | None, findings: Findings) -> None:
     ranking, decoding, records = options.ranking, options.decoding, options.records
-    if ranking.ranking_score == "nsp_score" and not ranking.nsp_init_params:
+    weights = ranking.score_weights
+    if "ranking_score" in weights and not options.is_a("model", "Diamante"):
+        findings.problems.append("ranking_score=ranking_score is Diamante's own score. Use decode_score or nsp_score.")
+    if "nsp_score" in weights and not ranking.nsp_init_params:
         findings.problems.append("ranking_score=nsp_score needs a reranker. Set nsp_init_params.")
-    if ranking.nsp_init_params and ranking.ranking_score != "nsp_score":
+    if ranking.nsp_init_params and "nsp_score" not in weights:
         findings.warnings.append("The reranker scores the candidates but does not choose. Set ranking_score=nsp_score.")
     has_one_candidate = decoding.num_samples == 1 and decoding.decoding_strategy != "beam_search"
-    if ranking.ranking_score == "consensus_score" and has_one_candidate and not options.is_a("model", "Plato"):
+    if "consensus_score" in weights and has_one_candidate and not options.is_a("model", "Plato"):
         findings.warnings.append("consensus_score has one candidate to choose from. Raise num_samples.")
 
     if decoding.min_dec_len >= decoding.max_dec_len:

@@ -19,6 +19,8 @@ class GenerationSpec(TaskSpec):
         derived = {"output_name": fields[0]}
         if evidence.job.does(TRAIN) and evidence.values["train_on_inputs"] and not evidence.checkpoint:
             derived["context_attention"] = "causal"
+        if evidence.is_chat_model or evidence.values["max_knowledge_len"]:
+            derived["filter_cross_repetition"] = False
         return derived
 
     def check(

@@ -15,6 +15,7 @@ from knover.data.dataset import Example
 from knover.data.negatives import draw_wrong_replies, with_wrong_reply
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
+from knover.decoding.judge import SelfRanker
 from knover.decoding.ranking import best_first
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import perplexity
@@ -32,8 +33,20 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         options = self.options
         is_chat = options.job.continues_conversations
         return ReplyEngine(
-            self.model, self.backend, self.new_builder(), options.decoding, options.ranking, self.reranker, is_chat
+            self.model,
+            self.backend,
+            self.new_builder(),
+            options.decoding,
+            options.ranking,
+            self.reranker,
+            is_chat,
+            self.self_ranker,
         )
+
+    @property
+    def self_ranker(self) -> SelfRanker | None:
+        """What gives each candidate its ranking_score, if the model has a head for that."""
+        return None
 
     @property
     def augment(self) -> Augment | None:
@@ -44,6 +57,10 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         return pool
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+        return self.language_batch(examples, for_training)
+
+    def language_batch(self, examples: Sequence[Example], for_training: bool) -> Batch:
+        """The batch of the ordinary loss. A task with another batch type still scores single replies with this."""
         records = [example.record for example in examples]
         is_packed = self.options.batches.sample_packing
         sequences = Sequences.of(records, drop_last=True, is_packed=is_packed)
@@ -101,7 +118,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
 
     def reply_losses(self, examples: Sequence[Example], latent_id: int | None = None) -> list[float]:
         """Each reply's negative log-likelihood. Without a `latent_id`, Plato recognises one from the reply."""
-        batch = self.batch(examples, for_training=False)
+        batch = self.language_batch(examples, for_training=False)
         if isinstance(self.backend, PaddleBackend) and latent_id is None:
             with paddle.no_grad(), self.precision.autocast():
                 return batch.by_example(to_floats(self.model.label_losses(batch)))

@@ -28,9 +28,7 @@ class NextSentenceOptions:
 class NextSentenceSpec(TaskSpec):
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         derived = super().derive_options(evidence, findings)
-        values = evidence.values
-        is_chat_model = values["tokenizer"] == "HuggingFaceTokenizer" and values["context_attention"] == "causal"
-        if is_chat_model:
+        if evidence.is_chat_model:
             derived |= {"attention_style": "causal", "use_mlm": False}
         return derived
 

@@ -61,7 +61,7 @@ class PreferenceTask(DialogGeneration):
         return self.options.of(PreferenceOptions)
 
     def rated_batch(self, replies: Sequence[Example], num_examples: int) -> RatedBatch:
-        plain = DialogGeneration.make_batch(self, replies, for_training=False)  # earlier turns are not rated
+        plain = self.language_batch(replies, for_training=False)  # earlier turns are not rated
         is_good = np.array([reply.label != 0 for reply in replies])
         return RatedBatch(**vars(plain), is_good=is_good, num_examples=num_examples)
 

@@ -24,7 +24,7 @@ def as_pairs(pool: Sequence[Example], rng: np.random.Generator) -> tuple[list[Ex
     for example in pool:
         if not example.rejected and example.label is not None:
             side = good if example.label else bad
-            side[_prompt_ids(example.record)].append(example)
+            side[prompt_ids(example.record)].append(example)
 
     unpaired = sum(len(rows) for prompt, rows in bad.items() if prompt not in good)
     for prompt, chosen in good.items():
@@ -34,7 +34,7 @@ def as_pairs(pool: Sequence[Example], rng: np.random.Generator) -> tuple[list[Ex
             continue
         for index, other in enumerate(rng.permutation(max(len(chosen), len(rejected)))):
             worse = rejected[other % len(rejected)].record
-            pairs.append(dataclasses.replace(chosen[index % len(chosen)], rejected=worse))
+            pairs.append(dataclasses.replace(chosen[index % len(chosen)], rejected=(worse,)))
     return sorted(pairs, key=lambda example: example.data_id), unpaired
 
 
@@ -46,10 +46,10 @@ class Pairing:
 
     def __call__(self, pool: list[Example], rng: np.random.Generator) -> list[Example]:
         pairs, unpaired = as_pairs(pool, rng)
-        if pairs and unpaired and not self._has_warned:
+        if unpaired and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                f"{unpaired:,} of {len(pool):,} rows have thumbs, but no reply with the opposite thumbs shares their "
+                f"{unpaired:,} rows have thumbs, but no reply with the opposite thumbs shares their "
                 "context, so they are not used. task=KTO uses every row."
             )
         return pairs
@@ -60,8 +60,8 @@ def as_thumbs(pool: Sequence[Example]) -> list[Example]:
     examples = []
     for example in pool:
         if example.rejected:
-            chosen = dataclasses.replace(example, label=1, rejected=None)
-            examples += [chosen, dataclasses.replace(chosen, record=example.rejected, label=0)]
+            chosen = dataclasses.replace(example, label=1, rejected=())
+            examples += [chosen, dataclasses.replace(chosen, record=example.rejected[0], label=0)]
         elif example.label is not None:
             examples.append(example)
     return examples
@@ -71,12 +71,11 @@ def chosen_then_rejected(pairs: Sequence[Example]) -> list[Example]:
     """Twice as many examples: every pair's chosen reply, and then every pair's rejected one."""
     chosen, rejected = [], []
     for pair in pairs:
-        assert pair.rejected
         chosen.append(dataclasses.replace(pair, label=1))
-        rejected.append(Example(pair.data_id, pair.rejected, label=0, seed_key=(pair.seed, "rejected")))
+        rejected.append(Example(pair.data_id, pair.rejected[0], label=0, seed_key=(pair.seed, "rejected")))
     return chosen + rejected
 
 
-def _prompt_ids(record: Record) -> tuple[int, ...]:
+def prompt_ids(record: Record) -> tuple[int, ...]:
     prompt = record.served_prompt or record
     return tuple(prompt.token_ids[: prompt.reply_start + 1])
