@@ -68,8 +68,11 @@ class CpuKernel:
         query, key, value, output, log_sum_exp = map(self._by_head, tensors)
         output_grad, query_grad, key_grad, value_grad = map(self._by_head, grads)
         scale = np.float32(self._settings.scale)
-        key_grad_by_head = np.zeros((*query.shape[:3], *key.shape[3:]), np.float32)
-        value_grad_by_head = np.zeros((*query.shape[:3], *value.shape[3:]), np.float32)
+        is_grouped = self._settings.heads > self._settings.kv_heads
+        key_grad_by_head, value_grad_by_head = key_grad, value_grad
+        if is_grouped:
+            key_grad_by_head = np.zeros((*query.shape[:3], *key.shape[3:]), np.float32)
+            value_grad_by_head = np.zeros((*query.shape[:3], *value.shape[3:]), np.float32)
         # The softmax's gradient needs each query's mean of weight_grad under its weights, which equals this.
         mean_weight_grad = np.einsum("...d,...d->...", output_grad, output)[..., None]
 
@@ -94,8 +97,9 @@ class CpuKernel:
             value_grad_by_head[tile.key_grads] += weights.mT @ output_grad[tile.queries]
 
         self._for_each_tile(compute, dropout, num_keys=key.shape[3])
-        key_grad_by_head.sum(axis=2, keepdims=True, out=key_grad)
-        value_grad_by_head.sum(axis=2, keepdims=True, out=value_grad)
+        if is_grouped:
+            key_grad_by_head.sum(axis=2, keepdims=True, out=key_grad)
+            value_grad_by_head.sum(axis=2, keepdims=True, out=value_grad)
 
     def new_dropout_mask(self) -> DropoutMask | None:
         return DropoutMask(self._settings.dropout) if self._settings.dropout else None

@@ -14,6 +14,8 @@ from knover.models.attention import Attention
 from knover.models.transformer import LayerCalls, Transformer, run_in_order
 
 _LARGE_ACTIVATION = 2**19
+_LAYERS_BETWEEN_TRIMS = 4
+"""Trimming at every layer makes a step about a tenth slower, in page faults."""
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
@@ -38,8 +40,9 @@ def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
 
 def _run_segment(layers: LayerCalls, hidden: Tensor) -> Tensor:
     # Small objects of the autograd graph settle between freed activations, whose space glibc then cannot reuse.
-    # With long rows that would cost more memory than recomputing saves, so the free pages go back to the system.
-    if hidden.place.is_cpu_place() and math.prod(hidden.shape) >= _LARGE_ACTIVATION and _IS_GLIBC:
+    # With long rows that costs much of the memory that recomputing saves, so free pages go back to the system.
+    is_due = any(layer.keywords["depth"] % _LAYERS_BETWEEN_TRIMS == 0 for layer in layers)
+    if is_due and _IS_GLIBC and hidden.place.is_cpu_place() and math.prod(hidden.shape) >= _LARGE_ACTIVATION:
         ctypes.CDLL(None).malloc_trim(0)
     return run_in_order(layers, hidden)
 

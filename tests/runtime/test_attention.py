@@ -115,6 +115,16 @@ def test_flashmask_is_given_the_same_mask(case):
     assert_is_dense_attention(FusedKernel(mask, SETTINGS, "float32"), visible)
 
 
+@settings(max_examples=10)
+@given(cases())
+def test_the_cpu_kernel_with_a_key_head_for_each_head(case):
+    mask, visible = case
+    kernel = CpuKernel(mask, SETTINGS._replace(kv_heads=HEADS))
+    assert_is_dense_attention(
+        lambda query, *rest: kernel(query, *(item.repeat_interleave(2, axis=2) for item in rest)), visible
+    )
+
+
 def causal(length, window=0):
     own_keys = np.arange(length)[None]
     return Mask(0 * own_keys, own_keys + 1, own_keys).with_window(window)
