@@ -32,6 +32,7 @@ def replies(rows):
         {"masked": True},
         {"label": False},
         {"label": "bad"},
+        {"label": "0.00E+00"},
         {"kto_tag": False},
         {"thumbs": "down"},
         {"feedback": -1},

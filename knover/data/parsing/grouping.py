@@ -1,5 +1,6 @@
 """Files with one utterance or one exchange in each row, gathered into a record for each conversation."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain, islice, pairwise
@@ -130,7 +131,7 @@ class _Grouping:
             if not isinstance(row, Mapping):
                 yield line, row
                 continue
-            if rows and "turn" in self._keys and self._turn(row) < self._turn(rows[-1][1]):
+            if rows and "turn" in self._keys and self._turn(row) < self._turn(rows[-1][1]) < math.inf:
                 yield from self._records_of(rows)
                 rows = []
             rows.append((line, row))
@@ -149,8 +150,13 @@ class _Grouping:
         self._remarks.records += len(rows) - 1  # the parser counts one
         if any(self._parent(row) for _, row in rows):
             yield from self._trees_of(rows)
-        else:
-            yield rows[0][0], sorted((row for _, row in rows), key=self._turn)
+            return
+        ordered = [row for _, row in rows]
+        if all(math.isfinite(self._turn(row)) for row in ordered):
+            ordered.sort(key=self._turn)
+        elif "turn" in self._keys:
+            self._remarks["conversations have a turn without a number, and are read in the order of the file"] += 1
+        yield rows[0][0], ordered
 
     def _trees_of(self, rows: list[tuple[int, Row]]) -> Records:
         """Nest each row in its parent. A tree with a row that cannot be placed is one bad record."""

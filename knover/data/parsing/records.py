@@ -233,6 +233,9 @@ class RecordParser:
 
     def _what_is_missing(self, record: Mapping[str, Any], has_prompt: bool) -> str:
         keys = [str(key) for key in record]
+        for ours, key in self._names.record.keys_of(record).items():
+            if ours in ("messages", "tgt", *PROMPT_FIELDS) and is_blank(record[key]) and (ours == "tgt") == has_prompt:
+                return f'expected text in "{key}", found it empty.'
         if not self._has_replies:
             expected = 'an object with "text" or "messages"'
         elif not has_prompt:

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from typing import Any
 
 from knover.common.errors import excerpt
@@ -12,9 +13,10 @@ from knover.data.message import Message, ToolCall
 from knover.data.parsing.names import Several, is_blank, normal_form
 from knover.data.remarks import Remarks
 
-_YES = "1 1.0 +1 true t yes y good up thumbsup like liked positive desirable chosen 👍"
-_NO = "0 0.0 false f no n bad down thumbsdown dislike disliked negative undesirable rejected 👎"
+_YES = "true t yes y good up thumbsup like liked positive desirable chosen correct helpful 👍"
+_NO = "false f no n bad down thumbsdown dislike disliked negative undesirable rejected wrong incorrect unhelpful 👎"
 _TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
+_TRUTH_OF_NUMBERS = {1.0: True, 0.0: False, -1.0: False}
 _FLAGS = ("true", "false", "0", "1")
 _STARTS_A_LIST = re.compile(r"""\s*\[\s*[\[{"'\]]""")
 _STARTS_MESSAGES = re.compile(
@@ -79,9 +81,10 @@ def truth_of(value: Any) -> bool | None:
     if isinstance(value, Several):
         truths = [truth for truth in map(truth_of, value) if truth is not None]
         return all(truths) if truths else None
-    if str(value).strip() in ("-1", "-1.0"):
-        return False
-    return _TRUTH.get(normal_form(value).strip())
+    try:
+        return _TRUTH_OF_NUMBERS.get(float(value))  # in any spelling that a spreadsheet gives a number
+    except (TypeError, ValueError, OverflowError):
+        return _TRUTH.get(normal_form(unicodedata.normalize("NFKC", str(value))).strip("'"))
 
 
 def is_flag(value: Any) -> bool:
