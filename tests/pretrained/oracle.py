@@ -167,6 +167,11 @@ def load(name, kind="AutoModelForCausalLM", **settings):
     return model_class.from_pretrained(str(name), dtype=torch.float32, attn_implementation="eager", **settings).eval()
 
 
+def slow_except(names, *quick):
+    """Parameters for a test, of which only the `quick` ones run without --all."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

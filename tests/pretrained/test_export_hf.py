@@ -13,6 +13,7 @@ from tests.pretrained.oracle import (
     assert_same_logits,
     load,
     save_tiny,
+    slow_except,
     torch,
     transformers,
     write_chats,
@@ -33,7 +34,7 @@ def load_whole(folder, kind="AutoModelForCausalLM"):
     return model
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", slow_except(DECODERS, "llama 3", "qwen3 moe", "gemma3", "phi3", "gpt2"))
 def test_a_checkpoint_of_each_family_comes_back_as_it_was(name, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
     run("train", init_params=folder, train_file=rows, do_eval=False, max_steps=1, lr=0, save_path="out").ok()

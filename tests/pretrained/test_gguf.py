@@ -8,7 +8,17 @@ import tokenizers
 
 from knover.checkpoint.gguf.vocabulary import _PRE_TOKENIZERS
 from tests.pretrained.llama_cpp import HAS_LLAMA_CPP, HAS_OLLAMA, llama_server, ollama
-from tests.pretrained.oracle import CHATML, CHATS, as_messages, edit_json, load, our_replies, save_tiny, write_chats
+from tests.pretrained.oracle import (
+    CHATML,
+    CHATS,
+    as_messages,
+    edit_json,
+    load,
+    our_replies,
+    save_tiny,
+    slow_except,
+    write_chats,
+)
 from tests.support import EXAMPLE, plan, run
 
 gguf = pytest.importorskip("gguf")
@@ -48,7 +58,7 @@ def assert_same_replies(checkpoint, model_file, length):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", AS_PUBLISHED)
+@pytest.mark.parametrize("name", slow_except(AS_PUBLISHED, "llama 3", "gemma3", "phi3", "qwen3 moe"))
 def test_each_family_gives_the_same_greedy_replies(name, tmp_path):
     folder = save_tiny(tmp_path / "model", name, changes=AS_PUBLISHED[name])
     # The server fails on a reply that is not UTF-8, so tokens that are parts of characters get no high logits.
@@ -91,6 +101,7 @@ def replace_tokenizer(folder, tokenizer, **training):
 
 
 @needs_llama_cpp
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", _PRE_TOKENIZERS, ids=_PRE_TOKENIZERS.get)
 def test_each_way_of_splitting_words(rules, tmp_path):
     steps = tokenizers.pre_tokenizers

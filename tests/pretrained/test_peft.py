@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.pretrained.oracle import CHATS, assert_same_logits, edit_json, load, save_tiny, torch, write_chats
-from tests.support import run, weights
+from tests.support import run, weights, write
 
 peft = pytest.importorskip("peft")
 
@@ -94,6 +94,22 @@ def test_training_goes_on_from_pefts_adapters(rows, tmp_path):
     shutil.rmtree("adapters")
     assert {name.split(".")[-2] for name in weights("out/latest")} == {"query", "up"}
     assert_same_logits("out/latest", rows, theirs=model)
+
+
+def test_adapters_and_their_base_by_their_names_on_the_hub(rows, tmp_path, monkeypatch):
+    """Both are in the hub library's cache, and the hub itself is out of reach."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = save_peft_adapters(save_tiny(tmp_path / "base", "llama"))
+    edit_json(Path("adapters/adapter_config.json"), base_model_name_or_path="owner/base")
+    for name in ("base", "adapters"):
+        repository = tmp_path / "cache" / f"models--owner--{name}"
+        write(repository / "refs" / "main", "c" * 40)
+        shutil.move(name, repository / "snapshots" / ("c" * 40))
+    assert_same_logits("owner/adapters", rows, ["paddle"], theirs=model)
+    run("export_peft", init_params="owner/adapters", save_path="new").ok()
+    config = json.loads(Path("new/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/base", "c" * 40)
 
 
 def test_adapters_that_we_would_compute_differently_are_refused(rows, tmp_path):
