@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _MODEL_FILE = "model.gguf"
 _SYSTEM_PROMPT_FILE = "system_prompt.txt"
+_MAX_DEFAULT_CONTEXT = 8192  # Ollama reserves memory for all of num_ctx
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,12 @@ def run(plan: Plan) -> None:
     assert isinstance(plan.tokenizer, HuggingFaceTokenizer)
     save_path, system_prompt = Path(plan.options.run.save_path), plan.options.records.system_prompt.strip()
     context = context_length(layout)
+    num_ctx = min(context, _MAX_DEFAULT_CONTEXT)
+    if layout.config.rope_type == "longrope":  # with a longer context, llama.cpp uses the long factors for every text
+        num_ctx = min(num_ctx, layout.config.rope_original_positions)
     with new_folder(save_path) as folder:
         folder.mkdir()
-        (folder / "Modelfile").write_bytes(modelfile(_MODEL_FILE, plan.tokenizer, system_prompt, context).encode())
+        (folder / "Modelfile").write_bytes(modelfile(_MODEL_FILE, plan.tokenizer, system_prompt, num_ctx).encode())
         if system_prompt:
             (folder / _SYSTEM_PROMPT_FILE).write_bytes(system_prompt.encode())
         gguf_type = plan.options.of(ExportGgufOptions).gguf_type

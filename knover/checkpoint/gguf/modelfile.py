@@ -10,11 +10,10 @@ from knover.data.message import ASSISTANT, SYSTEM, USER, Message
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 
 _TURNS = [Message(USER, "First"), Message(ASSISTANT, "Second"), Message(USER, "Third")]
-_MOST_DEFAULT_CONTEXT = 8192  # Ollama reserves memory for all of num_ctx
 _QUOTES = '"""'
 
 
-def modelfile(model_file: str, tokenizer: HuggingFaceTokenizer, system_prompt: str, context_length: int) -> str:
+def modelfile(model_file: str, tokenizer: HuggingFaceTokenizer, system_prompt: str, num_ctx: int) -> str:
     try:
         template, is_verbatim = _go_template(tokenizer, system_prompt)
     except RowError as error:
@@ -27,7 +26,7 @@ def modelfile(model_file: str, tokenizer: HuggingFaceTokenizer, system_prompt: s
         stop = tokenizer.tokens[ending[0]] if len(ending) == 1 else "\n" + tokenizer.decode(ending)
         if _is_quotable(stop):
             lines.append(f"PARAMETER stop {_QUOTES}{stop}{_QUOTES}")
-    lines.append(f"PARAMETER num_ctx {min(context_length, _MOST_DEFAULT_CONTEXT)}")
+    lines.append(f"PARAMETER num_ctx {num_ctx}")
     return "\n".join(lines) + "\n"
 
 
