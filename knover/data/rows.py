@@ -12,7 +12,7 @@ from knover.data.dialogue import RowError
 from knover.data.formats.base import DataFormat, Reading
 from knover.data.formats.conversation import ConversationFormat
 from knover.data.formats.detection import open_format
-from knover.data.formats.numerical import NumericalFormat
+from knover.data.formats.tsv import TableFormat
 from knover.data.one_pass import in_one_pass
 from knover.data.remarks import Remarks
 
@@ -75,7 +75,8 @@ class RowReader:
             rows: Iterator[tuple[int, int, Any]]
             rows = ((line, source.conversations_read, row) for line, row in source.rows())
             is_parsed = False
-            if self._reading.teachable_replies and not isinstance(source, NumericalFormat):
+            joins_rows = self._reading.joins_table_rows and isinstance(source, TableFormat)
+            if self._reading.teachable_replies and (self.holds_conversations or joins_rows):
                 rows, is_parsed = in_one_pass(source, self._reading.teachable_replies), True
             for self.line, self._conversation_number, self.row in islice(rows, rows_done, None):
                 rows_done += 1

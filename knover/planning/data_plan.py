@@ -96,7 +96,7 @@ def _data_set(
     is_learnt, is_chat = is_main and options.job.does(TRAIN), tokenizer.record_style == "chat"
     learns_every_reply = is_learnt and task.generated_fields and not task.needs_preferences
     if learns_every_reply and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
-        reading = dataclasses.replace(reading, teachable_replies=builder.teachable_replies)
+        reading = dataclasses.replace(reading, teachable_replies=builder.teachable_replies, joins_table_rows=is_chat)
     most_rows = 0 if is_learnt or not options.job.does(SCORED_JOBS) else options.batches.max_eval_rows
     needs_replies = options.job.does(MODEL_JOBS) and task.has_replies and not task.generates(options)
     return DataSet(

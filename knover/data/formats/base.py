@@ -31,6 +31,8 @@ class Reading:
     """A conversation that ends with the user's turn gives a row without a reply."""
     teachable_replies: Callable[[Dialogue], Iterable[int]] | None = None
     """For training that learns a conversation in one pass: which of a row's context turns the row can teach."""
+    joins_table_rows: bool = False
+    """That pass also covers a table's rows. Knover's models take those one by one, as they do numerical data."""
     abilities: frozenset[str] = EVERYTHING_BUT_MEDIA
     """What the model, or the format to be written, can take. A conversation ends before anything else."""
     skips_bad_replies: bool = False
