@@ -1,4 +1,4 @@
-"""Converted models, kept between jobs, outside the user's checkpoints."""
+"""The cache of converted models. It is kept between jobs, outside the user's checkpoints."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MOST_BYTES = 10 * 2**30
+MAX_BYTES = 10 * 2**30
 _UNFINISHED = ".unfinished-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
@@ -58,13 +58,13 @@ def load_converted(key: object, convert: Callable[[Path], None], load: Callable[
 
 
 def _evict(root: Path, keep: Path) -> None:
-    """Those that were used longest ago go first."""
+    """Delete the least recently used entries beyond MAX_BYTES, and conversions that were abandoned."""
     total = 0
     for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
         if entry.name.startswith(_UNFINISHED):
-            is_spent = time.time() - entry.stat().st_mtime > _ABANDONED_AFTER_SECONDS
+            is_evicted = time.time() - entry.stat().st_mtime > _ABANDONED_AFTER_SECONDS
         else:
             total += sum(path.stat().st_size for path in entry.iterdir())
-            is_spent = total > MOST_BYTES and entry != keep
-        if is_spent:
+            is_evicted = total > MAX_BYTES and entry != keep
+        if is_evicted:
             shutil.rmtree(entry, ignore_errors=True)

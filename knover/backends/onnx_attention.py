@@ -37,7 +37,9 @@ class Attention:
         self._positions = self._op("Unsqueeze", writer.input("columns", np.int64, ["rows"]), [1])
         self._visible = writer.input("visible", np.bool_, ["rows", "cache_columns"])
         self._cache_index = self._op("Concat", self._positions, self._op("Unsqueeze", self._slots, [1]), axis=1)
-        self._padding, self._mask, self._rotation = map(cache, (self._new_padding, self._new_mask, self._new_rotation))
+        self._padding = cache(self._new_padding)
+        self._mask = cache(self._new_mask)
+        self._rotation = cache(self._new_rotation)
 
     def __call__(self, hidden: str, module: str, depth: int, wanted: str) -> str:
         """[1, tokens, hidden_size] to the same, or, if `wanted` names some tokens, to [1, wanted, hidden_size]."""

@@ -1,5 +1,6 @@
 """int8 weights, in the layout of ONNX Runtime's MatMulNBits."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,14 @@ class Quantized(NamedTuple):
 
 
 def quantize(matrix: Floats) -> Quantized:
-    """Each block of a column has its own scale.
+    """Quantise [inputs, outputs] symmetrically, with a scale for each block of a column.
 
-    So has each block of each input row, at run time: an outlier spoils no other block, and no row depends on its batch.
+    ONNX Runtime quantises activations in the same blocks. So an outlier harms only its own block, and a token's result
+    does not depend on its batch.
     """
     inputs, outputs = matrix.shape
-    size = next((size for size in (128, 64) if inputs % size == 0), 32)
-    blocks = -(-inputs // size)
+    size = max(math.gcd(inputs, 128), 32)  # the largest block that needs no padding, if any does
+    blocks = math.ceil(inputs / size)
     result = Quantized(np.empty((outputs, blocks, size), np.uint8), np.empty((outputs, blocks), np.float32))
     for start in range(0, outputs, _COLUMNS_AT_ONCE):
         part = slice(start, start + _COLUMNS_AT_ONCE)

@@ -29,9 +29,10 @@ def pair_scores(model: NSPModel, backend: Backend, records: Sequence[Record]) ->
 def label_scores(
     model: UnifiedTransformer, backend: Backend, batch: Batch, latent_id: int | None = None
 ) -> tuple[Floats, Bools]:
-    """Each label's loss, and whether it is the likeliest token."""
+    """For each label, its negative log-probability and whether it is the likeliest token."""
     latent_ids = as_ints([] if latent_id is None else [latent_id] * len(batch.sequences))
     logits = backend.logits(Pass(batch.sequences, model.layout(batch.sequences), batch.label_places, latent_ids))
+    # logits: [labels, vocab_size]
     is_likeliest = logits.argmax(axis=1) == batch.label_ids
     logits -= logits.max(axis=1, keepdims=True)
     chosen = logits[np.arange(len(logits)), batch.label_ids]

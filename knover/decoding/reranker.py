@@ -24,16 +24,16 @@ class Reranker:
         self.builder = builder
         self._generator_tokenizer = generator_tokenizer
         self._is_cn = is_cn
-        self._shares_pieces = builder.tokenizer.tokens == generator_tokenizer.tokens
+        self._has_same_vocabulary = builder.tokenizer.tokens == generator_tokenizer.tokens
 
     def scores(self, dialogue: Dialogue, replies: Sequence[Message]) -> list[float]:
         """Identical replies are scored once, so they tie exactly."""
-        context, background = self._readable(dialogue.context), self._readable(dialogue.background())
+        context, background = self._for_own_tokenizer(dialogue.context), self._for_own_tokenizer(dialogue.background())
         pinned = dialogue.pinned
         if dialogue.system and not self.builder.options.max_knowledge_len:  # as when it reads such a file itself
             context, background, pinned = background + context, (), len(background)
         dialogue = Dialogue(context, None, background or None, pinned=pinned)
-        replies = self._readable(tuple(replies))
+        replies = self._for_own_tokenizer(tuple(replies))
         distinct = list(dict.fromkeys(replies))
         try:
             records = [self._record(dataclasses.replace(dialogue, reply=reply)) for reply in distinct]
@@ -56,9 +56,9 @@ class Reranker:
                 dataclasses.replace(dialogue, context=dialogue.context[dialogue.pinned :], pinned=0)
             )
 
-    def _readable(self, turns: Sequence[Message]) -> tuple[Message, ...]:
-        """Another tokenizer's pieces go back to text."""
-        if self._shares_pieces:
+    def _for_own_tokenizer(self, turns: Sequence[Message]) -> tuple[Message, ...]:
+        """Turns that are in the pieces of another tokenizer, the generator's, are decoded to text."""
+        if self._has_same_vocabulary:
             return tuple(turns)
         return tuple(Message(turn.role, self._text(turn), turn.role_id) for turn in turns)
 

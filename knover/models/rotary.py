@@ -90,4 +90,5 @@ def _yarn_share_kept(config: ModelConfig) -> NDArray[np.float64]:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, config.rotary_size - 1)
     ramp = (np.arange(config.rotary_size // 2) - first) / ((last - first) or 0.001)
-    return 1 - np.clip(ramp, 0, 1)
+    kept: NDArray[np.float64] = 1 - np.clip(ramp, 0, 1)
+    return kept

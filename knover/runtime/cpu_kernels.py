@@ -153,7 +153,7 @@ class DropoutMask:
     _OUTCOMES = 2**16
 
     def __init__(self, rate: float) -> None:
-        self._seed = int(paddle.randint(0, 2**31 - 1).item())  # from Paddle, whose state recomputation restores
+        self._seed = int(paddle.randint(0, 2**31 - 1).numpy()[0])  # from Paddle, whose state recomputation restores
         self.threshold = min(round(rate * self._OUTCOMES), self._OUTCOMES - 1)
         """A value is dropped where its draw is below this."""
         self.scale = np.float32(self._OUTCOMES / (self._OUTCOMES - self.threshold))

@@ -1,4 +1,4 @@
-"""The operations that have a faster form on a CPU. Elsewhere they are plain Paddle."""
+"""The operations that have a faster form on a CPU. Elsewhere they are plain Paddle. `hidden` is [tokens, width]."""
 
 import paddle
 import paddle.nn.functional as F

@@ -80,7 +80,7 @@ def test_without_a_place_for_the_conversion(options, tmp_path):
 
 
 def test_the_conversion_that_was_used_longest_ago_makes_room(cache, monkeypatch):
-    monkeypatch.setattr(conversions, "MOST_BYTES", 25)
+    monkeypatch.setattr(conversions, "MAX_BYTES", 25)
     for key in "abac":
         conversions.load_converted(key, lambda folder, key=key: write(folder / key, "x" * 10), str)
     assert sorted(path.name for path in cache.glob("*/*")) == ["a", "c"]
