@@ -39,7 +39,7 @@ class NarrowMatrix(Protocol):
 class HalfMatrix:
     """A bfloat16 or float16 tensor as a NarrowMatrix."""
 
-    def __init__(self, weight: Any, is_transposed: bool) -> None:
+    def __init__(self, weight: Tensor, is_transposed: bool) -> None:
         self._weight = weight
         self.is_transposed = is_transposed
         self.shape = list(reversed(weight.shape)) if is_transposed else list(weight.shape)
@@ -50,9 +50,10 @@ class HalfMatrix:
         return self._weight[:, start:stop].astype(dtype)
 
     def gathered(self) -> "HalfMatrix":
-        if not self._weight.is_dist():
+        weight: Any = self._weight
+        if not weight.is_dist():
             return self
-        return HalfMatrix(all_gather_rows(local_value(self._weight), self._weight.process_mesh), self.is_transposed)
+        return HalfMatrix(all_gather_rows(local_value(weight), weight.process_mesh), self.is_transposed)
 
 
 class QuantizedMatrix(nn.Layer):

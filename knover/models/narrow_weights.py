@@ -59,7 +59,7 @@ def narrow_weights(model: DialogueModel, weight_format: WeightFormat) -> None:
             _declare_weight(layer, weight_format.dtype)
         elif layer is model.transformer.embeddings.token:
             _declare_weight(layer, weight_format.dtype)
-            layer.forward = partial(_look_up, layer)
+            layer.forward = partial(_look_up, layer)  # type: ignore[method-assign]
     logger.info(f"Frozen weights: {weight_format}.")
 
 

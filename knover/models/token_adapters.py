@@ -35,7 +35,7 @@ def add_token_adapters(model: DialogueModel, num_tokens: Mapping[str, int]) -> N
                 head.adjust_logits = partial(_add_to_logits, owner)
 
 
-def _add_to_embeddings(table: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
+def _add_to_embeddings(table: Any, inputs: Any, embedded: Tensor) -> Tensor:
     if not table.uses_adapter:
         return embedded
     delta = getattr(table, TOKEN_DELTA)

@@ -10,6 +10,7 @@ import paddle
 import paddle.nn.functional as F
 from numpy.typing import NDArray
 from paddle import Tensor
+from paddle.distributed.fleet.utils import recompute
 
 from knover.commands.doctor.check import Check, Result
 from knover.decoding.log_probs import DeviceLogProbs, HostLogProbs, LogitEdits
@@ -82,7 +83,9 @@ def _attention_error(dtype: str) -> float:
     mask = Mask(np.zeros_like(own_keys), own_keys + 1, own_keys).with_window(200)
     settings = Settings(heads=4, kv_heads=2, key_size=16, value_size=16, scale=0.25, softcap=20.0)
     shapes = [(1, length, heads, 16) for heads in (4, 2, 2)]
-    return _compare(PlainKernel(mask, settings), CpuKernel(mask, settings), shapes, dtype)
+    plain, twin = PlainKernel(mask, settings), CpuKernel(mask, settings)
+    recomputed = partial(recompute, plain, use_reentrant=False)  # the kernel's own recomputation is then nested
+    return float(np.max([_compare(kernel, twin, shapes, dtype) for kernel in (plain, recomputed)]))
 
 
 def _half_weights_error(dtype: str) -> float:
