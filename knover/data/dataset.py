@@ -124,7 +124,7 @@ class Reader:
                 record = self._builder.excluding_unlearnt(record, dialogue)
             example = Example(data_id, record, dialogue, self._data.label_of(content))
             example.unplaced = content if self.rows.holds_conversations else None
-            if self._data.reading.needs_preferences:
+            if self._data.reading.uses_rejected:
                 example.rejected = self._rejected_records(dialogue, example.label)
         else:
             example = Example(data_id, content)
@@ -140,7 +140,7 @@ class Reader:
     def _rejected_records(self, dialogue: Dialogue, label: int | None) -> tuple[Record, ...]:
         rejected = dialogue.reply.rejected if dialogue.reply else ()
         if not rejected:
-            if label is None:
+            if label is None and self._data.reading.needs_preferences:
                 self.rows.remarks["replies are not rated, and are context only"] += 1
             return ()
         if len(rejected) > 1:

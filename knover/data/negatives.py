@@ -34,7 +34,10 @@ def _echo(example: Example, eos_id: int) -> list[int]:
 
 
 def with_wrong_reply(example: Example, max_positions: int) -> Record:
+    return with_other_reply(example.record, example.wrong_reply_ids or [], max_positions)
+
+
+def with_other_reply(record: Record, reply_ids: list[int], max_positions: int) -> Record:
     """Cut to the position table: in numerical data, no budget promises that a reply fits after another context."""
-    record = example.record
     room = max_positions - record.pos_ids[record.reply_start] - 1
-    return record.with_reply((example.wrong_reply_ids or [])[:room])
+    return record.with_reply(reply_ids[:room])

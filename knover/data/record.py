@@ -30,6 +30,12 @@ class Record:
     def reply_ids(self) -> list[int]:
         return self.token_ids[self.reply_start + 1 :]
 
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        """The tokens before the reply, as a key that all replies to one context share."""
+        prompt = self.served_prompt or self
+        return tuple(prompt.token_ids[: prompt.reply_start + 1])
+
     def with_reply(self, reply_ids: list[int]) -> "Record":
         """The same context and speaker, with another reply."""
         kept, added = self.reply_start + 1, len(reply_ids)

@@ -123,6 +123,7 @@ def reading_of(options: Options) -> Reading:
         allows_open_end=task.generates(options),
         needs_labels=task.uses_labels,
         skips_bad_replies=bool(task.generated_fields) and is_scored and not task.needs_preferences,
+        uses_rejected=bool(task.name) and task.uses_labels and is_scored,
         needs_preferences=task.needs_preferences if is_scored else "",
         field_names=batches.field_names,
         role_names=batches.role_names,

@@ -37,6 +37,8 @@ class Reading:
     """What the model, or the format to be written, can take. A conversation ends before anything else."""
     skips_bad_replies: bool = False
     """A reply that is marked as bad gives no row. Otherwise its row has the label 0."""
+    uses_rejected: bool = False
+    """The task has a use for the rejected reply of a preference pair."""
     needs_preferences: str = ""
     """For a task that learns from rated replies only: a sentence that tells the user what the data must have."""
     keeps_every_conversation: bool = False

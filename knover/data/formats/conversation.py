@@ -114,7 +114,7 @@ class ConversationFormat(DataFormat[Dialogue]):
         if reply.label is not False and not reply.is_learnt:
             self.remarks["replies have weight 0, and are context only"] += 1
             return False
-        if reply.rejected and not (reading.keeps_every_conversation or reading.needs_preferences):
+        if reply.rejected and not (reading.keeps_every_conversation or reading.uses_rejected):
             self.remarks["rejected replies are not used"] += 1
         if (reply.reasoning and REASONING not in reading.abilities) or (
             THOUGHT_IN_TEXT not in reading.abilities and END_OF_THOUGHT in reply.content

@@ -23,7 +23,7 @@ from knover.tasks.diamante.model import Diamante, TripleBatch
 from knover.tasks.diamante.spec import ROWS_OF_A_TRIPLE
 from knover.tasks.generation.probes import measure_rows
 from knover.tasks.generation.task import DialogGeneration
-from knover.tasks.preference.examples import Pairing, prompt_ids
+from knover.tasks.preference.examples import Pairing
 from knover.tasks.totals import Totals
 
 
@@ -43,7 +43,7 @@ class RankedGeneration(DialogGeneration):
         triples, others, index = [], [], 0
         while index < len(pool):
             rows = pool[index : index + ROWS_OF_A_TRIPLE]
-            if [row.label for row in rows] == [1, 0, 0] and len({prompt_ids(row.record) for row in rows}) == 1:
+            if [row.label for row in rows] == [1, 0, 0] and len({row.record.prompt_ids for row in rows}) == 1:
                 chosen, rejected, random = rows
                 triples.append(dataclasses.replace(chosen, rejected=(rejected.record, random.record)))
                 index += ROWS_OF_A_TRIPLE

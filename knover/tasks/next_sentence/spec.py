@@ -3,11 +3,21 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from knover.common.errors import Findings
+from knover.common.errors import Findings, excerpt
 from knover.config.jobs import EVALUATE, SCORED_JOBS
 from knover.config.schema import option
 from knover.models.options import NSPOptions
 from knover.tasks.spec import Evidence, Metric, ModelSpec, TaskSpec
+
+NEGATIVE_KINDS = ("random", "similar", "dialogue")
+
+
+def split_kinds(text: str) -> list[str]:
+    kinds = [kind.strip() for kind in text.split(",")]
+    for kind in kinds:
+        if kind not in NEGATIVE_KINDS:
+            raise ValueError(f"expected some of {', '.join(NEGATIVE_KINDS)}, found {excerpt(kind)}.")
+    return kinds
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,20 @@ class NextSentenceOptions:
         "Give rows labelled 1 a negative too: the same context with another row's reply. "
         "Rows without a label always get one.",
         jobs=SCORED_JOBS,
+    )
+    num_negatives: int = option(
+        1, "How many wrong replies are made for each right one.", jobs=SCORED_JOBS, at_least=1, at_most=100
+    )
+    negative_kinds: str = option(
+        "random",
+        "The kinds of wrong reply to make, separated by commas, which take turns. similar is another row's reply that "
+        "shares the context's rarer words, and dialogue is another turn of the same dialogue.",
+        jobs=SCORED_JOBS,
+        choices=NEGATIVE_KINDS,
+        check_other=split_kinds,
+    )
+    group_loss: bool = option(
+        False, "Add the loss of picking each right reply out of a group with its wrong ones.", jobs=SCORED_JOBS
     )
     ranking_metrics: bool = option(True, "Rank each reply among nine replies from other rows.", jobs=EVALUATE)
 
@@ -39,6 +63,10 @@ TASK = NextSentenceSpec(
     options=NextSentenceOptions,
     scored_fields=("score",),
     uses_labels=True,
+    metrics=(
+        Metric("group_loss", "lower", when={"group_loss": True}),
+        Metric("group_acc", "higher", when={"group_loss": True}),
+    ),
 )
 
 TASKS = (TASK,)

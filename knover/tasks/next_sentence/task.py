@@ -2,21 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import paddle
 
 from knover.backends.scoring import pair_scores
 from knover.common.seeds import random_stream
 from knover.data.batch import Ints, Sequences, as_ints
 from knover.data.batching import sample
 from knover.data.dataset import Example
-from knover.data.negatives import draw_wrong_replies, with_wrong_reply
 from knover.data.stream import Augment
 from knover.evaluation.rows import Row
+from knover.models.base import Term
 from knover.models.nsp_model import NSPModel, PairBatch
 from knover.tasks.base import Task
+from knover.tasks.next_sentence.examples import AddNegatives, ungrouped
 from knover.tasks.next_sentence.ranking import rank_among_distractors
 from knover.tasks.next_sentence.spec import NextSentenceOptions
 from knover.tasks.totals import Totals
@@ -25,24 +28,43 @@ _SHARE_PREDICTED = 0.15
 _SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
 
 
-class NextSentencePrediction(Task[NSPModel, PairBatch]):
-    @property
-    def augment(self) -> Augment:
-        return self._with_negatives
+@dataclass(frozen=True, kw_only=True)
+class GroupedBatch(PairBatch):
+    """Each right reply is followed by its wrong ones."""
 
-    def _with_negatives(self, pool: list[Example], rng: np.random.Generator) -> list[Example]:
-        paired = (None, 1) if self.options.of(NextSentenceOptions).mix_negative_sample else (None,)
-        if any(example.label in paired for example in pool):
-            draw_wrong_replies(pool, self.tokenizer.eos_id, rng)
-        examples = []
-        for example in pool:
-            examples.append(example)
-            if example.label in paired and example.wrong_reply_ids:
-                record = with_wrong_reply(example, self.model.config.max_position_embeddings)
-                examples.append(Example(example.data_id, record, label=0, seed_key=(example.seed, "negative")))
-        return examples
+    group_sizes: Ints
+    """[groups]"""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return super().counts | {"groups": len(self.group_sizes)}
+
+
+class NextSentencePrediction(Task[NSPModel, PairBatch]):
+    @cached_property
+    def augment(self) -> Augment:
+        return AddNegatives(self.options, self.tokenizer.eos_id, self.model.config.max_position_embeddings)
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> PairBatch:
+        if not self.options.of(NextSentenceOptions).group_loss:
+            return self.pair_batch(examples)
+        pairs = self.pair_batch([pair for group in examples for pair in ungrouped(group)])
+        return GroupedBatch(**vars(pairs), group_sizes=as_ints(1 + len(group.rejected) for group in examples))
+
+    def loss(self, batch: PairBatch) -> dict[str, Term]:
+        terms = self.terms(batch)
+        if isinstance(batch, GroupedBatch):
+            log_odds = terms["log_odds"].addends  # [sequences]
+            assert log_odds is not None
+            groups = paddle.split(log_odds, batch.group_sizes.tolist())
+            losses = paddle.stack([paddle.logsumexp(group) - group[0] for group in groups])  # [groups]
+            is_first = paddle.stack([(group[1:] < group[0]).all() for group in groups])  # a tie does not count
+            terms["group_loss"] = Term(losses.sum(), "groups", weight=1.0)
+            terms["group_acc"] = Term(is_first.astype("float32").sum(), "groups")
+        return terms
+
+    def pair_batch(self, examples: Sequence[Example]) -> PairBatch:
+        """One sequence for each example."""
         sequences = Sequences.of(
             [example.record for example in examples], is_packed=self.options.batches.sample_packing
         )

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from knover.data.dataset import Example
-from knover.data.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ def as_pairs(pool: Sequence[Example], rng: np.random.Generator) -> tuple[list[Ex
     for example in pool:
         if not example.rejected and example.label is not None:
             side = good if example.label else bad
-            side[prompt_ids(example.record)].append(example)
+            side[example.record.prompt_ids].append(example)
 
     unpaired = sum(len(rows) for prompt, rows in bad.items() if prompt not in good)
     for prompt, chosen in good.items():
@@ -74,8 +73,3 @@ def chosen_then_rejected(pairs: Sequence[Example]) -> list[Example]:
         chosen.append(dataclasses.replace(pair, label=1))
         rejected.append(Example(pair.data_id, pair.rejected[0], label=0, seed_key=(pair.seed, "rejected")))
     return chosen + rejected
-
-
-def prompt_ids(record: Record) -> tuple[int, ...]:
-    prompt = record.served_prompt or record
-    return tuple(prompt.token_ids[: prompt.reply_start + 1])

@@ -33,7 +33,7 @@ class RewardModeling(NextSentencePrediction):
         return Pairing()
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> RankedBatch:
-        return RankedBatch(**vars(super().make_batch(chosen_then_rejected(examples), for_training)))
+        return RankedBatch(**vars(self.pair_batch(chosen_then_rejected(examples))))
 
     def loss(self, batch: Any) -> dict[str, Term]:
         terms = self.terms(batch)

@@ -82,6 +82,13 @@ class RewardSpec(next_sentence.NextSentenceSpec):
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         return super().derive_options(evidence, findings) | {"use_mlm": False}
 
+    def check(
+        self, options: Options, checkpoint: Checkpoint | None, config: ModelConfig | None, findings: Findings
+    ) -> None:
+        for name in ("mix_negative_sample", "num_negatives", "negative_kinds", "group_loss", "ranking_metrics"):
+            if options.is_given(name):
+                findings.notes.append(f"{name} does not apply: a reward model uses only the pairs of its data.")
+
 
 _OF_A_GENERATOR: dict[str, Any] = {
     "bases": (generation.TASK.name,),
