@@ -1,6 +1,7 @@
 """What Axolotl's keys become. The expected meanings and defaults are those of Axolotl 0.21."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,9 @@ def base(tmp_path):
         ("chat_template: llama3\ndatasets: [{path: ., chat_template: chatml}]", {"chat_template": "chatml"}),
         ("chat_template: llama3\ndatasets: [{path: ., chat_template: tokenizer_default}]", {"chat_template": "llama3"}),
         ("chat_template_kwargs: {think: False, day: Mon}", {"chat_template_kwargs": '{"think": false, "day": "Mon"}'}),
+        ("rl: ipo\nrl_beta: 0.3", {"task": "DPO", "dpo_loss_type": "ipo", "preference_beta": 0.3}),
+        ("rl: kto\ndatasets: [{path: ., type: llama3.ultra}]", {"task": "KTO", "chat_template": "llama3"}),
+        ("reward_model: true\nnum_labels: 1", {"task": "RewardModeling"}),
         ("quantization: {weight_dtype: int8}", {"quantization": "none"}),
     ],
 )
@@ -119,7 +123,7 @@ def test_fsdp_and_deepspeed(text, use_sharding, shard_weights):
     ("text", "words"),
     [
         ("qat: {weight_dtype: int4}", ["line 2, qat", "Train this file in Axolotl"]),
-        ("rl: dpo", ["preference", "Train this file in Axolotl"]),
+        ("rl: grpo", ["not grpo", "Train this file in Axolotl"]),
         (f"plugins: [{LIGER}, axolotl.integrations.kd.KDPlugin]", ["KDPlugin may change"]),
         ("liger_use_token_scaling: true", ["plain cross-entropy"]),
         ("adapter: qlora\nlora_r: 4\nload_in_8bit: true", ["4-bit"]),
@@ -130,6 +134,7 @@ def test_fsdp_and_deepspeed(text, use_sharding, shard_weights):
         ("chat_template: qwen3", ["no copy of the template qwen3", "tokenizer_default"]),
         ("datasets: [{path: ., chat_template: chatml}, {path: .}]", ["one chat template"]),
         ("model_quantization_config: Mxfp4Config", ["unquantised model"]),
+        ("rl: dpo\ndpo_label_smoothing: 0.1", ["variant of DPO"]),
         ("deepspeed: mine.json", ["no file mine.json"]),
         ("deepspeed: {optimizer: {type: Lamb}}", ["own optimisers"]),
         ("datasets: [{path: ., type: {format: 'Q: {instruction}'}}]", ["type.format", "chat template"]),
@@ -150,7 +155,7 @@ def test_a_qwen_template_is_the_own_one_of_a_qwen_model():
 
 
 def test_what_only_training_reads_is_not_refused_in_a_chat():
-    assert translated("rl: dpo\nqat: {weight_dtype: int4}\ndeepspeed: mine.json", "interact")[0]["init_params"]
+    assert translated("rl: grpo\nqat: {weight_dtype: int4}\ndeepspeed: mine.json", "interact")[0]["init_params"]
 
 
 @pytest.mark.parametrize(
@@ -217,6 +222,28 @@ def test_data_sets_with_their_own_names_train_as_the_same_dialogues_do(base):
         assert "warning" not in run("train", yaml_config=write(Path("a.yaml"), text), save_path=name).ok().err
     [(_, loss)] = losses("plain")  # one batch holds all the rows, so their order does not matter
     assert losses("mapped") == [(1, pytest.approx(loss, rel=1e-5))]
+
+
+@pytest.mark.parametrize(
+    ("entry", "record"),
+    [
+        ("type: chatml.icr", {"system": "Be brief.", "input": "Tea?", "chosen": "Yes.", "rejected": "Never."}),
+        (
+            "type: chat_template.default, field_messages: talk, field_chosen: good, field_rejected: poor",
+            {
+                "talk": [{"role": "user", "content": "Tea?"}],
+                "good": {"role": "assistant", "content": "Yes."},
+                "poor": {"role": "assistant", "content": "Never."},
+            },
+        ),
+    ],
+)
+def test_a_dpo_file_starts_at_its_reference_and_learns(entry, record, base):
+    write_records("pairs.jsonl", [record] * 3)
+    text = f"base_model: {base}\nrl: dpo\nlr: 0.001\nlog_steps: 1\ndatasets: [{{path: pairs.jsonl, {entry}}}]"
+    run("train", yaml_config=write(Path("a.yaml"), text)).ok()
+    (_, first), *_, (_, last) = losses("output")
+    assert first == pytest.approx(math.log(2), abs=1e-4) and last < first - 0.01
 
 
 def test_a_qlora_file_for_several_gpus_trains_on_one_cpu(base):

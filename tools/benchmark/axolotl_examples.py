@@ -31,7 +31,7 @@ NUM_ROWS = 200
 """Enough for a slice of 1% to hold two."""
 
 
-def write_data(entry: dict[str, Any], path: Path) -> None:
+def write_data(entry: dict[str, Any], path: Path, has_preferences: bool) -> None:
     """Dialogues under the field names that a data set's entry expects."""
     names = entry.get("message_property_mappings") or {}
     role = names.get("role") or entry.get("message_field_role") or "role"
@@ -43,6 +43,10 @@ def write_data(entry: dict[str, Any], path: Path) -> None:
             if entry.get("type") != "alpaca":
                 messages = [{role: "user", content: question}, {role: "assistant", content: answer}]
                 row = {entry.get("field_messages") or "messages": messages}
+            if has_preferences:
+                row[entry.get("field_chosen") or "chosen"] = {role: "assistant", content: answer}
+                row[entry.get("field_rejected") or "rejected"] = {role: "assistant", content: "Nothing does."}
+                row[entry.get("field_messages") or "messages"] = [{role: "user", content: question}]
             print(json.dumps(row), file=file)
 
 
@@ -56,7 +60,7 @@ def with_our_model_and_data(config: dict[str, Any], model: str, folder: Path) ->
         for key in DATA_KEYS:
             entry.pop(key, None)
         entry["path"] = str(folder / f"data_{number}.jsonl")
-        write_data(entry, Path(entry["path"]))
+        write_data(entry, Path(entry["path"]), has_preferences=bool(config.get("rl") or config.get("reward_model")))
     path = folder / "example.yaml"
     path.write_text(yaml.safe_dump(config))
     return path

@@ -15,6 +15,11 @@ PREFIX = "datasets[]."
 """Starts the names of an entry's keys, in either list."""
 
 _TYPES = ("alpaca", "sharegpt", "chat_template")
+_PREFERENCE_TYPE = re.compile(
+    r"(?P<template>chatml|llama3)\.(default|argilla|argilla_chat|icr|intel|prompt_pairs|ultra)"
+    r"|chat_template\.(default|argilla_chat)|bradley_terry\.chat_template|user_defined\.default"
+)
+"""These differ in their field names, which are all among the usual ones. Some also fix the chat template."""
 _ROLES = ("system", "user", "assistant", "tool")
 _FIELD_KEYS = {
     "messages": ("field_messages",),
@@ -24,9 +29,12 @@ _FIELD_KEYS = {
     "reasoning": ("field_thinking",),
     "tools": ("field_tools",),
     "system": ("type.field_system", "field_system"),
-    "prompt": ("type.field_instruction",),
+    "prompt": ("type.field_instruction", "type.field_prompt", "field_prompt"),
     "input": ("type.field_input",),
-    "tgt": ("type.field_output",),
+    "tgt": ("type.field_output", "type.field_completion"),
+    "chosen": ("type.field_chosen", "field_chosen"),
+    "rejected": ("type.field_rejected", "field_rejected"),
+    "label": ("type.field_label",),
 }
 """Our names in field_names, and the keys that give a data set's own."""
 _DEFAULT_FIELDS = {
@@ -34,17 +42,20 @@ _DEFAULT_FIELDS = {
     "role": ("role", "from"),
     "content": ("content", "value"),
     "reasoning": ("reasoning_content",),
-    "prompt": ("instruction",),
-    "tgt": ("output",),
+    "prompt": ("instruction", "prompt", "question"),
+    "tgt": ("output", "completion"),
 }
 """What an entry without those keys uses, where that is not our name."""
-_FORMAT_KEYS = ("type.format", "type.no_input_format", "type.system_format")
+_FORMAT_KEYS = (
+    "type.format",
+    *(f"type.{part}_format" for part in ("no_input", "system", "prompt", "chosen", "rejected", "completion")),
+)
 
 KEY_RULES = {
     "path data_files": in_code("local files, a folder of them, or a data set on the hub"),
     "name revision": in_code("the subset and the revision of a data set on the hub"),
     "split": in_code("a split, with or without a slice. In a folder, the files with that word in their names"),
-    "type": in_code("alpaca, sharegpt, chat_template, or a mapping of fields. Each is fed through the chat template"),
+    "type": in_code("alpaca, sharegpt, chat_template, the types of pairs and thumbs, or a mapping of fields"),
     " ".join(key for keys in _FIELD_KEYS.values() for key in keys): in_code("`field_names`"),
     " ".join(f"roles.{role}" for role in _ROLES): in_code("`role_names`"),
     "type.system_prompt": in_code("`system_prompt`, if all entries agree"),
@@ -81,7 +92,7 @@ KEY_RULES = {
     ),
     "ds_type": not_applicable("a file's format is told from its content"),
     "trust_remote_code": not_applicable("no downloaded code is ever run"),
-    "shards_idx preprocess_shards field field_chosen field_rejected logprobs_field temperature step_separator "
+    "shards_idx preprocess_shards field logprobs_field temperature step_separator "
     "train_on_last_step_only": not_applicable("it tunes a feature that is off"),
 }
 
@@ -188,19 +199,25 @@ def _read_entry(file: Translation, name: str, node: Node, default_split: str) ->
             field_names[ours] = file.get(given, "")
     role_names = [(role, theirs) for role in _ROLES for theirs in file.get_list(f"{PREFIX}roles.{role}")]
     system_prompt = file.get(PREFIX + "type.system_prompt", "")
-    return _Entry(sources, field_names, role_names, system_prompt, read_template(file, PREFIX))
+    template = read_template(file, PREFIX)
+    if preference_type := _PREFERENCE_TYPE.fullmatch(file.get(PREFIX + "type", "")):
+        template = preference_type["template"] or template
+    return _Entry(sources, field_names, role_names, system_prompt, template)
 
 
 def _check_type(file: Translation) -> None:
     # After a colon comes the style of Axolotl's own prompt, as in alpaca:chat, which the chat template replaces.
-    if file.get(PREFIX + "type", _TYPES[0]).partition(":")[0] not in _TYPES:
+    kind = file.get(PREFIX + "type", _TYPES[0]).partition(":")[0]
+    if kind not in _TYPES and not _PREFERENCE_TYPE.fullmatch(kind):
         file.problem(
             PREFIX + "type",
             f"refused, because only dialogues are learnt. If the data has prompts and replies, choose from "
             f"{', '.join(_TYPES)}, or map its fields. Otherwise train this file in Axolotl.",
         )
     for key in _FORMAT_KEYS:
-        if re.sub(r"\{(instruction|input|system)\}", "", file.get(PREFIX + key, "")).strip():
+        if re.sub(
+            r"\{(instruction|input|system|prompt|chosen|rejected|completion)\}", "", file.get(PREFIX + key, "")
+        ).strip():
             file.problem(
                 PREFIX + key,
                 "refused, because the chat template lays out the prompt. "

@@ -182,16 +182,29 @@ _OPTIMIZATION = {
     "neftune_noise_alpha noisy_embedding_alpha": _variant("NEFTune", "train without noise in the embeddings"),
     "use_dft use_eaft liger_use_token_scaling": _variant("that weighting of tokens", "use plain cross-entropy"),
 }
+_PREFERENCES = {
+    **same_names("kto_desirable_weight kto_undesirable_weight center_rewards_coefficient"),
+    "rl": in_code("`task`, for dpo, ipo and kto. Others are refused"),
+    "reward_model": in_code("`task=RewardModeling`"),
+    "trl.beta rl_beta dpo_beta": in_code("`preference_beta`"),
+    "rpo_alpha": option("sft_weight"),
+    "dpo_loss_type": option("dpo_loss_type", convert=joined(","), note="one of sigmoid, hinge and ipo"),
+    "dpo_use_weighting dpo_label_smoothing dpo_ld_alpha dpo_loss_weights dpo_norm_loss": _variant(
+        "that variant of DPO", "use the plain loss"
+    ),
+    "num_labels": refused("a reward model has one score", "1"),
+    "max_prompt_len": not_applicable("sequence_len gives the context's budget; see max_src_len"),
+    "dpo_use_liger_kernel dpo_padding_free dpo_use_logits_to_keep dpo_generate_during_eval "
+    "precompute_ref_log_probs": SPEED,
+}
 _OTHER_TRAINING = {
-    "rl": _other_training("preference training or reinforcement learning"),
-    "reward_model process_reward_model": _other_training("reward modelling"),
+    "process_reward_model": _other_training("reward modelling of single steps"),
     "pretraining_dataset": _other_training("pretraining on plain text"),
     "qat use_onebitllms nvfp4_merge_aware": _other_training("quantisation-aware training"),
     "diffusion diffusion_lm diffusion_decision": _other_training("diffusion training"),
     "kd_trainer": _other_training("distillation"),
     "trainer_cls": _other_training("training with another trainer class"),
-    "trl vllm ebft rl_beta dpo_* orpo_alpha rpo_alpha simpo_gamma cpo_alpha kto_* precompute_ref_log_probs "
-    "max_prompt_len center_rewards_coefficient num_labels pretrain_multipack_* pretraining_sample_concatenation "
+    "trl.* vllm ebft orpo_alpha simpo_gamma cpo_alpha pretrain_multipack_* pretraining_sample_concatenation "
     "eaft_* mixlora_* fp8_* gptq_* model_quantization_config_kwargs.*": not_applicable(
         "it tunes a feature that is off"
     ),
@@ -274,7 +287,7 @@ _SPEED = {
     "torch_empty_cache_steps": SPEED,
 }
 
-_TRAINING_RULES = table(_OPTIMIZATION, _OTHER_TRAINING, _SAVING_AND_LOGGING)
+_TRAINING_RULES = table(_OPTIMIZATION, _PREFERENCES, _OTHER_TRAINING, _SAVING_AND_LOGGING)
 TRAINING_KEYS = ("datasets", "deepspeed", "fsdp", *(name.rstrip("*") for name in _TRAINING_RULES))
 KEY_RULES = table(
     _MODEL,

@@ -20,6 +20,7 @@ _LAYER_MATRICES = (
 _LAYER_LISTS = ("model.layers", "model.language_model.layers", "language_model.model.layers", "model.text_model.layers")
 """Where transformers keeps the text layers: in a text model, and in the models that add vision to one."""
 _MANY_LAYERS = 128
+_PREFERENCE_TASKS = {"dpo": "DPO", "ipo": "DPO", "kto": "KTO"}
 _INTERVALS = {"eval_steps": "validation_steps", "save_steps": "save_steps", "logging_steps": "log_steps"}
 
 
@@ -29,6 +30,7 @@ def matches(root: Node) -> bool:
 
 def translate(file: Translation) -> None:
     _plugins(file)
+    _task(file)
     _weights(file)
     _tokens(file)
     _adapter(file)
@@ -60,6 +62,23 @@ def _plugins(file: Translation) -> None:
                 "Axolotl. A plugin of knover's own is named after the file, as plugins=NAME.",
             )
     file.skip("plugins", "they only add speed or logging")
+
+
+def _task(file: Translation) -> None:
+    if not file.is_training:  # a checkpoint replies without the task that trained it
+        for name in ("rl", "reward_model"):
+            file.skip(name, "only training reads it")
+        return
+    method = file.get("rl", "").lower()
+    if method in _PREFERENCE_TASKS:
+        file.set("task", _PREFERENCE_TASKS[method], "rl")
+        if method == "ipo":
+            file.set("dpo_loss_type", "ipo", "rl")
+    elif method not in ("", "false"):
+        file.problem("rl", f"refused, because knover does dpo, ipo and kto, not {method}. Train this file in Axolotl.")
+    elif file.get("reward_model", False):
+        file.set("task", "RewardModeling", "reward_model")
+    file.copy("preference_beta", "trl.beta", "rl_beta", "dpo_beta")
 
 
 def _weights(file: Translation) -> None:
