@@ -29,7 +29,7 @@ def in_one_pass(source: DataFormat[Any], teachable: Teachable) -> Iterator[tuple
     for (line, number), group in groupby(_parsed(source), key=lambda item: item[:2]):
         parsed = [item[2] for item in group]
         rows = [row for row in parsed if isinstance(row, Dialogue)]
-        if not (last and rows and rows[-1].carries_on(last)):
+        if not (last and last.context and rows and rows[-1].carries_on(last)):
             yield from _fewest_rows(pending, teachable)
             pending = {}
             if rows and not rows[0].conversation and not (last and _repeats_a_part(rows[0], last)):
@@ -63,7 +63,7 @@ def _repeats_a_part(row: Dialogue, before: Dialogue) -> bool:
 def _replies_in_context(row: Dialogue) -> Iterator[Dialogue]:
     """A table's row may hold a whole dialogue. Each earlier turn of the assistant is then a reply too."""
     for index, message in enumerate(row.context):
-        if index and message.role == ASSISTANT and message.is_learnt and message.content:
+        if message.role == ASSISTANT and message.is_learnt and message.content:
             yield dataclasses.replace(row, context=prefix(row.context, index), reply=message)
 
 
@@ -71,7 +71,7 @@ def _fewest_rows(pending: dict[int, _Row], teachable: Teachable) -> Iterator[_Ro
     """From the last reply back: each row teaches the earlier replies that it can, and the others keep their rows."""
     chosen = []
     for index in sorted(pending, reverse=True):
-        if index not in pending:
+        if index not in pending or (index == 0 and chosen):  # an opening turn answers nothing, so it gets no row
             continue
         line, number, row = pending.pop(index)
         taught = []

@@ -52,13 +52,16 @@ class ReplyFinder:
         end = bisect_right(whole.ends, len(text.rstrip()) - 1) + 1
         return first, [*whole.ids[first:end], self._tokenizer.eos_id]
 
-    def earlier_replies(self, chat: "EncodedChat", messages: Sequence[Message], tools_end: int) -> dict[int, range]:
+    def earlier_replies(
+        self, chat: "EncodedChat", messages: Sequence[Message], tools_end: int, is_whole: bool
+    ) -> dict[int, range]:
         """The tokens of each reply that stands whole in the text, and after everything that it rests on.
 
         `tools_end` is where the tool definitions are in the text. Some templates put them in the last user's turn.
+        Unless the conversation `is_whole`, its first replies have lost their question.
         """
         spans, replies = chat.text_spans, {}
-        context_end, has_question = tools_end, False
+        context_end, has_question = tools_end, is_whole
         for index, message in enumerate(messages):
             if message.role == ASSISTANT and has_question:
                 following = next((later for later in range(index + 1, len(spans)) if spans[later]), None)
@@ -79,6 +82,8 @@ class ReplyFinder:
             end = self._end_of_turn(chat, own.stop, chat.spans[following].start)
             return range(tokens.start, tokens.stop if end is None else end) if own else None
 
+        if index == 0:
+            return None
         before = chat.text_spans[index - 1]
         opening = self._template.reply_opening(messages[index - 1].role)
         if not before or opening is None or not chat.text.startswith(opening, before.stop):

@@ -100,7 +100,8 @@ class ChatBuilder(RecordBuilder):
 
         teachable: list[int] = []
         learnt = []
-        replies = self._finder.earlier_replies(chat, messages, _end_of_tools(chat, dialogue.tools))
+        is_whole = any(0 in turn.indices for turn in turns)
+        replies = self._finder.earlier_replies(chat, messages, _end_of_tools(chat, dialogue.tools), is_whole)
         for position, tokens in replies.items():
             teachable += turns[position].indices
             if _is_taught(turns[position], dialogue):
