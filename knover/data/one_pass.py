@@ -69,7 +69,7 @@ def _replies_in_context(row: Dialogue) -> Iterator[Dialogue]:
 
 def _fewest_rows(pending: dict[int, _Row], teachable: Teachable) -> Iterator[_Row]:
     """From the last reply back: each row teaches the earlier replies that it can, and the others keep their rows."""
-    chosen = []
+    chosen: list[_Row] = []
     for index in sorted(pending, reverse=True):
         if index not in pending or (index == 0 and chosen):  # an opening turn answers nothing, so it gets no row
             continue
