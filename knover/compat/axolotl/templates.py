@@ -26,7 +26,8 @@ _FALLBACK = "tokenizer_default_fallback_"
 def read_template(file: Translation, prefix: str = "") -> str:
     """The value for chat_template of the keys that start with `prefix`. Empty means the model's own."""
     key, jinja_key = prefix + "chat_template", prefix + "chat_template_jinja"
-    name, jinja = file.get(key, ""), file.get(jinja_key, "")
+    name: str = file.get(key, "")
+    jinja: str = file.get(jinja_key, "")
     if jinja and name in ("", "jinja"):
         return jinja
     file.skip(jinja_key, "chat_template is not jinja")
@@ -51,7 +52,7 @@ def read_template(file: Translation, prefix: str = "") -> str:
 
 def _is_of_family(file: Translation, family: str) -> bool:
     """A model on the hub is not downloaded yet, so only its name can tell."""
-    model = file.get("base_model", "")
+    model: str = file.get("base_model", "")
     try:
         config = json.loads((locate(model, file.folders) / "config.json").read_bytes())
         return str(config["model_type"]).startswith(family)
