@@ -66,6 +66,10 @@ def _split_quantized(linear: Any, mesh: Any, is_by_rows: bool) -> None:
     linear.weight = TensorParallelQuantizedMatrix(linear.weight, mesh, axis=0 if is_by_rows else 1)
     if linear.bias is not None and not is_by_rows:
         linear.bias = dist.shard_tensor(linear.bias, mesh, [dist.Shard(0)])
+    # As `parallelize` would. Otherwise the first product makes them distributed, after the optimiser has taken them.
+    for name, weight in list(linear.named_parameters(include_sublayers=False)):
+        if not weight.is_dist():
+            setattr(linear, name, dist.shard_tensor(weight, mesh, [REPLICATED]))
 
 
 def _sum_grads_over_ranks(norm: Norm, mesh: Any) -> None:
