@@ -1,11 +1,21 @@
 """Is B better than A?"""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from knover.common.errors import UserError
 from knover.config.schema import option
+from knover.evaluation.judge_options import JudgeOptions
 from knover.planning.job_spec import JobSpec
 from knover.planning.plan import ToolPlan
+
+if TYPE_CHECKING:
+    from knover.evaluation.runs import Run
+    from knover.evaluation.tables import Table
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class RunsOptions:
 
 
 def run(plan: ToolPlan) -> None:
+    from knover.evaluation.provenance import settings_table, warnings_about
     from knover.evaluation.runs import open_runs
     from knover.evaluation.tables import comparison_tables
 
@@ -29,6 +40,10 @@ def run(plan: ToolPlan) -> None:
     for found in runs:
         if not found.rows:
             raise UserError(f"runs: {found.name} has not been evaluated. Name the save_path of an evaluation.")
+        for warning in warnings_about(found):
+            logger.warning(warning)
+    if differences := settings_table(runs):
+        print(differences)
     for other in others:
         tables = comparison_tables((first.name, other.name), first.rows, other.rows)
         if not tables:
@@ -36,11 +51,27 @@ def run(plan: ToolPlan) -> None:
                 f"runs: {first.name} and {other.name} have no metric of the same rows. Evaluate both on one file."
             )
         print(*tables, sep="\n")
+    for table in judge_tables(plan, runs):
+        print(table)
+
+
+def judge_tables(plan: ToolPlan, runs: Sequence["Run"]) -> list["Table"]:
+    """Each run's replies against the first's. Without judge_url there are none, and nothing is sent."""
+    options = plan.options.of(JudgeOptions)
+    if not options.judge_url:
+        return []
+    from knover.evaluation.llm_judge import LlmJudge
+
+    writers = [run for run in runs if any(row.response is not None for row in run.rows)]
+    if len(writers) < 2:
+        raise UserError("judge_url needs two runs with replies. Evaluate them with generation_metrics=true.")
+    judge, first = LlmJudge(options), writers[0]
+    return [judge.compare((first.name, other.name), first.rows, other.rows) for other in writers[1:]]
 
 
 SPEC = JobSpec(
     name="compare",
     summary="Print each metric's difference between evaluated runs, with its interval.",
     run=run,
-    options=(RunsOptions,),
+    options=(RunsOptions, JudgeOptions),
 )

@@ -9,7 +9,10 @@ from knover.commands.corpus import turns_of
 from knover.commands.resolved_conf import write_resolved_conf
 from knover.common.errors import UserError
 from knover.common.progress import progress_bar
+from knover.config.job_options import ParallelOptions, RunOptions
 from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, EVALUATE, RANK_JOBS
+from knover.config.options import SPECS
+from knover.config.schema import as_text
 from knover.data.batching import chunks, sample
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
 from knover.data.rows import RowReader
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
     from knover.tasks.base import Task
 
 logger = logging.getLogger(__name__)
+
+_WITHOUT_EFFECT_ON_METRICS = (RunOptions, ParallelOptions)
+_FROM_THE_CHECKPOINT = ("config_path", "vocab_path", "spm_model_file", "specials_path")
 
 
 def run(plan: Plan) -> None:
@@ -47,9 +53,22 @@ def run(plan: Plan) -> None:
     counts = {"examples_num": totals.counts["examples"]}
     if "labels" in totals.counts:
         counts["tokens_num"] = totals.counts["labels"]
-    summary.write(folder, task.metrics(totals) | counts)
+    summary.write(folder, task.metrics(totals) | counts, _provenance(plan))
     write_resolved_conf(plan)
     logger.info(f"{describe(summary)}\nWrote {folder / SUMMARY_FILE}.")
+
+
+def _provenance(plan: Plan) -> dict[str, Any]:
+    from knover.evaluation.provenance import checkpoint_mark
+
+    options, checkpoint = plan.options, plan.start.checkpoint
+    settings = {
+        name: as_text(options[name])
+        for name, spec in SPECS.items()
+        if spec.owner not in _WITHOUT_EFFECT_ON_METRICS and name not in _FROM_THE_CHECKPOINT
+        if not (options.why_unused(name) or spec.is_secret)
+    }
+    return {"checkpoint": checkpoint_mark(checkpoint.path) if checkpoint else None, "settings": settings}
 
 
 def _check_training_data(plan: Plan) -> None:

@@ -4,9 +4,10 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from knover.commands.compare import RunsOptions
+from knover.commands.compare import RunsOptions, judge_tables
 from knover.common.writing import replacing
 from knover.config.schema import option
+from knover.evaluation.judge_options import JudgeOptions
 from knover.planning.job_spec import JobSpec
 from knover.planning.plan import ToolPlan
 
@@ -25,7 +26,8 @@ def run(plan: ToolPlan) -> None:
     from knover.evaluation.runs import open_runs
 
     options = plan.options.of(ReportOptions)
-    page = render(open_runs(plan.options.of(RunsOptions).runs))
+    runs = open_runs(plan.options.of(RunsOptions).runs)
+    page = render(runs, judge_tables(plan, runs))
     with replacing(Path(options.report_file)) as file:
         file.write(page)
     logger.info(f"Wrote {options.report_file}.")
@@ -35,5 +37,5 @@ SPEC = JobSpec(
     name="report",
     summary="Write one HTML page about some runs: curves, metrics, comparisons and replies.",
     run=run,
-    options=(RunsOptions, ReportOptions),
+    options=(RunsOptions, ReportOptions, JudgeOptions),
 )

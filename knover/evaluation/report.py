@@ -1,5 +1,6 @@
 """One HTML page about some runs. It has no scripts, and loads nothing."""
 
+import dataclasses
 from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import jinja2
 from knover import __version__
 from knover.data.batching import spread
 from knover.evaluation import charts
+from knover.evaluation.explanations import conclusion, meanings_of
+from knover.evaluation.provenance import settings_table, warnings_about
 from knover.evaluation.questions import pair_rows
 from knover.evaluation.rows import Row
 from knover.evaluation.runs import Run
@@ -33,7 +36,7 @@ def comparisons(runs: Sequence[Run]) -> list[Table]:
     return tables
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[Run], judged: Sequence[Table] = ()) -> str:
     summaries = {run.name: Summary(run.rows) for run in runs if run.rows}
     by_data: dict[object, dict[str, Summary]] = {}
     for name, summary in summaries.items():
@@ -44,19 +47,31 @@ def render(runs: Sequence[Run]) -> str:
     writers = [run for run in runs if any(row.response is not None for row in run.rows)]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
+    metrics, compared = list(map(metrics_table, by_data.values())), [*comparisons(runs), *judged]
     return template.render(
+        conclusions=list(map(conclusion, compared)),
+        warnings=[warning for run in runs for warning in warnings_about(run)],
+        without_curves=[run.name for run in runs if not run.curves],
+        settings=settings_table(runs),
+        meanings=meanings_of([*metrics, *compared]),
         version=__version__,
         runs=runs,
         charts=charts.charts(runs),
         width=charts.WIDTH,
         height=charts.HEIGHT,
-        metrics=list(map(metrics_table, by_data.values())),
-        comparisons=comparisons(runs),
+        metrics=metrics,
+        comparisons=list(map(_with_verdict_second, compared)),
         details=[(name, summary, question_tables(summary)) for name, summary in summaries.items()],
         writers=writers,
         samples=_samples(writers),
         self_chats=[(run.name, run.self_chats[:_SELF_CHATS]) for run in runs if run.self_chats],
     )
+
+
+def _with_verdict_second(comparison: Table) -> Table:
+    """On a phone, the last column is out of sight."""
+    header, *lines = ([line[0], line[-1], *line[1:-1]] for line in (comparison.header, *comparison.lines))
+    return dataclasses.replace(comparison, header=header, lines=lines)
 
 
 def _samples(runs: Sequence[Run]) -> list[_Sample]:

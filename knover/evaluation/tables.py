@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from knover.common.errors import excerpt
+from knover.common.terminal import printable
 from knover.evaluation.leakage import without_overlap
 from knover.evaluation.metrics import FAMILIES, LOWER_IS_BETTER, NEITHER_IS_BETTER, Estimates
 from knover.evaluation.questions import Change, compare, pair_rows
@@ -27,9 +28,11 @@ class Table:
     caption: str
     header: Sequence[str]
     lines: Sequence[Sequence[str]]
+    has_long_cells: bool = False
+    """Its cells are text that a page may wrap, and not figures."""
 
     def __str__(self) -> str:
-        lines = [self.header, *self.lines]
+        lines = [[" ".join(printable(cell).split()) for cell in line] for line in (self.header, *self.lines)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         body = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
         return "\n".join([self.title, self.caption, *body, ""])
@@ -107,7 +110,7 @@ def question_tables(summary: Summary) -> list[Table]:
         ]
         caption = "The commonest mistakes. The share is of the rows that have the true label."
         header = ["true label", "predicted", "rows", "share", "example"]
-        tables.append(Table("Which labels does it confuse?", caption, header, lines))
+        tables.append(Table("Which labels does it confuse?", caption, header, lines, has_long_cells=True))
     return tables
 
 
@@ -135,8 +138,9 @@ def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequ
             caption += _likelihood_caveats(members)
             if first[0].has_latent != second[0].has_latent:
                 lines = [[*line[:-1], "n/a"] if line[0] in ("ppl", "bits_per_byte") else line for line in lines]
+        scope = ", on the rows without overlap" if which else ""
         header = ["metric", *names, "difference", f"{names[1]} is"]
-        tables.append(Table(f"Is {names[1]} better than {names[0]}?", caption, header, lines))
+        tables.append(Table(f"Is {names[1]} better than {names[0]}{scope}?", caption, header, lines))
     return tables
 
 

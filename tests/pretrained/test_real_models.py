@@ -121,6 +121,7 @@ def test_the_other_shipped_confs_offline_and_without_torch(tmp_path):
         "infer",
         "server",
         "preferences",
+        "evaluate",
         "evaluate_preferences",
     }
     question = job_command(CONFS / "interact.conf", topk=1, max_dec_len=12)
