@@ -8,7 +8,7 @@ MEANINGS = {
     "bits_per_byte": "How surprised the model is by the replies that people wrote. Lower is better.",
     "marginal_bits_per_byte": "The same for Plato, over all its latent values. Lower is better.",
     "ppl": "Perplexity: that surprise for each token. Lower is better, but it compares only under one tokenizer.",
-    "bleu": "How many runs of words the model's replies share with people's, from 0 to 100. Good replies may share none.",
+    "bleu": "How many runs of words the replies share with people's, from 0 to 100. Good replies may share none.",
     "chrf": "Like bleu, but by runs of characters.",
     "f1": "The share of words that a reply has in common with the person's.",
     "rouge_l": "Like f1, but the words must come in the same order.",
