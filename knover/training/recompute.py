@@ -13,7 +13,7 @@ from knover.config.training_options import StepOptions
 from knover.models.attention import Attention
 from knover.models.transformer import LayerCalls, Transformer, run_in_order
 
-_LARGE_ACTIVATION = 2**19
+_LARGE_ACTIVATION = 2**17
 _LAYERS_BETWEEN_TRIMS = 4
 """Trimming at every layer makes a step about a tenth slower, in page faults."""
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
