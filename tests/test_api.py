@@ -18,9 +18,10 @@ def bot(trained):
 
 
 def test_the_public_names_and_an_import_that_loads_nothing():
-    assert knover.__all__ == ["Candidate", "Chatbot", "UserError", "load", "run"]
+    assert knover.__all__ == ["Candidate", "Chatbot", "Prediction", "UserError", "load", "run"]
     assert all(getattr(knover, name).__doc__ for name in knover.__all__)
-    assert [name for name in dir(knover.Chatbot) if name[0] != "_"] == ["candidates", "reply", "score", "stream"]
+    methods = [name for name in dir(knover.Chatbot) if name[0] != "_"]
+    assert methods == ["candidates", "classify", "reply", "score", "stream"]
     code = "import sys; before = set(sys.modules); import knover; print(*set(sys.modules) - before)"
     assert set(shell(sys.executable, "-c", code, cwd=ROOT).ok().out.split()) <= {
         "knover",

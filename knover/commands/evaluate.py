@@ -11,7 +11,7 @@ from knover.common.errors import UserError
 from knover.common.progress import progress_bar
 from knover.config.job_options import ParallelOptions, RunOptions
 from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, EVALUATE, RANK_JOBS
-from knover.config.options import SPECS
+from knover.config.options import SPECS, Options
 from knover.config.schema import as_text
 from knover.data.batching import chunks, sample
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
@@ -33,6 +33,7 @@ _FROM_THE_CHECKPOINT = ("config_path", "vocab_path", "spm_model_file", "specials
 
 def run(plan: Plan) -> None:
     from knover.commands.building import build_task, report_cuts
+    from knover.evaluation.provenance import write_provenance
     from knover.evaluation.summary import SUMMARY_FILE, Summary
     from knover.evaluation.tables import describe
 
@@ -53,22 +54,21 @@ def run(plan: Plan) -> None:
     counts = {"examples_num": totals.counts["examples"]}
     if "labels" in totals.counts:
         counts["tokens_num"] = totals.counts["labels"]
-    summary.write(folder, task.metrics(totals) | counts, _provenance(plan))
+    summary.write(folder, task.metrics(totals) | counts)
+    checkpoint = plan.start.checkpoint
+    write_provenance(folder, checkpoint.path if checkpoint else None, _settings(plan.options))
     write_resolved_conf(plan)
     logger.info(f"{describe(summary)}\nWrote {folder / SUMMARY_FILE}.")
 
 
-def _provenance(plan: Plan) -> dict[str, Any]:
-    from knover.evaluation.provenance import checkpoint_mark
-
-    options, checkpoint = plan.options, plan.start.checkpoint
-    settings = {
+def _settings(options: Options) -> dict[str, str]:
+    """The options that can change an evaluation's figures."""
+    return {
         name: as_text(options[name])
         for name, spec in SPECS.items()
         if spec.owner not in _WITHOUT_EFFECT_ON_METRICS and name not in _FROM_THE_CHECKPOINT
         if not (options.why_unused(name) or spec.is_secret)
     }
-    return {"checkpoint": checkpoint_mark(checkpoint.path) if checkpoint else None, "settings": settings}
 
 
 def _check_training_data(plan: Plan) -> None:

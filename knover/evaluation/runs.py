@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from knover.common.errors import UserError, some_of
-from knover.common.reading import TextFile, read_json_object
+from knover.common.reading import TextFile
 from knover.evaluation.episodes import read_episodes
+from knover.evaluation.provenance import read_provenance
 from knover.evaluation.rows import ROWS_FILE, Row, read_rows
-from knover.evaluation.summary import SUMMARY_FILE
 
 _CURVES_FILE = "metrics.jsonl"
 _SELF_CHATS = ("self_chat.json", "self_chat.jsonl")
@@ -22,8 +22,8 @@ class Run:
     curves: list[dict[str, Any]]
     rows: list[Row]
     self_chats: list[list[str]]
-    summary: dict[str, Any]
-    """The content of its evaluation.json, if it has one."""
+    provenance: dict[str, Any]
+    """What was evaluated, and with which settings. Empty if its folder does not say."""
 
 
 def open_runs(value: str) -> list[Run]:
@@ -48,12 +48,10 @@ def _open(name: str, folder: Path) -> Run:
     homes = [folder, folder.resolve().parent] if _evaluates_its_parent(folder) else [folder]
     home = next((home for home in homes if (home / _CURVES_FILE).is_file()), folder)
     chats = next((home / name for name in _SELF_CHATS if (home / name).is_file()), None)
-    rows, summary = [], {}
+    rows, provenance = [], {}
     if found:
-        rows, summary_file = read_rows(found[0]), found[0].with_name(SUMMARY_FILE)
-        if summary_file.is_file():
-            summary = read_json_object(summary_file)
-    run = Run(name, _curves(home / _CURVES_FILE), rows, read_episodes(chats) if chats else [], summary)
+        rows, provenance = read_rows(found[0]), read_provenance(found[0].parent)
+    run = Run(name, _curves(home / _CURVES_FILE), rows, read_episodes(chats) if chats else [], provenance)
     if not (run.curves or run.rows or run.self_chats):
         raise UserError(f"runs: {folder} has no {_CURVES_FILE} and no {ROWS_FILE}. Name the save_path of a job.")
     return run

@@ -56,8 +56,7 @@ class Summary:
             notes.append("The rows are of one dialogue, so there are no intervals.")
         return notes
 
-    def write(self, folder: Path, losses: Mapping[str, float], provenance: Mapping[str, Any] | None = None) -> None:
-        """`provenance` says what was evaluated, and with which settings."""
+    def write(self, folder: Path, losses: Mapping[str, float]) -> None:
         leakage = {**self.overlap, "without_overlap": self.without_overlap, "only_overlap": self.only_overlap}
         parts = {
             "rows_measured": self.rows_measured,
@@ -69,7 +68,6 @@ class Summary:
             "selection": self.selection,
             "confusions": [confusion._asdict() for confusion in self.confusions],
             "notes": self.notes,
-            **(provenance or {}),
         }
         content = {
             **losses,

@@ -112,9 +112,8 @@ def test_options_without_effect_are_reported(training):
     out = run("train", **training, topk=3, use_mlm=False, shuffle_pool_size=9, num_classes=3, port=80).ok().out
     for line in (
         "topk, port do not apply: not used by train",
-        "use_mlm does not apply: not used with model=UnifiedTransformer",
+        "use_mlm, num_classes do not apply: not used with model=UnifiedTransformer",
         "shuffle_pool_size does not apply: not used with sort_pool_size=65536",
-        "num_classes does not apply",
     ):
         assert line in out
 

@@ -51,6 +51,7 @@ def test_greedy_and_beam_search(name, backend, tmp_path):
         output_name="data_id,response,score,candidates",
         save_path=tmp_path,
         backend=backend,
+        filter_cross_repetition=True,  # as in Knover, also where there is knowledge
         **prefix,
     ).ok()
     for (data_id, response, score, candidates), result in zip(output_rows(tmp_path), expected["results"], strict=True):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,7 @@ from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
 from knover.data.tokenizers.base import load_tokenizer
 from knover.planning.sources import read_sources
-from tests.support import REFERENCE, needs_reference, run
+from tests.support import REFERENCE, needs_reference, run, write
 
 pytestmark = needs_reference
 EXPECTED = json.loads((REFERENCE / "records.json").read_text()) if REFERENCE.is_dir() else {"cases": []}
@@ -36,7 +38,9 @@ def build(case):
     tokenizer = load_tokenizer(options.tokenizer)
     builder = make_builder(tokenizer, options.records)
     name = "tsv" if options.batches.data_format == "raw" else options.batches.data_format
-    record = builder.build(open_format(REFERENCE, Reading(name, use_role=options.records.use_role)).parse(case["row"]))
+    with tempfile.TemporaryDirectory() as folder:
+        header = write(Path(folder, "header.tsv"), "\t".join(case["row"]) + "\n")
+        record = builder.build(open_format(header, Reading(name, use_role=options.records.use_role)).parse(case["row"]))
     if case["mode"] == "generate":
         record = record.with_reply(record.reply_ids[:-1])
     fields = {name: value for name, value in dataclasses.asdict(record).items() if value not in (None, ())}

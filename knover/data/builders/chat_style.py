@@ -100,7 +100,8 @@ class ChatBuilder(RecordBuilder):
 
         teachable: list[int] = []
         learnt = []
-        is_whole = any(0 in turn.indices for turn in turns)
+        opening = next((index for index, message in enumerate(dialogue.context) if not _is_empty(message)), 0)
+        is_whole = any(opening in turn.indices for turn in turns)
         replies = self._finder.earlier_replies(chat, messages, _end_of_tools(chat, dialogue.tools), is_whole)
         for position, tokens in replies.items():
             teachable += turns[position].indices
