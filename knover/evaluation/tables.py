@@ -84,6 +84,8 @@ def question_tables(summary: Summary) -> list[Table]:
             f"{counts['repeated_rows'] / rows:.1%} of the rows, and the last exchange of "
             f"{counts['repeated_last_exchanges'] / rows:.1%}."
         )
+        if "classification" in summary.rows_measured:  # its rows have no replies, and so no exchanges
+            caption = f"{counts['repeated_rows']:,} of the {rows:,} rows have a text that is in the training data."
         if "copied_replies" in counts:
             caption += f" {counts['copied_replies']:,} replies are copies of a training turn."
         columns = {"all": summary.metrics, "without overlap": summary.without_overlap, "overlap": summary.only_overlap}

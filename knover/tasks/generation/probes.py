@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_MOST_TURNS_SHUFFLED = 256  # or the time for one long dialogue would grow with the square of its length
+
 
 def measure_rows(
     task: "DialogGeneration", rows: Sequence[Row], examples: Sequence[Example], reply_losses: Mapping[int, float]
@@ -74,8 +76,9 @@ def _alter_contexts(task: "DialogGeneration", rows: Sequence[Row], examples: Seq
     partners = from_other_dialogues(rows, seed)
 
     def shuffled(index: int, given: Dialogue) -> Dialogue:
-        order = random_stream(seed, "turns", rows[index].data_id).permutation(len(given.context))
-        return dataclasses.replace(given, context=alternating(given.context[place] for place in order))
+        turns = given.context[-_MOST_TURNS_SHUFFLED:]
+        order = random_stream(seed, "turns", rows[index].data_id).permutation(len(turns))
+        return dataclasses.replace(given, context=alternating(turns[place] for place in order))
 
     alterations: dict[str, Callable[[int, Dialogue], Dialogue]] = {
         "no_history": lambda _, given: dataclasses.replace(given, context=()),
