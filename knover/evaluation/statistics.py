@@ -62,7 +62,7 @@ def difference(first: Statistic, second: Statistic) -> Statistic:
     """The second less the first, on the same rows. Resampling it is the paired bootstrap."""
     split = first.addends.shape[1]
     return Statistic(
-        np.hstack([first.addends, second.addends]),
+        np.hstack([first.addends, second.addends]).astype(np.float64),
         lambda sums: second.of_sums(sums[split:]) - first.of_sums(sums[:split]),
     )
 

@@ -16,7 +16,7 @@ from knover.tasks.spec import Evidence, Metric, ModelSpec, TaskSpec
 class GenerationSpec(TaskSpec):
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         fields = self.generated_fields if evidence.values["do_generation"] else self.scored_fields
-        derived = {"output_name": fields[0]}
+        derived: dict[str, Any] = {"output_name": fields[0]}
         if evidence.job.does(TRAIN) and evidence.values["train_on_inputs"] and not evidence.checkpoint:
             derived["context_attention"] = "causal"
         if evidence.is_chat_model or evidence.values["max_knowledge_len"]:

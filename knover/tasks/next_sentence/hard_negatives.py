@@ -31,7 +31,7 @@ class NegativeSampler:
 
     def draw(self, index: int, kinds: Sequence[str], count: int) -> list[Ids]:
         """Up to `count` different replies for one example. The kinds take turns, and a random reply fills any gap."""
-        record, first_kind = self._pool[index].record, self._rng.integers(len(kinds))
+        record, first_kind = self._pool[index].record, int(self._rng.integers(len(kinds)))
         taken, negatives = set(self._right_replies[record.prompt_ids]), []
         for number in range(count):
             kind = kinds[(first_kind + number) % len(kinds)]
