@@ -21,7 +21,6 @@ from knover.models.base import Term
 from knover.runtime.tensors import to_floats
 from knover.tasks.diamante.model import Diamante, TripleBatch
 from knover.tasks.diamante.spec import ROWS_OF_A_TRIPLE
-from knover.tasks.generation.probes import measure_rows
 from knover.tasks.generation.task import DialogGeneration
 from knover.tasks.preference.examples import Pairing
 from knover.tasks.totals import Totals
@@ -95,7 +94,7 @@ class RankedGeneration(DialogGeneration):
         for data_id, (loss, margin) in totals.results:
             losses[data_id] = loss
             rows_by_id[data_id].pair_margins.append(margin)
-        measure_rows(self, [row for row in rows if row.data_id in losses], examples, losses)
+        self.measure_good_rows(rows, examples, losses)
 
     @property
     def self_ranker(self) -> SelfRanker:

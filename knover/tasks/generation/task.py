@@ -113,6 +113,15 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
 
         measure_rows(self, rows, examples, dict(totals.results))
 
+    def measure_good_rows(self, rows: Sequence[Row], examples: Sequence[Example], losses: Mapping[int, float]) -> None:
+        """For tasks whose data also has bad replies: give the usual generation metrics to the good ones only.
+
+        `losses` has the negative log-likelihood of each good reply, by its row's data_id.
+        """
+        from knover.tasks.generation.probes import measure_rows  # it imports this module, and sacrebleu
+
+        measure_rows(self, [row for row in rows if row.data_id in losses], examples, losses)
+
     def score(self, example: Example) -> float:
         return -self.marginal_losses([example])[0]
 

@@ -12,11 +12,9 @@ from paddle import Tensor
 
 from knover.data.batch import Batch, Ints
 from knover.data.dataset import Example
-from knover.evaluation.rows import Row
 from knover.models.base import Term
 from knover.models.lora import adapters_off
 from knover.runtime.tensors import tensor
-from knover.tasks.generation.probes import measure_rows
 from knover.tasks.generation.task import DialogGeneration
 from knover.tasks.preference.options import PreferenceOptions
 
@@ -47,12 +45,12 @@ class RatedBatch(Batch):
 
 
 class Scored(NamedTuple):
-    """What evaluation keeps of one reply."""
+    """One evaluated reply: its rating, and its log-probability under the model."""
 
     is_good: bool
     log_prob: float
     log_ratio: float
-    """The log-probability less the reference's."""
+    """The log-probability under the model minus that under the reference model."""
 
 
 class PreferenceTask(DialogGeneration):
@@ -100,10 +98,6 @@ class PreferenceTask(DialogGeneration):
         scores = terms["scores"].addends
         assert scores is not None
         return [Scored(*row) for row in zip(batch.is_good.tolist(), *scores.numpy().T.tolist(), strict=True)]
-
-    def measure_good_rows(self, rows: Sequence[Row], examples: Sequence[Example], losses: Mapping[int, float]) -> None:
-        """Measure the rows with a good reply as any generator's are, so that the two evaluations can be compared."""
-        measure_rows(self, [row for row in rows if row.data_id in losses], examples, losses)
 
 
 def _reply_log_probs(task: Any, batch: RatedBatch) -> Tensor:
