@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 
 from knover.config.options import Options
 from knover.serving import knover_routes, openai_routes
+from knover.serving.errors import APIError
 from knover.serving.options import ServerOptions
-from knover.serving.orders import Refusal
 from knover.serving.scheduler import Scheduler
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 413: {"Connection": "close"}}
@@ -30,19 +30,19 @@ def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(given.strip().encode("latin-1"), own.api_key.encode())
         if own.api_key and not (is_right and scheme.lower() == "bearer"):
-            raise Refusal(401, "invalid_api_key", "Send the server's API key, as Authorization: Bearer KEY.")
+            raise APIError(401, "invalid_api_key", "Send the server's API key, as Authorization: Bearer KEY.")
 
-    @app.exception_handler(Refusal)
-    async def refuse(request: Request, refusal: Refusal) -> Response:
+    @app.exception_handler(APIError)
+    async def refuse(request: Request, error: APIError) -> Response:
         is_knovers = request.url.path.startswith("/api/")
-        body = knover_routes.error_body(refusal, options) if is_knovers else openai_routes.error_body(refusal)
+        body = knover_routes.error_body(error, options) if is_knovers else openai_routes.error_body(error)
         # As ASCII, since the message may quote half a character.
-        return Response(json.dumps(body), refusal.status, _HEADERS.get(refusal.status), "application/json")
+        return Response(json.dumps(body), error.status, _HEADERS.get(error.status), "application/json")
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}. POST to /v1/chat/completions or /api/{own.api_name}."
-        return await refuse(request, Refusal(error.status_code, "unknown_url", message))
+        return await refuse(request, APIError(error.status_code, "unknown_url", message))
 
     @app.get("/")
     async def chat_page() -> Response:

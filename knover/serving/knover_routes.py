@@ -10,9 +10,11 @@ from knover.config.options import Options
 from knover.data.dialogue import Dialogue, split_turns
 from knover.data.message import SYSTEM, Message, alternating
 from knover.decoding import draft
-from knover.serving.exchange import Exchange, check_limit, read_body
+from knover.serving.errors import APIError
+from knover.serving.event_stream import EventStream
+from knover.serving.events import Finished, GenerationRequest
 from knover.serving.options import ServerOptions
-from knover.serving.orders import Finished, Refusal, Work
+from knover.serving.request_body import check_limit, read_body
 from knover.serving.scheduler import Scheduler
 
 
@@ -25,10 +27,10 @@ class Question(BaseModel):
     knowledge_role: list[NonNegativeInt] | None = None
 
 
-def error_body(refusal: Refusal, options: Options) -> dict[str, Any]:
+def error_body(error: APIError, options: Options) -> dict[str, Any]:
     return {
         "error_code": 1,
-        "error_msg": str(refusal),
+        "error_msg": str(error),
         "name": options.of(ServerOptions).bot_name,
         "reply": "",
         "extra_info": None,
@@ -41,13 +43,13 @@ def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
     @router.post("/{api_name:path}")
     async def reply(api_name: str, request: Request) -> Response:
         if api_name != server.api_name:
-            raise Refusal(404, "not_found", f"The route here is /api/{server.api_name}.")
+            raise APIError(404, "not_found", f"The route here is /api/{server.api_name}.")
         body = await read_body(request, Question, server.max_request_bytes)
         context, knowledge = (_turns(body, field, server.max_request_turns) for field in ("context", "knowledge"))
         asked = draft.Request(Dialogue(alternating(context), knowledge=knowledge or None), options.decoding)
-        exchange = Exchange(scheduler, request, Work([asked], wants_candidates=True))
-        notes = (await exchange.started()).notes
-        (candidates,) = [event.candidates async for event in exchange.rest() if isinstance(event, Finished)]
+        events = EventStream(scheduler, request, GenerationRequest([asked], wants_candidates=True))
+        notes = (await events.started()).notes
+        (candidates,) = [event.candidates async for event in events.rest() if isinstance(event, Finished)]
         unused = [name for name, value in (body.model_extra or {}).items() if value]
         unused += [
             name for name in ("context_role", "knowledge_role") if getattr(body, name) and not options.records.use_role
@@ -71,7 +73,7 @@ def _turns(body: Question, field: str, most: int) -> tuple[Message, ...]:
     """As in Knover, [SEP] divides an item."""
     texts, roles = getattr(body, field) or [], getattr(body, f"{field}_role")
     if roles and len(roles) != len(texts):
-        raise Refusal(400, "invalid_value", f"{field}_role needs one role for each item of {field}, or none.")
+        raise APIError(400, "invalid_value", f"{field}_role needs one role for each item of {field}, or none.")
     turns = tuple(
         Message(SYSTEM, turn, roles[index] if roles else None)
         for index, text in enumerate(texts)

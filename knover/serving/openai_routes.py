@@ -18,9 +18,11 @@ from knover.data.live import dialogue_of_messages
 from knover.decoding import draft
 from knover.decoding.ranking import UNFINISHED
 from knover.decoding.reply_text import stop_texts
-from knover.serving.exchange import Exchange, check_limit, read_body
+from knover.serving.errors import APIError
+from knover.serving.event_stream import EventStream
+from knover.serving.events import Delta, Finished, GenerationRequest, Started
 from knover.serving.options import ServerOptions
-from knover.serving.orders import Finished, Piece, Refusal, Started, Work
+from knover.serving.request_body import check_limit, read_body
 from knover.serving.scheduler import Scheduler
 
 _MOST_STOPS, _LONGEST_STOP = 4, 256
@@ -56,10 +58,10 @@ class Completion(BaseModel):
     candidates: bool = False
 
 
-def error_body(refusal: Refusal) -> dict[str, Any]:
+def error_body(error: APIError) -> dict[str, Any]:
     kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-    kind = kinds.get(refusal.status, "invalid_request_error")
-    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+    kind = kinds.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 def openai_routes(scheduler: Scheduler, options: Options) -> APIRouter:
@@ -73,27 +75,27 @@ def openai_routes(scheduler: Scheduler, options: Options) -> APIRouter:
     @router.get("/models/{asked:path}")
     async def show_model(asked: str) -> Response:
         if asked != name:
-            raise Refusal(404, "model_not_found", f"The one model here is {name}.", "model")
+            raise APIError(404, "model_not_found", f"The one model here is {name}.", "model")
         return JSONResponse(model)
 
     @router.post("/chat/completions")
     async def complete(request: Request) -> Response:
         body = await read_body(request, Completion, options.of(ServerOptions).max_request_bytes)
-        exchange = Exchange(scheduler, request, _work(body, options))
-        answer = _Answer(body, name, await exchange.started())
+        events = EventStream(scheduler, request, _generation_request(body, options))
+        answer = _Answer(body, name, await events.started())
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(answer.stream(exchange.rest()), media_type="text/event-stream", headers=headers)
-        return JSONResponse(answer.whole([event async for event in exchange.rest() if isinstance(event, Finished)]))
+            return StreamingResponse(answer.stream(events.rest()), media_type="text/event-stream", headers=headers)
+        return JSONResponse(answer.whole([event async for event in events.rest() if isinstance(event, Finished)]))
 
     return router
 
 
-def _work(body: Completion, options: Options) -> Work:
+def _generation_request(body: Completion, options: Options) -> GenerationRequest:
     for param, value in (body.model_extra or {}).items():
         if value is not None and param not in _ABOUT_THE_CLIENT and value not in _ONLY_IF_OFF.get(param, ()):
             code = "unsupported_parameter" if param in _ONLY_IF_OFF else "unknown_parameter"
-            raise Refusal(400, code, f"{param[:60]!a} is not supported. Leave it out.", param[:60])
+            raise APIError(400, code, f"{param[:60]!a} is not supported. Leave it out.", param[:60])
     limits = options.of(ServerOptions)
     check_limit("messages", len(body.messages), "max_request_turns", limits.max_request_turns)
     check_limit("n", body.n or 1, "max_request_choices", limits.max_request_choices)
@@ -105,10 +107,10 @@ def _work(body: Completion, options: Options) -> Work:
     try:
         dialogue = dialogue_of_messages(body.messages)
     except RowError as error:
-        raise Refusal(400, "invalid_value", f"messages: {error}", "messages") from None
+        raise APIError(400, "invalid_value", f"messages: {error}", "messages") from None
     decoding = _decoding(body, options.decoding)
     requests = [draft.Request(dialogue, decoding, stop, data_id=choice) for choice in range(body.n or 1)]
-    return Work(requests, bool(body.stream), body.candidates, needs_whole_turn=True)
+    return GenerationRequest(requests, bool(body.stream), body.candidates, needs_whole_turn=True)
 
 
 def _decoding(body: Completion, usual: DecodingOptions) -> DecodingOptions:
@@ -146,7 +148,7 @@ class _Answer:
         ]
         return {**self._head, "object": "chat.completion", "choices": choices, **self._usage(finished), **self._notes}
 
-    async def stream(self, events: AsyncIterator[Piece | Finished]) -> AsyncIterator[str]:
+    async def stream(self, events: AsyncIterator[Delta | Finished]) -> AsyncIterator[str]:
         def chunk(*choices: dict[str, Any], **more: Any) -> str:
             return _event({**self._head, "object": "chat.completion.chunk", "choices": choices, **more})
 
@@ -158,13 +160,13 @@ class _Answer:
             yield chunk(delta(choice, role="assistant", content=""), **self._notes)
         try:
             async for event in events:
-                if isinstance(event, Piece):
+                if isinstance(event, Delta):
                     yield chunk(delta(event.choice, content=event.text))
                 else:
                     finished.append(event)
                     yield chunk({"delta": {}, **self._end(event)})
-        except Refusal as refusal:
-            yield _event(error_body(refusal))
+        except APIError as error:
+            yield _event(error_body(error))
             return
         if (self._body.stream_options or {}).get("include_usage"):
             yield chunk(**self._usage(finished))

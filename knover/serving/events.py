@@ -6,14 +6,7 @@ from typing import NamedTuple
 
 from knover.decoding.draft import Request
 from knover.decoding.ranking import Candidate
-
-
-class Refusal(Exception):
-    """Becomes an HTTP error, in the shape of its route."""
-
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+from knover.serving.errors import APIError
 
 
 class Started(NamedTuple):
@@ -21,7 +14,7 @@ class Started(NamedTuple):
     notes: list[str]
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     choice: int
     text: str
 
@@ -31,10 +24,10 @@ class Finished(NamedTuple):
     candidates: list[Candidate]
 
 
-Event = Started | Piece | Finished | Refusal
+Event = Started | Delta | Finished | APIError
 
 
-class Work(NamedTuple):
+class GenerationRequest(NamedTuple):
     requests: Sequence[Request]
     """One for each choice."""
     streams: bool = False
@@ -44,7 +37,7 @@ class Work(NamedTuple):
 
 
 @dataclass(eq=False)
-class Order:
-    work: Work
+class ScheduledRequest:
+    generation: GenerationRequest
     send: Callable[[Event], object] = lambda event: None
     is_cancelled: bool = False
