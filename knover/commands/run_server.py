@@ -12,6 +12,7 @@ from knover.serving.options import ServerOptions
 
 def run(plan: Plan) -> None:
     from knover.commands.building import build_generator, report_cuts
+    from knover.serving.scheduler import Scheduler
     from knover.serving.server import bind, serve
 
     with ExitStack() as resources:
@@ -19,8 +20,10 @@ def run(plan: Plan) -> None:
         if rank_environment.rank() == 0:  # before the model loads, so that a port in use is found at once
             listener = resources.enter_context(bind(plan.options.of(ServerOptions)))
         task = build_generator(plan)
-        serve(listener, task.engine, task.ranks, plan.options)
-    report_cuts(task, task.engine.builder)
+        partner = build_generator(plan.partner, beside=task) if plan.partner else None
+        serve(listener, Scheduler(task, partner, plan.options.of(ServerOptions)), plan.options)
+    for side in filter(None, (task, partner)):
+        report_cuts(side, side.engine.builder)
 
 
 SPEC = JobSpec(
@@ -34,4 +37,6 @@ SPEC = JobSpec(
     prints_result=True,
     check=check_writes_replies,
     continues_conversations=True,
+    also_takes=("partner_init_params",),
+    partner_option="partner_init_params",
 )

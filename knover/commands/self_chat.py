@@ -43,7 +43,9 @@ class SelfChatOptions:
 
     num_episode: int = option(10, "Episodes that open with Hi!", when={"in_file": ""}, at_least=1)
     num_turn: int = option(10, "Exchanges in an episode, of two replies each.", at_least=1)
-    partner_init_params: str = option("", "Another model, for the side that opens.", is_input_path=True)
+    partner_init_params: str = option(
+        "", "Another model: in self-chat for the side that opens, and in the server for A/B votes.", is_input_path=True
+    )
     in_file: str = option("", "One opening line for each episode.", is_input_path=True)
     persona_file: str = option(
         "",

@@ -1,35 +1,36 @@
 """The routes, the key and the errors, put together."""
 
-import base64
-import hashlib
 import hmac
 import json
-import re
-from importlib import resources
+import unicodedata
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from knover.config.options import Options
-from knover.serving import knover_routes, openai_routes
+from knover.serving import knover_routes, openai_routes, page_routes
 from knover.serving.errors import APIError
 from knover.serving.options import ServerOptions
 from knover.serving.scheduler import Scheduler
 
+_OPEN_ROUTES = [
+    page_routes.page_routes,
+]
+_KEYED_ROUTES = [
+    openai_routes.openai_routes,
+    knover_routes.knover_routes,
+]
+"""These need api_key, if it is set."""
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 413: {"Connection": "close"}}
 
 
 def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
     own = options.of(ServerOptions)
     app = FastAPI(openapi_url=None)  # its pages would load outside assets
-    page = resources.files(__package__).joinpath("chat.html").read_text("utf-8")
-    policy = _content_policy(page)
 
     async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), own.api_key.encode())
-        if own.api_key and not (is_right and scheme.lower() == "bearer"):
+        if own.api_key and not _has_key(request, own.api_key):
             raise APIError(401, "invalid_api_key", "Send the server's API key, as Authorization: Bearer KEY.")
 
     @app.exception_handler(APIError)
@@ -44,25 +45,21 @@ def make_app(scheduler: Scheduler, options: Options) -> FastAPI:
         message = f"{error.detail}. POST to /v1/chat/completions or /api/{own.api_name}."
         return await refuse(request, APIError(error.status_code, "unknown_url", message))
 
-    @app.get("/")
-    async def chat_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
-
     @app.get("/health")
     async def health() -> Response:
         status, code = ("draining", 503) if scheduler.is_draining else ("ok", 200)
         return JSONResponse({"status": status, **scheduler.status()}, code)
 
-    for routes in (openai_routes.openai_routes, knover_routes.knover_routes):
+    for routes in _OPEN_ROUTES:
+        app.include_router(routes(scheduler, options))
+    for routes in _KEYED_ROUTES:
         app.include_router(routes(scheduler, options), dependencies=[Depends(check_key)])
     return app
 
 
-def _content_policy(page: str) -> str:
-    """A Content-Security-Policy that allows only the page's own script, and requests only to this server."""
-    (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return (
-        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; connect-src 'self'; "
-        "img-src data:; frame-ancestors 'none'"
-    )
+def _has_key(request: Request, api_key: str) -> bool:
+    """Keyboards differ in how they compose an accent, so both keys are normalised."""
+    header = request.headers.get("authorization", "").encode("latin-1").decode(errors="replace")  # it is sent as UTF-8
+    scheme, _, given = header.partition(" ")
+    given_bytes, expected = (unicodedata.normalize("NFC", key.strip()).encode() for key in (given, api_key))
+    return hmac.compare_digest(given_bytes, expected) and scheme.lower() == "bearer"

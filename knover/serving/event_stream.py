@@ -2,56 +2,76 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any, TypeVar
 
 from fastapi import Request
 
 from knover.serving.errors import APIError, client_disconnected
-from knover.serving.events import Delta, Event, Finished, GenerationRequest, ScheduledRequest, Started
-from knover.serving.scheduler import Scheduler
+from knover.serving.events import Delta, Finished, GenerationRequest, Started
+from knover.serving.scheduler import Computation, ScheduledRequest, Scheduler
+
+T = TypeVar("T")
 
 
 class EventStream:
-    """Submits one request to the scheduler, and yields its events. A client that disconnects cancels the request."""
+    """Submits a generation, and yields its events. A client that disconnects cancels it."""
 
     def __init__(self, scheduler: Scheduler, request: Request, generation: GenerationRequest) -> None:
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        loop, put = asyncio.get_running_loop(), self._events.put_nowait
-        self._scheduled = ScheduledRequest(
-            generation, lambda event: loop.is_closed() or loop.call_soon_threadsafe(put, event)
-        )
-        self._scheduler = scheduler
-        scheduler.submit(self._scheduled)
-        self._watcher = asyncio.create_task(self._watch(request))
+        self._num_choices = len(generation.requests)
+        self._submission = _Submission(scheduler, request, generation)
 
     async def started(self) -> Started:
-        event = await self._next()
-        assert isinstance(event, Started)
-        return event
+        started: Started = await self._submission.receive()
+        return started
 
     async def rest(self) -> AsyncIterator[Delta | Finished]:
-        unfinished = len(self._scheduled.generation.requests)
+        unfinished = self._num_choices
         try:
             while unfinished:
-                event = await self._next()
-                assert not isinstance(event, Started)
+                event = await self._submission.receive()
                 unfinished -= isinstance(event, Finished)
                 yield event
         finally:
-            self._close()
+            self._submission.close()
 
-    async def _next(self) -> Started | Delta | Finished:
+
+async def compute(scheduler: Scheduler, request: Request, computation: Computation[T]) -> T:
+    """Run model work that is not a generation, in turn with the other requests."""
+    submission = _Submission(scheduler, request, computation)
+    try:
+        result: T = await submission.receive()
+        return result
+    finally:
+        submission.close()
+
+
+class _Submission:
+    def __init__(self, scheduler: Scheduler, request: Request, work: GenerationRequest | Computation[Any]) -> None:
+        self._scheduler = scheduler
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+        self._scheduled = ScheduledRequest(work, self._send)
+        scheduler.submit(self._scheduled)
+        self._watcher = asyncio.create_task(self._watch(request))
+
+    async def receive(self) -> Any:
         event = await self._events.get()
         if isinstance(event, APIError):
-            self._close()
+            self.close()
             raise event
         return event
+
+    def close(self) -> None:
+        self._watcher.cancel()
+        self._scheduler.cancel(self._scheduled)
+
+    def _send(self, event: object) -> None:
+        """Called on the decoding thread."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def _watch(self, request: Request) -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._scheduler.cancel(self._scheduled)
         self._events.put_nowait(client_disconnected())
-
-    def _close(self) -> None:
-        self._watcher.cancel()
-        self._scheduler.cancel(self._scheduled)

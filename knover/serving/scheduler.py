@@ -1,23 +1,40 @@
-"""The loop that decodes all the open requests together."""
+"""The loop that works on all the open requests together."""
 
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 from knover.common.errors import UserError
-from knover.data.builders.base import LAST_TURN_CUT, explain_cut
-from knover.data.dialogue import NoRoomError, RowError, UnusableError
+from knover.common.steps import Steps
+from knover.data.dialogue import RowError
 from knover.decoding.draft import Draft
-from knover.decoding.engine import ReplyEngine
-from knover.runtime.ranks import Ranks
 from knover.serving.errors import APIError
-from knover.serving.events import Delta, Finished, ScheduledRequest, Started
+from knover.serving.events import GenerationRequest, api_error
 from knover.serving.options import ServerOptions
+from knover.tasks.generation.task import DialogGeneration
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_Result = TypeVar("_Result", covariant=True)
+
+
+class Computation(Protocol[_Result]):
+    """Model work that is not a generation. It is pickled for the other ranks, and every rank runs it."""
+
+    def run(self, task: DialogGeneration) -> Steps[_Result]:
+        """An APIError, a RowError or a UserError refuses the request."""
+
+
+@dataclass(eq=False)
+class ScheduledRequest:
+    work: GenerationRequest | Computation[Any]
+    send: Callable[[object], None] = lambda event: None
+    is_cancelled: bool = False
+    drafts: list[Draft] = field(default_factory=list)
 
 
 class Scheduler:
@@ -26,117 +43,124 @@ class Scheduler:
     Any thread may call `submit`, `cancel` and `status`. On several ranks, rank 0 broadcasts what to do in each step.
     """
 
-    def __init__(self, engine: ReplyEngine, ranks: Ranks, options: ServerOptions) -> None:
+    def __init__(self, task: DialogGeneration, partner: DialogGeneration | None, options: ServerOptions) -> None:
+        self.task = task
+        self.partner = partner
+        self.max_batch_tokens = 128
         self.is_draining = False
-        self._engine = engine
-        self._ranks = ranks
+        self._ranks = task.ranks
         self._options = options
-        self._decoder = engine.decoder()
+        self._engines = [side.engine for side in (task, partner) if side]
+        self._decoders = [engine.decoder() for engine in self._engines]
         self._waiting: deque[ScheduledRequest] = deque()
-        self._active: dict[ScheduledRequest, dict[int, Draft]] = {}
+        self._active: dict[ScheduledRequest, Steps[None]] = {}
         self._queue_changed = threading.Condition()
 
-    def submit(self, scheduled: ScheduledRequest) -> None:
+    def submit(self, request: ScheduledRequest) -> None:
         with self._queue_changed:
             if self.is_draining:
                 raise _shutting_down()
             if len(self._waiting) + len(self._active) >= self._options.max_concurrent + self._options.max_queue:
                 raise APIError(429, "queue_full", "The server's queue is full (max_queue). Try again shortly.")
-            self._waiting.append(scheduled)
+            self._waiting.append(request)
             self._queue_changed.notify()
 
-    def cancel(self, scheduled: ScheduledRequest) -> None:
+    def cancel(self, request: ScheduledRequest) -> None:
         with self._queue_changed:
-            scheduled.is_cancelled = True
-            if scheduled in self._waiting:
-                self._waiting.remove(scheduled)
+            request.is_cancelled = True
+            if request in self._waiting:
+                self._waiting.remove(request)
 
     def status(self) -> dict[str, int]:
         return {"active": len(self._active), "waiting": len(self._waiting)}
 
     def run(self, is_over: Callable[[], bool]) -> None:
         while True:
-            scheduled = self._next_request() if self._ranks.is_first else None
-            generation = scheduled.generation if scheduled else None
+            request = self._next_request() if self._ranks.is_first else None
+            work = request.work if request else None
             cancelled = [other.is_cancelled for other in self._active]
-            should_stop, generation, cancelled = self._ranks.broadcast((is_over(), generation, cancelled))
+            should_stop, work, cancelled = self._ranks.broadcast((is_over(), work, cancelled))
             for other, is_cancelled in zip(list(self._active), cancelled, strict=True):
                 if is_cancelled:
                     self._drop(other)
             if should_stop:
-                self._end(scheduled)
+                self._end(request)
                 return
             try:
-                if generation:  # no step yet, so that requests which arrive together start together
-                    self._begin(scheduled or ScheduledRequest(generation))
-                elif self._decoder.is_busy:
+                if work:  # no step yet, so that requests which arrive together start together
+                    request = request or ScheduledRequest(work)
+                    self._active[request] = self._steps(request)
+                    self._advance(request)
+                else:
                     self._step()
             except Exception as error:
                 self._fail(error)
 
     def _next_request(self) -> ScheduledRequest | None:
-        drafts = [draft for own in self._active.values() for draft in own.values()]
+        drafts = [draft for request in self._active for draft in request.drafts]
         cache_tokens = sum(draft.cache_tokens for draft in drafts)
-        has_room = len(drafts) < self._options.max_concurrent and cache_tokens < self._engine.cache_budget
+        places = sum(max(len(request.drafts), 1) for request in self._active)
+        has_room = places < self._options.max_concurrent and cache_tokens < self.task.engine.cache_budget
         with self._queue_changed:
-            if not self._waiting and not self._decoder.is_busy:
+            if not self._waiting and not self._active:
                 self._queue_changed.wait(_POLL_SECONDS)
             return self._waiting.popleft() if self._waiting and has_room else None
 
-    def _begin(self, scheduled: ScheduledRequest) -> None:
-        drafts = self._active[scheduled] = {}
-        try:
-            for choice, request in enumerate(scheduled.generation.requests):
-                drafts[choice] = draft = self._engine.begin(request, self._decoder)
-                if scheduled.generation.needs_whole_turn and LAST_TURN_CUT in draft.cuts:
-                    message = "The last message does not fit the model's context (max_src_len). Shorten it."
-                    self._drop(scheduled, APIError(400, "context_length_exceeded", message, "messages"))
-                    return
-        except RowError as error:
-            code = "context_length_exceeded" if isinstance(error, NoRoomError) else "invalid_value"
-            param = "messages" if isinstance(error, UnusableError) else None
-            self._drop(scheduled, APIError(400, code, f"The model cannot take this input: {error}", param))
+    def _steps(self, request: ScheduledRequest) -> Steps[None]:
+        work = request.work
+        if not isinstance(work, GenerationRequest):
+            request.send((yield from work.run(self.task)))
             return
-        scheduled.send(Started(len(drafts[0].example.record), list(map(explain_cut, drafts[0].cuts))))
+        engine, decoder = self._engines[work.uses_partner], self._decoders[work.uses_partner]
+        for choice_request in work.requests:
+            request.drafts.append(engine.begin(choice_request, decoder))
+        request.send(work.started(request.drafts))
+        unfinished = dict(enumerate(request.drafts))
+        while unfinished:
+            yield 0
+            for choice, draft in list(unfinished.items()):
+                candidates = engine.finish(draft, not work.wants_candidates) if draft.is_done else []
+                for event in work.progress(choice, draft, candidates):
+                    request.send(event)
+                if candidates:
+                    del unfinished[choice]
 
     def _step(self) -> None:
-        self._decoder.step()
-        for scheduled, drafts in list(self._active.items()):
-            try:
-                for choice, draft in list(drafts.items()):
-                    found = (
-                        self._engine.finish(draft, not scheduled.generation.wants_candidates) if draft.is_done else []
-                    )
-                    if scheduled.generation.streams and (text := draft.fresh_text(found[0] if found else None)):
-                        scheduled.send(Delta(choice, text))
-                    if found:
-                        del drafts[choice]
-                        scheduled.send(Finished(choice, found))
-            except UserError as error:  # the reranker cannot take this one
-                self._drop(scheduled, APIError(400, "invalid_value", str(error)))
-            if not drafts:
-                del self._active[scheduled]
+        for decoder in self._decoders:
+            if decoder.is_busy:
+                decoder.step()
+        for request in list(self._active):
+            self._advance(request)
 
-    def _drop(self, scheduled: ScheduledRequest, error: APIError | None = None) -> None:
-        for draft in self._active.pop(scheduled).values():
+    def _advance(self, request: ScheduledRequest) -> None:
+        try:
+            next(self._active[request])
+        except StopIteration:
+            del self._active[request]
+        except (APIError, RowError, UserError) as error:
+            self._drop(request, api_error(error))
+
+    def _drop(self, request: ScheduledRequest, error: APIError | None = None) -> None:
+        del self._active[request]
+        for draft in request.drafts:
             draft.search.cancel()
         if error:
-            scheduled.send(error)
+            request.send(error)
 
     def _fail(self, error: Exception) -> None:
         """Answer every running request with an error, and keep serving."""
         if self._ranks.degrees.ranks > 1:  # they may no longer be in step
             raise error
         logger.error(f"Decoding failed: {error}", exc_info=None if isinstance(error, UserError) else error)
-        self._decoder = self._engine.decoder()
-        for scheduled in list(self._active):
-            self._drop(scheduled, APIError(500, "server_error", "Decoding failed. The server's log says why."))
+        self._decoders = [engine.decoder() for engine in self._engines]
+        for request in list(self._active):
+            self._drop(request, APIError(500, "server_error", "Decoding failed. The server's log says why."))
 
     def _end(self, taken: ScheduledRequest | None) -> None:
         with self._queue_changed:
             self.is_draining = True
-            for scheduled in filter(None, (taken, *self._waiting, *self._active)):
-                scheduled.send(_shutting_down())
+            for request in filter(None, (taken, *self._waiting, *self._active)):
+                request.send(_shutting_down())
 
 
 def _shutting_down() -> APIError:

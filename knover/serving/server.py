@@ -14,7 +14,6 @@ import uvicorn
 from knover.common.errors import UserError
 from knover.common.signals import SECONDS_OF_ECHO
 from knover.config.options import Options
-from knover.decoding.engine import ReplyEngine
 from knover.runtime.ranks import Ranks
 from knover.serving.app import make_app
 from knover.serving.options import ServerOptions
@@ -26,9 +25,9 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SECONDS_FOR_LAST_RESPONSES = 2
 
 
-def serve(listener: socket.socket | None, engine: ReplyEngine, ranks: Ranks, options: Options) -> None:
+def serve(listener: socket.socket | None, scheduler: Scheduler, options: Options) -> None:
     """Serve until a signal arrives. Only rank 0 has a `listener`."""
-    scheduler = Scheduler(engine, ranks, options.of(ServerOptions))
+    ranks = scheduler.task.ranks
     if listener:
         _serve(listener, scheduler, ranks, options)
     else:
