@@ -77,6 +77,6 @@ SPEC = JobSpec(
     defaults={"output_name": "response"},
     check=check_text_data,
     data_option="eval_file",
-    reading={"numbers_bad_rows": True, "allows_open_end": True, "needs_labels": False},
+    reading={"numbers_bad_rows": True, "allows_open_end": True, "needs_labels": False, "takes_references": True},
     check_columns=_check_columns,
 )

@@ -1,7 +1,7 @@
 """A whole conversation, as a file or a request holds it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from knover.data.dialogue import Dialogue, knowledge_items
 from knover.data.message import ASSISTANT, SYSTEM, TOOL, USER, Message, trim
@@ -26,6 +26,30 @@ class Conversation:
     has_roles: bool = True
     """False where the data does not say who the assistant is. The first speaker then has the role user."""
     fields: Mapping[str, str] = field(default_factory=dict)
+    references: tuple[str, ...] = ()
+    """Other good replies in the place of the last message."""
+    learns_references: bool = False
+    """Otherwise they serve only to score a model's reply."""
+    bad_replies: tuple[str, ...] = ()
+    """Bad replies in the place of the last message."""
+
+    def versions(self) -> Iterator["Conversation"]:
+        """A conversation for each listed reply that can be learnt from, labelled good or bad. This one is the first."""
+        good = self.references if self.learns_references else ()
+        if not (good or self.bad_replies) or not self.messages:
+            yield self
+            return
+        *context, last = self.messages
+        if self.bad_replies and last.label is None:
+            last = last._replace(label=True)
+        plain = replace(self, references=(), bad_replies=())
+        yield replace(plain, messages=[*context, last])
+        # The first version teaches the earlier turns.
+        context = [message._replace(weight=0.0, label=None, rejected=()) for message in context]
+        others = [Message(last.role, text, label=True if self.bad_replies else None) for text in good]
+        others += [Message(last.role, text, weight=0.0, label=False) for text in self.bad_replies]
+        for reply in others:
+            yield replace(plain, messages=[*context, reply._replace(knowledge=last.knowledge)])
 
     def add(self, message: Message, remarks: Remarks) -> None:
         """Append a message. An empty one is left out, and one speaker's messages in a row become one."""
@@ -55,6 +79,10 @@ class Conversation:
         knowledge = self.knowledge + knowledge_items(facts) if facts else self.knowledge
         label = None if reply is None or reply.label is None else int(reply.label)
         return Dialogue(context, reply, knowledge or None, label, self.system, 0, self.tools, None, self.fields, self)
+
+    def references_of(self, row: Dialogue) -> tuple[str, ...]:
+        """The other good replies for one of this conversation's rows. Only its last row has any."""
+        return self.references if len(row.context) == len(self.messages) - 1 else ()
 
     def exchanges(self) -> Iterator[tuple[str, Message]]:
         """Each of the assistant's messages after what the user said before it, for formats that hold pairs."""

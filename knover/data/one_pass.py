@@ -26,7 +26,7 @@ def in_one_pass(source: DataFormat[Any], teachable: Teachable) -> Iterator[tuple
     """
     pending: dict[int, _Row] = {}  # the conversation's rows, by the index of their reply
     last: Dialogue | None = None
-    for (line, number), group in groupby(_parsed(source), key=lambda item: item[:2]):
+    for (line, number, _), group in groupby(_parsed(source), key=_conversation_key):
         parsed = [item[2] for item in group]
         rows = [row for row in parsed if isinstance(row, Dialogue)]
         if not (last and last.context and rows and rows[-1].carries_on(last)):
@@ -39,6 +39,12 @@ def in_one_pass(source: DataFormat[Any], teachable: Teachable) -> Iterator[tuple
             pending.setdefault(len(row.context), _Row(line, number, row))
         last = rows[-1] if rows else None
     yield from _fewest_rows(pending, teachable)
+
+
+def _conversation_key(item: tuple[int, int, Dialogue | RowError]) -> tuple[int, int, int]:
+    """One record may hold several versions of a conversation, each with another last reply."""
+    line, number, row = item
+    return line, number, id(row.conversation) if isinstance(row, Dialogue) else 0
 
 
 def _parsed(source: DataFormat[Any]) -> Iterator[tuple[int, int, Dialogue | RowError]]:

@@ -114,6 +114,7 @@ def _data_set(
 
 def reading_of(options: Options) -> Reading:
     batches, task, is_scored = options.batches, task_spec(options), options.job.does(SCORED_JOBS)
+    writes_replies = bool(task.generated_fields) and not task.needs_preferences
     reading = Reading(
         batches.data_format,
         batches.encoding,
@@ -122,7 +123,8 @@ def reading_of(options: Options) -> Reading:
         skip_bad_rows=batches.skip_bad_rows,
         allows_open_end=task.generates(options),
         needs_labels=task.uses_labels,
-        skips_bad_replies=bool(task.generated_fields) and is_scored and not task.needs_preferences,
+        skips_bad_replies=writes_replies and is_scored,
+        takes_references=writes_replies and not options.job.does(TRAIN),
         uses_rejected=bool(task.name) and task.uses_labels and is_scored,
         needs_preferences=task.needs_preferences if is_scored else "",
         field_names=batches.field_names,

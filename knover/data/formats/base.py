@@ -39,6 +39,8 @@ class Reading:
     """A reply that is marked as bad gives no row. Otherwise its row has the label 0."""
     uses_rejected: bool = False
     """The task has a use for the rejected reply of a preference pair."""
+    takes_references: bool = False
+    """A record with several good replies gives one row, and they are its references. Otherwise each gives a row."""
     needs_preferences: str = ""
     """For a task that learns from rated replies only: a sentence that tells the user what the data must have."""
     keeps_every_conversation: bool = False

@@ -44,9 +44,21 @@ class ConversationFormat(DataFormat[Dialogue]):
             self.conversations_read += 1
             if isinstance(conversation, RowError):
                 yield line, conversation
-            else:
-                for row in self._rows_of(conversation):
+                continue
+            for version in self._versions(conversation):
+                for row in self._rows_of(version):
                     yield line, row
+
+    def _versions(self, conversation: Conversation) -> Iterable[Conversation]:
+        if self.reading.takes_references:
+            if conversation.references:
+                self.remarks["rows have several references"] += 1
+            if conversation.bad_replies:
+                self.remarks["lists of negative responses are not used"] += 1
+            return [conversation]
+        if conversation.references and not conversation.learns_references:
+            self.remarks["lists of references beside a reply are not used, as they serve only to score replies"] += 1
+        return conversation.versions()
 
     def parse(self, row: Dialogue) -> Dialogue:
         return row

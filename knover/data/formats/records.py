@@ -65,6 +65,7 @@ def _read_role_marks(conversation: Conversation) -> None:
 def _check_characters(conversation: Conversation) -> None:
     """JSON can spell half of a surrogate pair, which no tokenizer takes and no file can hold."""
     texts = [conversation.system, conversation.tools, *conversation.fields.values()]
+    texts += (*conversation.references, *conversation.bad_replies)
     messages = [*conversation.knowledge, *conversation.messages]
     for message in messages:
         texts += (message.content, message.reasoning, message.name, message.tool_call_id, *message.knowledge)

@@ -25,7 +25,10 @@ COLUMNS = ("src", "tgt", "knowledge", "label")
 _KEY_COLUMNS = COLUMNS[:2]
 _MARKS = ("label", "weight", "masked")
 # With one of these, a row is more than Knover's table can say, and goes to the parser of records.
-_RECORD_FIELDS = frozenset({"messages", "history", "system", "tools", "chosen", "rejected", "reasoning", "media"})
+_RECORD_FIELDS = frozenset(
+    {"messages", "history", "system", "tools", "chosen", "rejected", "reasoning", "media"}
+    | {"references", "negative_responses"}
+)
 _TURN_FIELDS = ("src", "tgt", "prompt", "input", "messages", "content", "chosen")
 _ROWS_INSPECTED = 20
 _MOST_TURNS_WRITTEN = 1000

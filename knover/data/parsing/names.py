@@ -46,6 +46,8 @@ RECORD_FIELDS = {
     "tools": "functions",
     "chosen": "chosen_messages chosen_response response_chosen chosen_conversations preferred accepted "
     "preferred_output chosen_answer chosen_output chosen_completion",
+    "references": "reference_responses positive_responses good_responses",
+    "negative_responses": "bad_responses adversarial_negative_responses random_negative_responses",
 } | _SHARED_FIELDS
 MESSAGE_FIELDS = _SHARED_FIELDS | {"name": "tool_name", "label": _SHARED_FIELDS["label"] + " chosen preferred"}
 
@@ -137,6 +139,8 @@ class Fields:
                 found[ours] = value
             elif ours in ("weight", "label", "masked"):  # any one of several marks can exclude a reply
                 found[ours] = Several((found[ours], value))
+            elif ours == "negative_responses":  # each kind of bad reply may have its own list
+                found[ours] = Several((found[ours], value))
             elif ours == "prompt" and isinstance(value, str) and isinstance(found[ours], str):
                 if value not in found[ours]:  # an instruction and a question: the reply rests on both
                     found[ours] += f"\n\n{value}"
@@ -156,7 +160,7 @@ class Fields:
 
 
 class Several(tuple[Any, ...]):
-    """The values of two spellings of one mark."""
+    """The values of two spellings of one field, where both count."""
 
 
 class Names:

@@ -11,6 +11,7 @@ from knover.data.dialogue import RowError, knowledge_items, split_turns
 from knover.data.message import ASSISTANT, SYSTEM, USER, Message, alternating, messages_of_texts, trim
 from knover.data.parsing.messages import MessageParser, transcript_messages
 from knover.data.parsing.names import Names, is_blank, normal_form
+from knover.data.parsing.reply_lists import take_reply_lists
 from knover.data.parsing.shapes import PROMPT_FIELDS, suggest_field_names
 from knover.data.parsing.trees import best_path
 from knover.data.parsing.values import (
@@ -52,6 +53,8 @@ class RecordParser:
             messages, conversation.has_roles = self.messages.parse(best_path(record, self._names, self._remarks))
         elif isinstance(record, dict):
             found = self._names.record.read(record, self._remarks)
+            if self._has_replies:
+                take_reply_lists(found, conversation, self._names)
             messages = self._turns(found, conversation, record)
             if found:
                 messages = self._with_other_fields(messages, found, conversation)

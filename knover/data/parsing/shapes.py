@@ -23,7 +23,7 @@ def is_record(value: Any, names: Names, has_replies: bool = True) -> bool:
             return _are_turns(turns, names, allows_pairs=key != "data")
     if isinstance(found.get("messages"), Mapping):  # a list for each of the messages' fields
         return _is_message(found["messages"], names)
-    if found.keys() & {"messages", "chosen", "tgt", "src", "prompt", "input"}:
+    if found.keys() & {"messages", "chosen", "tgt", "src", "prompt", "input"} or {"context", "references"} <= {*found}:
         return True
     content = found.get("content")
     if not isinstance(content, str):
