@@ -187,8 +187,8 @@ class PrecisionOptions:
     )
     bf16: str = option(
         "",
-        "Mixed precision in bfloat16. true is refused where the device lacks it; "
-        "auto falls back to float16, then to float32.",
+        "Mixed precision in bfloat16. true is refused where the device lacks it, and works on a CPU with AVX-512 BF16. "
+        "auto falls back to float16, then to float32, which it also takes on any CPU.",
         choices=("auto", "true", "false"),
         words={"auto": "auto"} | dict.fromkeys(TRUE_WORDS, "true") | dict.fromkeys(FALSE_WORDS, "false"),
     )

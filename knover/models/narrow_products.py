@@ -125,8 +125,7 @@ def linear(hidden: Tensor, weight: Tensor | QuantizedMatrix, bias: Tensor | None
 def project_onto_table(hidden: Tensor, table: Tensor) -> Tensor:
     """`hidden @ table.T`, for an output layer that is tied to the token embeddings, [vocab_size, emb_size]."""
     if _needs_no_widening(table):
-        logits: Tensor = paddle.matmul(hidden, table, transpose_y=True)
-        return logits
+        return kernels.linear_transposed(hidden, table)
     return _sliced_product(hidden, HalfMatrix(table, is_transposed=True))
 
 

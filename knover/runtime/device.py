@@ -34,7 +34,7 @@ def start() -> None:
     """Import Paddle and choose the device. The caller's environment, logging and signals are left as they were."""
     global _threads
     _threads = max(usable_cores() // rank_environment.local_size(), 1)
-    if needs_mkl_override(_read("/proc/cpuinfo")):
+    if needs_mkl_override(cpu_info()):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     if rank_environment.is_launched():
         os.environ.setdefault("GLOG_minloglevel", "2")  # errors only: each connection would be logged
@@ -100,13 +100,17 @@ def choose_device(has_gpu_build: bool, gpus: int, machine_has_gpu: bool) -> tupl
     return "cpu", None
 
 
+def cpu_info() -> str:
+    return _read("/proc/cpuinfo")
+
+
 def needs_mkl_override(cpu_info: str) -> bool:
     """Paddle's MKL runs at a third of its speed on AMD unless it is told to use AVX2."""
     return "AuthenticAMD" in cpu_info and "avx2" in cpu_info.split()
 
 
 def cpu_name() -> str:
-    match = re.search(r"^model name\s*: (.*)", _read("/proc/cpuinfo"), re.MULTILINE)
+    match = re.search(r"^model name\s*: (.*)", cpu_info(), re.MULTILINE)
     return match[1] if match else platform.processor()
 
 

@@ -4,7 +4,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from knover.runtime import cpu_kernels
+from knover.runtime import cpu_bfloat16, cpu_kernels
 
 
 def uses_cpu_kernels() -> bool:
@@ -26,9 +26,19 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # On a GPU, F.linear with a bias would gather a split weight on every rank.
         product: Tensor = hidden @ weight
         return product + bias.astype(product.dtype)
+    if cpu_bfloat16.applies_to(hidden) and not (is_plain(hidden) or weight.is_dist()):
+        return cpu_bfloat16.Linear.run(False, hidden, weight, *([] if bias is None else [bias]))
     if bias is None or is_plain(hidden):
         return F.linear(hidden, weight, bias)
     return cpu_kernels.Linear.run(hidden, weight, bias)
+
+
+def linear_transposed(hidden: Tensor, weight: Tensor) -> Tensor:
+    """`hidden @ weight.T`"""
+    if cpu_bfloat16.applies_to(hidden) and not (is_plain(hidden) or weight.is_dist()):
+        return cpu_bfloat16.Linear.run(True, hidden, weight)
+    product: Tensor = paddle.matmul(hidden, weight, transpose_y=True)
+    return product
 
 
 def add_bias(hidden: Tensor, bias: Tensor) -> Tensor:

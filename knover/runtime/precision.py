@@ -26,6 +26,8 @@ class Abilities:
     float16: bool = False
     bfloat16: bool = False
     tf32: bool = False
+    cpu_bfloat16: bool = False
+    """A CPU's own instructions for bfloat16 products, which Paddle's autocast does not use."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,20 @@ class Precision:
     dtype: str = "float32"
     tf32: bool | None = None
     remarks: tuple[str, ...] = ()
+    cpu_bfloat16: bool = False
+    """Linear layers round their factors to bfloat16. All tensors stay float32."""
+
+    def backward_pass(self) -> AbstractContextManager[Any]:
+        """Layers that are recomputed must run as they first did. Paddle restores its own autocast, but not this."""
+        if not self.cpu_bfloat16:
+            return nullcontext()
+        from knover.runtime import cpu_bfloat16
+
+        return cpu_bfloat16.enabled()
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == "float32":
-            return nullcontext()
+            return self.backward_pass()
         import paddle
 
         auto_cast: Any = paddle.amp.auto_cast
@@ -47,7 +59,8 @@ class Precision:
 
 
 def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision:
-    if options.bf16 == "true" and not device.bfloat16:
+    cpu_bfloat16 = options.bf16 == "true" and device.cpu_bfloat16
+    if options.bf16 == "true" and not (device.bfloat16 or cpu_bfloat16):
         raise UserError("bf16=true, but this device cannot compute in bfloat16. Set bf16=auto to fall back.")
     if options.fp16 and not device.float16:
         raise UserError("fp16=true, but this device cannot compute in float16. Set use_amp=true to fall back.")
@@ -60,7 +73,9 @@ def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision
         dtype = "float16"
     else:
         dtype = "float32"
-        if wants_half:
+        if cpu_bfloat16:
+            remarks.append("linear layers multiply in bfloat16")
+        elif wants_half:
             asked_by = "bf16=auto" if options.bf16 == "auto" else "use_amp"
             remarks.append(f"{asked_by} falls back to it on this device")
     if options.tf32 is not None and not device.tf32:
@@ -68,7 +83,7 @@ def resolve_precision(options: PrecisionOptions, device: Abilities) -> Precision
     if options.amp_level == "O2" and dtype != "float32":
         # Paddle's O2 also casts norms, sums and the loss, which overflow, and recomputation does not repeat its casts.
         remarks.append("amp_level=O2 runs as O1, which keeps norms and the loss in float32")
-    return Precision(dtype, options.tf32 if device.tf32 else None, tuple(remarks))
+    return Precision(dtype, options.tf32 if device.tf32 else None, tuple(remarks), cpu_bfloat16)
 
 
 def gpu_flags(precision: Precision, deterministic: bool) -> dict[str, Any]:
@@ -85,7 +100,9 @@ def device_abilities() -> Abilities:
     import paddle
 
     if paddle.get_device() == "cpu":
-        return Abilities()
+        from knover.runtime import cpu_bfloat16
+
+        return Abilities(cpu_bfloat16=cpu_bfloat16.is_supported())
     is_ampere_or_later = paddle.device.cuda.get_device_capability()[0] >= 8
     return Abilities(paddle.amp.is_float16_supported(), paddle.amp.is_bfloat16_supported(), is_ampere_or_later)
 

@@ -116,7 +116,8 @@ class Stepper:
                 ]
                 if is_last:
                     self._ranks.barrier()  # this backward pass all-reduces, and gloo waits only 30 s for a slow rank
-                paddle.add_n(losses).backward()
+                with self._task.precision.backward_pass():
+                    paddle.add_n(losses).backward()
             if is_real:
                 totals.add(terms, batch.counts)
                 totals.add_loads(expert_loads)

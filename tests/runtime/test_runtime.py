@@ -83,7 +83,8 @@ def test_the_log_says_what_tf32_really_is(training, monkeypatch):
     assert precision.products_use_tf32()  # float16 has the same 10 bits
 
 
-def test_a_cpu_falls_back_and_says_so(training):
+def test_a_cpu_falls_back_and_says_so(training, monkeypatch):
+    monkeypatch.setattr("knover.runtime.cpu_bfloat16.is_supported", lambda: False)
     run("train", **training).ok()
     outcome = run("train", **training | {"save_path": "auto"}, bf16="auto", use_amp=True, tf32=True).ok()
     assert "Precision: float32; bf16=auto falls back to it on this device; tf32 does not apply here." in outcome.out
