@@ -63,6 +63,8 @@ _ROLES = {
 
 # Bookkeeping, which nobody expects a model to learn.
 _QUIET_FIELDS = frozenset({"id", "parent_id", "conversation_id", "turn", "name", "tool_call_id"})
+# Any one of several marks can exclude a reply, and each kind of bad reply may have its own list.
+_CUMULATIVE_FIELDS = frozenset({"weight", "label", "masked", "negative_responses"})
 _TELLING_WORDS = re.compile("weight|loss|mask|label|thumb|reject|chosen|knowledge|system|tool|image|reason|persona")
 _REMEMBERED_KEYS = 1024
 
@@ -137,9 +139,7 @@ class Fields:
                 continue
             if ours not in found or is_blank(found[ours]):
                 found[ours] = value
-            elif ours in ("weight", "label", "masked"):  # any one of several marks can exclude a reply
-                found[ours] = Several((found[ours], value))
-            elif ours == "negative_responses":  # each kind of bad reply may have its own list
+            elif ours in _CUMULATIVE_FIELDS:
                 found[ours] = Several((found[ours], value))
             elif ours == "prompt" and isinstance(value, str) and isinstance(found[ours], str):
                 if value not in found[ours]:  # an instruction and a question: the reply rests on both
