@@ -5,16 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
-
-# Each weight that has an entry for every token, and the axis that counts them.
-_VOCAB_AXES = {
-    TABLES["vocab_size"]: 0,
-    "lm_head.weight": 1,
-    "lm_head.bias": 0,
-    "bow_head.weight": 1,
-    "bow_head.bias": 0,
-}
+from knover.checkpoint.base import VOCAB_AXES, Array, Checkpoint, Reference
 
 
 class GrownCheckpoint(Checkpoint):
@@ -29,7 +20,7 @@ class GrownCheckpoint(Checkpoint):
     @cached_property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:  # type: ignore[override]
         shapes = dict(self._original.shapes)
-        for name, axis in _VOCAB_AXES.items():
+        for name, axis in VOCAB_AXES.items():
             if name in shapes:
                 shape = list(shapes[name])
                 shape[axis] = max(shape[axis], self._vocab_size)  # a table may have spare rows already
@@ -43,7 +34,7 @@ class GrownCheckpoint(Checkpoint):
         weight = self._original.weight(name)
         if weight.shape == self.shapes[name]:
             return weight
-        axis = _VOCAB_AXES[name]
+        axis = VOCAB_AXES[name]
         mean = weight.mean(axis, dtype=np.float64, keepdims=True).astype(np.float32)
         num_added = self.shapes[name][axis] - weight.shape[axis]
         return np.concatenate([weight, np.repeat(mean, num_added, axis)], axis)
@@ -61,6 +52,6 @@ class GrownCheckpoint(Checkpoint):
 def with_token_delta(name: str, weight: Array, delta: Array) -> Array:
     """The named token table or output layer, with `delta` added to its last tokens."""
     merged = weight.copy()
-    by_token = np.moveaxis(merged, _VOCAB_AXES[name], 0)  # a view, [vocab_size, emb_size]
+    by_token = np.moveaxis(merged, VOCAB_AXES[name], 0)  # a view, [vocab_size, emb_size]
     by_token[-len(delta) :] += delta
     return merged

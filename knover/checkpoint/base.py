@@ -19,6 +19,16 @@ TABLES = {
     "type_vocab_size": "transformer.embeddings.token_type.weight",
     "role_type_size": "transformer.embeddings.role.weight",
 }
+# Each weight that has an entry for every token, and the axis that counts them.
+VOCAB_AXES = {
+    TABLES["vocab_size"]: 0,
+    "lm_head.weight": 1,
+    "lm_head.bias": 0,
+    "bow_head.weight": 1,
+    "bow_head.bias": 0,
+}
+SELECTOR = "selector."
+"""PlatoKAG has a second transformer, whose weights have this in front of their names."""
 
 
 class Reference(NamedTuple):

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from knover.checkpoint.base import Array, Checkpoint, Reference, digest_of
-from knover.checkpoint.variable_file import VariableFile
+from knover.checkpoint.base import SELECTOR, Array, Checkpoint, Reference, digest_of
+from knover.checkpoint.split_variables import Variable, group_parts
 from knover.common.errors import UserError
 
 MARKER = "word_embedding"
@@ -31,6 +31,7 @@ _LINEARS = {
     "nsp_head.classifier": "next_sent_fc",
     "cls_head": "cls_fc",
     "ranking_head": "similarity_fc",
+    "selector.pooler": "dual_pool_fc",
 }
 _NORMS = {
     "transformer.before_layers": "pre_encoder",
@@ -56,9 +57,14 @@ _KNOVER_NAMES = {
     **{f"{ours}.norm.weight": f"{theirs}_layer_norm_scale" for ours, theirs in _NORMS.items()},
     **{f"{ours}.norm.bias": f"{theirs}_layer_norm_bias" for ours, theirs in _NORMS.items()},
 }
+_KNOVER_NAMES |= {
+    SELECTOR + ours: theirs.replace("encoder", "dual_encoder") if "encoder" in theirs else f"dual_encoder_{theirs}"
+    for ours, theirs in _KNOVER_NAMES.items()
+    if ours.startswith("transformer.")
+}
 _PLATO_POOLER = {"nsp_fc.w_0": "nsp_head.pooler.weight", "nsp_fc.b_0": "nsp_head.pooler.bias"}
 _OUR_NAMES = {theirs: ours for ours, theirs in _KNOVER_NAMES.items()} | _PLATO_POOLER
-_LAYER_NUMBER = re.compile(r"(?:(?<=^transformer\.layers\.)|(?<=^encoder_layer_))\d+")
+_LAYER_NUMBER = re.compile(r"(?:(?<=transformer\.layers\.)|(?<=encoder_layer_))\d+")
 # Optimiser slots, counters and hidden files.
 _NOT_A_WEIGHT = re.compile(
     r"^[_.]|_(moment[12]|pow_acc|fp32_master)_\d+$|^(learning_rate|loss_scaling|num_\w+_steps)_\d+$"
@@ -81,40 +87,44 @@ class KnoverFolder(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.options = {}
+        self._files = group_parts(path)
         self._variables = {}
-        for file in sorted(path.iterdir()):
-            ours = _translate(file.name, _OUR_NAMES)
+        for name, files in self._files.items():
+            ours = _translate(name, _OUR_NAMES)
             if ours:
-                self._variables[ours] = VariableFile.open(file)
-            elif _LOOKS_LIKE_A_WEIGHT.search(file.name) and not _NOT_A_WEIGHT.search(file.name):
+                self._variables[ours] = Variable.open(name, files)
+            elif _LOOKS_LIKE_A_WEIGHT.search(name) and not _NOT_A_WEIGHT.search(name):
                 # A weight of a part that we lack keeps Knover's name, so that loading can mention it.
-                self._variables[file.name] = VariableFile.open(file)
+                self._variables[name] = Variable.open(name, files)
         self.shapes = {name: variable.shape for name, variable in self._variables.items()}
-        self.can_resume = self._slot_file("moment1", MARKER) is not None
+        self.can_resume = self._slot_name("moment1", MARKER) is not None
 
     def weight(self, name: str) -> Array:
         return self._variables[name].read()
 
     def stored_name(self, name: str) -> str:
-        return self._variables[name].path.name if name in self._variables else knover_name(name)
+        return self._variables[name].name if name in self._variables else knover_name(name)
 
     def training_state(self) -> dict[str, Any]:
         path = self.path / _SCHEDULER
         return {"step": _last_epoch(path), "schedule_origin": 0} if path.exists() else {}
 
     def training_tensor(self, slot: str, name: str) -> Array | None:
-        path = self._slot_file("fp32_master" if slot == "weight" else slot, self.stored_name(name))
-        return VariableFile.open(path).read() if path else None
+        stored = self.stored_slot_name(slot, name)
+        return Variable.open(stored, self._files[stored]).read() if stored else None
+
+    def stored_slot_name(self, slot: str, name: str) -> str | None:
+        """The variable that `training_tensor` reads, or None if the folder has none."""
+        return self._slot_name("fp32_master" if slot == "weight" else slot, self.stored_name(name))
 
     def reference(self) -> Reference:
-        return Reference(str(self.path.resolve()), digest_of(variable.path for variable in self._variables.values()))
+        files = (part.path for variable in self._variables.values() for part in variable.parts)
+        return Reference(str(self.path.resolve()), digest_of(files))
 
-    def _slot_file(self, slot: str, variable: str) -> Path | None:
-        """The file of an optimiser slot. Pure float16 training names it after the weight's float32 master copy."""
-        for name in (f"{variable}_{slot}_0", f"{variable}_fp32_master_0_{slot}_0"):
-            if (self.path / name).is_file():
-                return self.path / name
-        return None
+    def _slot_name(self, slot: str, variable: str) -> str | None:
+        """Pure float16 training names an optimiser slot after the weight's float32 master copy."""
+        names = (f"{variable}_{slot}_0", f"{variable}_fp32_master_0_{slot}_0")
+        return next((name for name in names if name in self._files), None)
 
 
 def _last_epoch(path: Path) -> int:

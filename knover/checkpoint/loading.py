@@ -17,7 +17,10 @@ from knover.models.narrow_weights import fill_weight, named_weights
 logger = logging.getLogger(__name__)
 
 # Parts of their own, though their names begin like others. A hub encoder may have a pooler and no classifier.
-_SEPARATE_PARTS = ("transformer.embeddings.role", "nsp_head.classifier")
+_SEPARATE_PARTS = (
+    *("transformer.embeddings.role", "nsp_head.classifier"),
+    *("selector.transformer.embeddings.role", "selector.pooler"),
+)
 
 
 def load_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
@@ -52,6 +55,18 @@ def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bo
 
     Only a new training stage may have any, and only whole parts: a head, or the adapters.
     """
+    fresh = check_shapes(model, checkpoint, is_new_stage)
+    checkpoint.verify(for_resuming=False)
+    parameters = named_weights(model)
+    unused = [checkpoint.stored_name(name) for name in checkpoint.shapes if name not in parameters]
+    logger.info(f"Loaded {checkpoint}." + (f" Not needed here: {some_of(unused, limit=12)}." if unused else ""))
+    if heads := [checkpoint.stored_name(name) for name in fresh if not is_adapter_weight(name)]:
+        logger.info(f"New in this stage, and starting fresh: {some_of(heads, limit=20)}.")
+    return fresh
+
+
+def check_shapes(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bool) -> list[str]:
+    """The part of `match_weights` that reads no weight."""
     parameters = named_weights(model)
     own_parts, stored_parts = set(map(_part, parameters)), set(map(_part, checkpoint.shapes))
     absent = [name for name in parameters if name not in checkpoint.shapes]
@@ -82,11 +97,6 @@ def match_weights(model: DialogueModel, checkpoint: Checkpoint, is_new_stage: bo
         )
     if problems:
         raise UserError(*problems)
-
-    checkpoint.verify(for_resuming=False)
-    logger.info(f"Loaded {checkpoint}." + (f" Not needed here: {listed(unused)}." if unused else ""))
-    if heads := [checkpoint.stored_name(name) for name in fresh if not is_adapter_weight(name)]:
-        logger.info(f"New in this stage, and starting fresh: {', '.join(heads)}.")
     return fresh
 
 

@@ -47,7 +47,7 @@ class CheckpointStore:
             write_snapshot(snapshot, partial)
             if not snapshot.is_healthy:
                 self._spare_if_healthy(self.root / name)
-            self._publish(partial, self.root / name)
+            replace_folder(partial, self.root / name)
             sync_to_disk(self.root)
         except OSError as error:
             raise UserError(
@@ -129,13 +129,15 @@ class CheckpointStore:
     def _scratch(self, name: str, purpose: str) -> Path:
         return self.root / f".{name}.{purpose}"
 
-    def _publish(self, partial: Path, target: Path) -> None:
-        if not os.path.lexists(target):
-            partial.rename(target)
-        elif not _exchange(partial, target):
-            replaced = target.rename(self._scratch(target.name, "replaced"))
-            partial.rename(target)  # if the process dies before this line, `recover` brings the old one back
-            _remove(replaced)
+
+def replace_folder(partial: Path, target: Path) -> None:
+    """Put a finished folder in the place of another. The caller removes whatever is left at `partial`."""
+    if not os.path.lexists(target):
+        partial.rename(target)
+    elif not _exchange(partial, target):
+        replaced = target.rename(target.with_name(f".{target.name}.replaced"))
+        partial.rename(target)  # if the process dies before this line, the old one is still whole under its hidden name
+        _remove(replaced)
 
 
 def _exchange(first: Path, second: Path) -> bool:

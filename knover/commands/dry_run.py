@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from knover.config.jobs import FILE_JOBS, MODEL_JOBS
+from knover.config.jobs import FILE_JOBS, MODEL_JOBS, TRAIN
 from knover.config.model_config import KEYS, OPTIONS_IN_JSON
 from knover.config.options import GROUPS, SPECS, Options
 from knover.config.schema import as_text
@@ -30,6 +30,7 @@ def run(plan: Plan | ToolPlan, sources: Sources) -> None:
     if isinstance(plan, Plan) and options.job.does(MODEL_JOBS):
         _show_architecture(plan.model)
         device.start()
+        _check_weights(plan)
         _show_memory(plan)
     print(f"\nThis was a dry run of {options.job.name}. Nothing was run or written.")
 
@@ -61,6 +62,18 @@ def _show_architecture(model: ModelPlan) -> None:
     ]
     lines = [(_assignment(name, getattr(config, name)), origins.get(name, "")) for name in changed]
     _show(f"The architecture, from {model.options.model.config_path}", lines)
+
+
+def _check_weights(plan: Plan) -> None:
+    """Planning has compared the job with a checkpoint's own JSON. Knover's have none, so compare every weight."""
+    from knover.checkpoint.loading import check_shapes  # these two load Paddle
+    from knover.commands.building import declare_model
+
+    for model_plan in filter(None, (plan.model, plan.reranker)):
+        if model_plan.checkpoint and "config_path" not in model_plan.checkpoint.options:
+            model, checkpoint = declare_model(model_plan)
+            assert checkpoint
+            check_shapes(model, checkpoint, is_new_stage=plan.options.job.does(TRAIN) and not plan.start.resumes)
 
 
 def _show_memory(plan: Plan) -> None:
