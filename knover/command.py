@@ -11,6 +11,7 @@ from knover import __version__
 from knover.bundle import bundled_files
 from knover.common.errors import USER_ERROR_STATUS, UserError, did_you_mean, some_of
 from knover.common.paths import BUNDLED
+from knover.common.signals import ending_quietly_on_a_closed_pipe
 from knover.common.writing import explaining_write_errors
 from knover.config.jobs import all_jobs
 
@@ -28,6 +29,10 @@ These take --name value or name=value, and --help:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return ending_quietly_on_a_closed_pipe(lambda: _main(arguments))
+
+
+def _main(arguments: Sequence[str] | None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     try:
         if command == "--version":

@@ -108,5 +108,5 @@ SPEC = JobSpec(
     needs=Needs.TRAINED_MODEL,
     kinds=BUILDS_A_MODEL | RANK_JOBS | DATA_JOBS | INFER,
     data_option="infer_file",
-    reading={"numbers_bad_rows": True, "needs_labels": False},
+    reading={"numbers_bad_rows": True, "allows_no_rows": True, "needs_labels": False},
 )

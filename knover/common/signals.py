@@ -1,9 +1,11 @@
 """Signals, from the start of a job to the end of its process."""
 
 import math
+import os
 import signal
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from knover.common.errors import Interrupted
@@ -35,3 +37,14 @@ def handling_signals(process_exits: bool) -> Iterator[None]:
     finally:
         for number, handler in handlers_before.items():
             signal.signal(number, signal.SIG_IGN if process_exits else handler)
+
+
+def ending_quietly_on_a_closed_pipe(work: Callable[[], int]) -> int:
+    """The exit status of `work`, or that of SIGPIPE if the reader of standard output has gone, as `head` does."""
+    try:
+        status = work()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit fails again
+        return 128 + signal.SIGPIPE
+    return status

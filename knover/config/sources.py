@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from knover.common.errors import Findings, did_you_mean, excerpt, nearest
-from knover.common.paths import search_folders
+from knover.common.paths import knover_checkout_around, search_folders
 from knover.config.jobs import REPLY_JOBS, Job, all_jobs
 from knover.config.options import INACTIVE_NAMES, SPECS_BY_ANY_NAME
 from knover.config.settings import COMMAND_LINE, Setting, YamlSettings
@@ -17,6 +17,7 @@ _RERANKER_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_con
 """Knover's confs describe the reranker with these flags in save_args. The values are our options for them."""
 _SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
 _TYPO_SIMILARITY = 0.8
+_MAY_BE_SECRET = re.compile(r"(api[-_]?key|_TOKEN|secret|SECRET|password|PASSWORD|API[-_]?KEY)\b")
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Sources:
     """One of our shell scripts started the job, so `Spec.conf_defaults` hold."""
     conf: Path | None = None
     yaml: YamlSettings | None = None
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    """The name=value words after the conf, including those that set the conf's own variables."""
 
     @property
     def input_folders(self) -> list[Path]:
@@ -34,6 +37,8 @@ class Sources:
         folders = []
         if self.conf:
             folders.append(self.conf.parent)
+            if checkout := knover_checkout_around(self.conf):
+                folders.append(checkout)
         if self.yaml:
             folders.append(self.yaml.path.parent)
         return search_folders(*folders)
@@ -41,6 +46,15 @@ class Sources:
     def last(self, name: str) -> str:
         """The text of the winning setting of this name, or nothing."""
         return next((setting.text for setting in reversed(self.settings) if setting.name == name), "")
+
+    def command_with(self, **changes: str) -> str:
+        """What to tell a user who should start the same job again with some options changed."""
+        if not self.conf:
+            return "Add " + shlex.join(f"--{name}={text}" for name, text in changes.items())
+        words = [str(search_folders()[-1] / "scripts" / "local" / "job.sh"), str(self.conf)]
+        for name, text in {**self.overrides, **changes}.items():
+            words.append(f"{name}=..." if _MAY_BE_SECRET.search(f"{name}={text}") else f"{name}={text}")
+        return f"Run: {shlex.join(words)}"
 
 
 def job_named(name: str) -> Job:
@@ -62,7 +76,10 @@ def read_settings(
     # scripts/lib/launch.sh sets this, to an empty string if the environment stands in for a conf.
     if "KNOVER_CONF" in environment:
         conf = _Conf(environment, findings)
-        sources = Sources(conf.settings(job), from_script=True, conf=conf.path)
+        sources = Sources(conf.settings(job), from_script=True, conf=conf.path, overrides=conf.overrides)
+        checkout = conf.path and knover_checkout_around(conf.path)
+        if checkout and checkout != Path.cwd():
+            findings.notes.append(f"{conf.path} is Knover's, so its tokenizer, JSON and data come from {checkout}.")
     elif secret := environment.get(job.secret_variable):
         sources.settings.append(Setting(job.secret_variable, secret, "the environment"))
     sources.settings += parse_flags(arguments, origin, findings)
@@ -107,6 +124,7 @@ class _Conf:
         self._environment = environment
         self._findings = findings
         self._override_names = environment.get("KNOVER_OVERRIDES", "").split()
+        self.overrides = {name: environment.get(name, "") for name in self._override_names}
         self._text = ""
         if self.path and self.path.is_file() and self.path.suffix.lower() not in (".yaml", ".yml"):
             self._text = self.path.read_text("utf-8", "replace")
@@ -175,11 +193,7 @@ class _Conf:
 
     def _overrides(self) -> list[Setting]:
         """The name=value words after the conf."""
-        return [
-            Setting(name, self._environment.get(name, ""), COMMAND_LINE)
-            for name in self._override_names
-            if name in _known_names()
-        ]
+        return [Setting(name, text, COMMAND_LINE) for name, text in self.overrides.items() if name in _known_names()]
 
     def _check_names(self) -> None:
         """A conf may have variables of its own, so an unknown name there is only a warning, if it looks misspelt."""

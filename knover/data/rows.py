@@ -101,7 +101,12 @@ class RowReader:
             ]
             if self._skipped:
                 reasons.insert(0, f"{self._skipped:,} bad rows were skipped")
-            raise UserError(f"{self.name} has no rows" + (f": {'; '.join(reasons)}." if reasons else ". Add some."))
+            if reasons:
+                raise UserError(f"{self.name} has no rows: {'; '.join(reasons)}.")
+            if not self._reading.allows_no_rows:
+                raise UserError(f"{self.name} has no rows. Add some.")
+            if not self._is_quiet:
+                logger.warning(f"{self.name} has no rows, so the output is empty.")
 
     def report(self) -> None:
         """Log what the files hold that is not used as it stands."""

@@ -15,7 +15,7 @@ from knover.commands import dry_run, inspect_data
 from knover.commands.table import JOBS
 from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserError
 from knover.common.lock import FolderLock
-from knover.common.signals import handling_signals
+from knover.common.signals import ending_quietly_on_a_closed_pipe, handling_signals
 from knover.config.describe import help_text
 from knover.config.jobs import FILE_JOBS, MODEL_JOBS
 from knover.config.sources import Sources
@@ -35,7 +35,10 @@ _LOST_CONNECTION = re.compile("gloo/transport|TCP (receive|send) error")
 
 def main(name: str, arguments: Sequence[str] | None = None) -> int:
     """Run the job of this name, and return its exit status."""
-    job: JobSpec = JOBS[name]
+    return ending_quietly_on_a_closed_pipe(lambda: _main(JOBS[name], arguments))
+
+
+def _main(job: JobSpec, arguments: Sequence[str] | None) -> int:
     is_whole_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
@@ -58,8 +61,7 @@ def main(name: str, arguments: Sequence[str] | None = None) -> int:
     except Interrupted as interruption:
         return 128 + interruption.signal_number
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or flushing at exit fails again
-        return 128 + signal.SIGPIPE
+        raise
     except Exception as error:
         if rank_environment.world_size() > 1 and _LOST_CONNECTION.search(str(error)):
             logger.error(f"Rank {rank_environment.rank()} lost its connection to another: {str(error).strip()}")

@@ -9,13 +9,15 @@ from typing import Any
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.families.table import translate
 from knover.common.errors import Findings, UserError, some_of
+from knover.common.paths import has_our_scripts
 from knover.common.reading import read_json_object
 from knover.common.registry import MODELS, TOKENIZERS
 from knover.config.data_options import TokenizerOptions
 from knover.config.jobs import TRAIN, all_jobs
 from knover.config.model_config import DROPOUT_KEYS, ModelConfig, parse_architecture
 from knover.config.options import Options
-from knover.config.settings import InlineArchitecture
+from knover.config.settings import COMMAND_LINE, InlineArchitecture
+from knover.config.sources import Sources
 from knover.data.record import KNOWLEDGE_TYPE
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
 from knover.planning.job_spec import Needs, job_spec
@@ -23,6 +25,9 @@ from knover.tasks.table import model_in, model_spec, task_spec
 
 # Token tables are often padded to a multiple of 128 or 256 rows.
 _MOST_PADDING_ROWS = 255
+# Knover and this project each have a tokenizer at this path.
+_SHARED_VOCAB_PATH = Path("package", "dialog_en", "vocab.txt")
+_KNOVERS_VOCAB_SIZE = 8001
 
 
 @dataclass(frozen=True)
@@ -136,6 +141,21 @@ def check_tokenizer(options: Options, tokenizer: Tokenizer, config: ModelConfig 
     needs_mask = model.needs_mask if model else False
     if tokenizer.mask_id is None and (options[needs_mask] if isinstance(needs_mask, str) else needs_mask):
         findings.problems.append(f"{vocab_path} has no [MASK] token, which {options.model.model} needs. Add one.")
+
+
+def warn_of_example_tokenizer(options: Options, sources: Sources, tokenizer: Tokenizer, findings: Findings) -> None:
+    """A conf that is not one of ours may be Knover's, and mean Knover's tokenizer by the path that ours has."""
+    if not sources.conf or options.origins.get("vocab_path") == COMMAND_LINE:
+        return
+    package = sources.conf.resolve().parent.parent
+    is_ours = package.name == "package" and has_our_scripts(package.parent)
+    if not is_ours and Path(sources.last("vocab_path")) == _SHARED_VOCAB_PATH and tokenizer.size < _KNOVERS_VOCAB_SIZE:
+        findings.warnings.append(
+            f"vocab_path: {options.tokenizer.vocab_path} has {tokenizer.size:,} tokens, so it is not Knover's "
+            f"tokenizer, which has the same path and {_KNOVERS_VOCAB_SIZE:,}. For a conf of Knover's, run it inside "
+            "Knover's checkout, or set vocab_path and spm_model_file to the files there. If you do mean this "
+            "tokenizer, give its full path."
+        )
 
 
 def check_weights(

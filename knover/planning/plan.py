@@ -75,7 +75,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     given, folders = resolve(job, sources, findings), sources.input_folders
     found = None
     with findings.collecting():
-        found = find_starting_point(given, lock, findings)
+        found = find_starting_point(given, sources, lock, findings)
     start = found or StartingPoint()
     options, config, tokenizer = settle(given, start, folders, findings)
     check_required(options, may_be_recorded=not found, findings=findings)
@@ -84,6 +84,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
         model_plan.check_architecture(options, config, findings)
     if tokenizer:
         model_plan.check_tokenizer(options, tokenizer, config, findings)
+        model_plan.warn_of_example_tokenizer(options, sources, tokenizer, findings)
     if start.checkpoint:
         model_plan.check_weights(options, start.checkpoint, config, tokenizer, findings)
     reranker = None

@@ -1,6 +1,8 @@
 """Which checkpoint a job starts from, and whether it may write where it was told to."""
 
+import os
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from knover.checkpoint.base import Checkpoint
@@ -11,6 +13,7 @@ from knover.common.lock import FolderLock
 from knover.config.jobs import EVALUATE, FILE_JOBS, TRAIN
 from knover.config.options import Options
 from knover.config.settings import COMMAND_LINE
+from knover.config.sources import Sources
 from knover.planning.job_spec import Needs, job_spec
 from knover.runtime import rank_environment
 
@@ -30,7 +33,7 @@ def is_owner(options: Options) -> bool:
     return rank == 0 and not options.run.dry_run
 
 
-def find_starting_point(options: Options, lock: FolderLock, findings: Findings) -> StartingPoint:
+def find_starting_point(options: Options, sources: Sources, lock: FolderLock, findings: Findings) -> StartingPoint:
     if options.run.inspect_data:  # nothing is written, so save_path may be busy or full
         is_named = options.model.init_params or options.model.init_checkpoint
         return StartingPoint(_named_checkpoint(options, findings) if is_named else None)
@@ -65,7 +68,13 @@ def find_starting_point(options: Options, lock: FolderLock, findings: Findings) 
         findings.notes.append(f"The run in {store.root} goes on from {checkpoint}, and replaces what came after it.")
     elif is_inside and options.saving.overwrite_save_path:
         findings.problems.append(
-            f"overwrite_save_path would delete {checkpoint}, which the run starts from. Choose another save_path."
+            f"overwrite_save_path would delete {checkpoint}, which the run starts from. Choose another save_path. "
+            + _command_for_a_new_folder(options, sources)
+        )
+    elif is_inside:
+        findings.problems.append(
+            f"{earlier_run} This run starts from {checkpoint}, so it is a new stage, and needs another save_path. "
+            + _command_for_a_new_folder(options, sources)
         )
     elif names and seeks_newest:
         findings.problems.append(
@@ -74,11 +83,25 @@ def find_starting_point(options: Options, lock: FolderLock, findings: Findings) 
     elif names and not options.saving.overwrite_save_path:
         findings.problems.append(
             f"{earlier_run} Set resume_training=true to continue it. "
-            "To start a new run, choose another save_path, or set overwrite_save_path=true to delete them."
+            "To start a new run or the next stage, set overwrite_save_path=true to delete them, or choose another "
+            f"save_path. {_command_for_a_new_folder(options, sources)}"
         )
     elif seeks_newest and not resumes:
         findings.notes.append(f"resume_training: {store.root} has nothing to resume, so this is a new run.")
     return StartingPoint(checkpoint, resumes, in_place)
+
+
+def _command_for_a_new_folder(options: Options, sources: Sources) -> str:
+    """PLATO-2's three confs share save_path and log_dir, so each stage after the first needs these changed."""
+    stem = os.path.relpath(options.run.save_path)
+    if Path(stem).name in ("", ".."):
+        stem = os.path.join(stem, "output")
+    stem += f"_{options.model.model or 'next'}"
+    names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+    changes = {"save_path": next(name for name in names if not os.path.lexists(name))}
+    if options.run.log_dir:
+        changes["log_dir"] = os.path.join(changes["save_path"], "log")
+    return sources.command_with(**changes)
 
 
 def _named_checkpoint(options: Options, findings: Findings) -> Checkpoint | None:

@@ -17,6 +17,11 @@ knover_fail() {
     exit 2
 }
 
+# Whether a folder is a checkout of the original Knover. knover/common/paths.py has the same test.
+knover_is_the_original() {
+    [[ -f $1/knover/scripts/train.py && ! -f $1/scripts/lib/launch.sh ]]
+}
+
 # Sets KNOVER_PYTHON and knover_code. `knover init` notes its own Python in scripts/lib/python.
 knover_find_installed() {
     local candidate

@@ -26,6 +26,21 @@ for knover_candidate in "$job_script" "$(dirname -- "$knover_conf")/$job_script"
         break
     fi
 done
+
+# Knover's own scripts start code that needs Paddle 2, so ours of the same name stand in for them.
+knover_ours=
+if [[ /${knover_script:-$job_script} =~ ^/(.*)projects/PLATO-KAG/[^/]+/infer_selection\.sh$ ]]; then
+    knover_ours=$knover_root/scripts/local/infer_selection.sh
+    knover_checkout=${BASH_REMATCH[1]:-.}
+elif [[ /$knover_script =~ ^/(.*)(scripts/(single_gpu|distributed|local)/[^/]+\.sh)$ ]]; then
+    knover_ours=$knover_root/${BASH_REMATCH[2]}
+    knover_checkout=${BASH_REMATCH[1]:-.}
+fi
+if [[ -f $knover_ours ]] && { [[ ! $knover_script ]] || knover_is_the_original "$knover_checkout"; }; then
+    echo "job_script: $job_script is Knover's, so $knover_ours runs in its place." >&2
+    knover_script=$knover_ours
+fi
+
 [[ $knover_script ]] || knover_script=$(type -P -- "$job_script") ||
     knover_fail "job_script: there is no file $job_script. Ours are train.sh, evaluate.sh, infer.sh, interact.sh, self_chat.sh and run_server.sh, in scripts/single_gpu and scripts/distributed."
 [[ -x $knover_script ]] || knover_fail "job_script: $knover_script is not executable. Run chmod +x on it."

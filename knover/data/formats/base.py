@@ -27,6 +27,8 @@ class Reading:
     skip_bad_rows: bool = False
     numbers_bad_rows: bool = False
     """A skipped row keeps its data_id, so that the output lines up with the input."""
+    allows_no_rows: bool = False
+    """A file with only a header is not an error, as an earlier step of a pipeline may have selected nothing."""
     allows_open_end: bool = False
     """A conversation that ends with the user's turn gives a row without a reply."""
     teachable_replies: Callable[[Dialogue], Iterable[int]] | None = None
