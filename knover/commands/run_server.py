@@ -2,12 +2,15 @@
 
 from contextlib import ExitStack
 
+from knover.common.errors import Findings
 from knover.config.jobs import BUILDS_A_MODEL, LIVE_JOBS, RANK_JOBS
+from knover.config.options import Options
 from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.option_checks import check_writes_replies
 from knover.planning.plan import Plan
 from knover.runtime import rank_environment
 from knover.serving.options import ServerOptions
+from knover.serving.origins import allowed_hosts, allowed_origins
 
 
 def run(plan: Plan) -> None:
@@ -26,6 +29,13 @@ def run(plan: Plan) -> None:
         report_cuts(side, side.engine.builder)
 
 
+def _check(options: Options, findings: Findings) -> None:
+    check_writes_replies(options, findings)
+    for parse in (allowed_hosts, allowed_origins):
+        with findings.collecting():
+            parse(options.of(ServerOptions))
+
+
 SPEC = JobSpec(
     name="run_server",
     summary="Serve replies over HTTP: OpenAI's API, Knover's, and a chat page.",
@@ -35,7 +45,7 @@ SPEC = JobSpec(
     options=(ServerOptions,),
     secret_variable="api_key",
     prints_result=True,
-    check=check_writes_replies,
+    check=_check,
     continues_conversations=True,
     also_takes=("partner_init_params",),
     partner_option="partner_init_params",

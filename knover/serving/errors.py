@@ -14,3 +14,7 @@ class APIError(Exception):
 
 def client_disconnected() -> APIError:
     return APIError(_CLIENT_CLOSED_REQUEST, "client_disconnected", "The client has disconnected.")
+
+
+def shutting_down() -> APIError:
+    return APIError(503, "shutting_down", "The server is shutting down.")

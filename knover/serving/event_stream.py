@@ -8,6 +8,8 @@ from fastapi import Request
 
 from knover.serving.errors import APIError, client_disconnected
 from knover.serving.events import Delta, Finished, GenerationRequest, Started
+from knover.serving.metrics import Usage
+from knover.serving.request_log import note_error, note_usage
 from knover.serving.scheduler import Computation, ScheduledRequest, Scheduler
 
 T = TypeVar("T")
@@ -50,13 +52,16 @@ class _Submission:
         self._scheduler = scheduler
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Any] = asyncio.Queue()
-        self._scheduled = ScheduledRequest(work, self._send)
+        self._scheduled = ScheduledRequest(work, Usage(scheduler.metrics), self._send)
+        self._state = request.scope["state"]
+        note_usage(self._state, self._scheduled.usage)
         scheduler.submit(self._scheduled)
         self._watcher = asyncio.create_task(self._watch(request))
 
     async def receive(self) -> Any:
         event = await self._events.get()
         if isinstance(event, APIError):
+            note_error(self._state, event)
             self.close()
             raise event
         return event

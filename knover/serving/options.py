@@ -16,6 +16,17 @@ class ServerOptions:
     api_name: str = option("chitchat", "The last part of Knover's route, /api/NAME.")
     bot_name: str = option("Knover", "The name in replies, and the model's id.")
     api_key: str = option("", "What clients must send as a bearer token. Unset: nothing.", is_secret=True)
+    allowed_hosts: str = option(
+        "", "Host names to answer to besides loopback's, such as a proxy's, separated by commas. * is any."
+    )
+    allowed_origins: str = option(
+        "", "Origins of the web apps that may call the server (CORS), separated by commas. * is any."
+    )
+    log_requests: bool = option(True, "Log a line for each request, without its text.")
+    max_connections: int = option(512, "The most open connections. Beyond it, idle ones are closed.", at_least=1)
+    client_timeout_seconds: float = option(
+        30.0, "How long a client may take to send its request, or go without reading the response.", above=0
+    )
     max_request_bytes: int = option(262144, "The largest body of a request.", at_least=1)
     max_request_turns: int = option(256, "The most messages, turns or knowledge items in one request.", at_least=1)
     max_request_choices: int = option(8, "The most replies that one request may ask for with n.", at_least=1)

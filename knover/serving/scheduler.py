@@ -11,8 +11,9 @@ from knover.common.errors import UserError
 from knover.common.steps import Steps
 from knover.data.dialogue import RowError
 from knover.decoding.draft import Draft
-from knover.serving.errors import APIError
+from knover.serving.errors import APIError, shutting_down
 from knover.serving.events import GenerationRequest, api_error
+from knover.serving.metrics import Metrics, Usage
 from knover.serving.options import ServerOptions
 from knover.tasks.generation.task import DialogGeneration
 
@@ -32,6 +33,7 @@ class Computation(Protocol[_Result]):
 @dataclass(eq=False)
 class ScheduledRequest:
     work: GenerationRequest | Computation[Any]
+    usage: Usage
     send: Callable[[object], None] = lambda event: None
     is_cancelled: bool = False
     drafts: list[Draft] = field(default_factory=list)
@@ -55,11 +57,14 @@ class Scheduler:
         self._waiting: deque[ScheduledRequest] = deque()
         self._active: dict[ScheduledRequest, Steps[None]] = {}
         self._queue_changed = threading.Condition()
+        self.metrics = Metrics()
+        self.metrics.active.set_function(lambda: self.status()["active"])
+        self.metrics.waiting.set_function(lambda: self.status()["waiting"])
 
     def submit(self, request: ScheduledRequest) -> None:
         with self._queue_changed:
             if self.is_draining:
-                raise _shutting_down()
+                raise shutting_down()
             if len(self._waiting) + len(self._active) >= self._options.max_concurrent + self._options.max_queue:
                 raise APIError(429, "queue_full", "The server's queue is full (max_queue). Try again shortly.")
             self._waiting.append(request)
@@ -88,7 +93,8 @@ class Scheduler:
                 return
             try:
                 if work:  # no step yet, so that requests which arrive together start together
-                    request = request or ScheduledRequest(work)
+                    request = request or ScheduledRequest(work, Usage(self.metrics))
+                    request.usage.leave_queue()
                     self._active[request] = self._steps(request)
                     self._advance(request)
                 else:
@@ -115,9 +121,12 @@ class Scheduler:
         for choice_request in work.requests:
             request.drafts.append(engine.begin(choice_request, decoder))
         request.send(work.started(request.drafts))
+        request.usage.add_prompt(len(request.drafts[0].example.record))
         unfinished = dict(enumerate(request.drafts))
         while unfinished:
+            sequences = sum(len(draft.search.live) for draft in unfinished.values())
             yield 0
+            request.usage.add_generated(sequences)
             for choice, draft in list(unfinished.items()):
                 candidates = engine.finish(draft, not work.wants_candidates) if draft.is_done else []
                 for event in work.progress(choice, draft, candidates):
@@ -160,8 +169,4 @@ class Scheduler:
         with self._queue_changed:
             self.is_draining = True
             for request in filter(None, (taken, *self._waiting, *self._active)):
-                request.send(_shutting_down())
-
-
-def _shutting_down() -> APIError:
-    return APIError(503, "shutting_down", "The server is shutting down.")
+                request.send(shutting_down())

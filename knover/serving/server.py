@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import uvicorn
+from functools import partial
 
 from knover.common.errors import UserError
 from knover.common.signals import SECONDS_OF_ECHO
 from knover.config.options import Options
 from knover.runtime.ranks import Ranks
-from knover.serving.app import make_app
+from knover.serving.app import error_response, make_app
+from knover.serving.connections import BACKLOG, HttpServer
 from knover.serving.options import ServerOptions
 from knover.serving.scheduler import Scheduler
 
@@ -68,10 +68,15 @@ def exposure_warning(address: str, has_key: bool) -> str | None:
     return f"Anyone who can reach {address} can use this server. Set api_key, or host=127.0.0.1."
 
 
+def http_server(scheduler: Scheduler, options: Options, listening_address: str) -> HttpServer:
+    app = make_app(scheduler, options, listening_address)
+    return HttpServer(app, options.of(ServerOptions), scheduler.metrics, partial(error_response, options))
+
+
 def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options: Options) -> None:
     own = options.of(ServerOptions)
-    config = uvicorn.Config(make_app(scheduler, options), log_config=None, access_log=False, lifespan="off", ws="none")
-    server = uvicorn.Server(config)
+    address, port = listener.getsockname()[:2]
+    server = http_server(scheduler, options, address)
     http_thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     signal_times: list[float] = []
 
@@ -94,8 +99,7 @@ def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options:
         signal.signal(number, start_draining)
         signal.siginterrupt(number, False)  # Paddle takes an interrupted read for a lost rank
     with _explaining_address_errors(own):  # a server that was quicker to load may have the port now
-        listener.listen(config.backlog)
-    address, port = listener.getsockname()[:2]
+        listener.listen(BACKLOG)
     http_thread.start()
     _announce(address, port, own)
 

@@ -214,7 +214,7 @@ def waiting_client(server, **request):
     body = json.dumps({"messages": messages("Hi!"), **request}).encode()
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
     connection.sendall(
-        b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
     )
     return connection
 

@@ -27,7 +27,8 @@ _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @contextmanager
 def serving(model: str, *flags: str) -> Iterator[tuple[str, int]]:
     """Its URL and its process id."""
-    command = [sys.executable, "-m", "knover.scripts.run_server", f"--init_params={model}", "--port=0", *flags]
+    command = [sys.executable, "-m", "knover.scripts.run_server", f"--init_params={model}", "--port=0"]
+    command += ["--log_requests=false", *flags]  # nothing reads the pipe
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as server:
         assert server.stderr
         try:
