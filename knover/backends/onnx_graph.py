@@ -38,7 +38,9 @@ def write_graph(folder: Path, model: DialogueModel, read: Callable[[str], Floats
         writer = GraphWriter(file)
         graph = _Graph(writer, config, weights, int8)
         logits = graph.head(graph.transformer(), head)
-        num_outputs = shapes[f"{head.output_layer}.weight"][1] if head.pooler else config.vocab_size
+        num_outputs = config.vocab_size if head.output_layer else config.hidden_size
+        if head.pooler:
+            num_outputs = shapes[f"{head.output_layer}.weight"][1]
         writer.output(writer.op("Squeeze", logits, [0], name="logits"), ["wanted", num_outputs])
     # A weight that was not read belongs to something that Paddle computes and this graph would leave out.
     if unread := sorted(name for name in weights.unread if not name.startswith(head.unused)):
@@ -72,6 +74,8 @@ class _Graph:
 
     def head(self, hidden: str, head: OnnxHead) -> str:
         config, layers, module = self._config, self._layers, head.output_layer
+        if not module:  # a sentence encoder gives its hidden states
+            return hidden
         if head.pooler:
             return layers.linear(layers.activation(layers.linear(hidden, head.pooler), config.pooler_act), module)
         if config.head_transform:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference, digest_
 from knover.checkpoint.families.family import HubTensor
 from knover.checkpoint.families.table import translate
 from knover.checkpoint.hugging_face.hub import HubModel
+from knover.checkpoint.hugging_face.sentence_transformers import read_embedding_options
 from knover.checkpoint.hugging_face.tensor_files import (
     FLOAT_TYPES,
     WEIGHTS,
@@ -97,6 +99,10 @@ class HuggingFaceFolder(Checkpoint):
         if name in self._tensors and not name.startswith(("nsp_head.", "cls_head.")):
             return self._tensors[name].name
         return name.removeprefix("transformer.")
+
+    def embedding_options(self) -> dict[str, Any]:
+        """What sentence-transformers has saved of its pooling and prompts, if anything."""
+        return read_embedding_options(self.path, self._hub)
 
     @property
     def is_tied(self) -> bool:

@@ -61,6 +61,11 @@ class Tokenizer(ABC):
         return max(self.tokens) + 1
 
     @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text that is encoded on its own."""
+        return [self.bos_id], [self.eos_id]
+
+    @cached_property
     def endings(self) -> list[tuple[int, ...]]:
         """The runs of tokens that end a generated reply."""
         return [(self.eos_id,)]

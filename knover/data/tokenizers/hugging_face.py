@@ -152,6 +152,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return EncodedChat(ids, spans, text, text_spans, ends)
 
     @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        framed = self._tokenizer.encode("a")
+        own = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        return framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+
+    @cached_property
     def endings(self) -> list[tuple[int, ...]]:
         endings: list[tuple[int, ...]] = [(token_id,) for token_id in self.stop_ids]
         if self._has_plain_format:  # until it is fine-tuned, such a model goes on to write the user's turn

@@ -1,0 +1,38 @@
+"""What a search needs of a model that turns texts into vectors."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vectors = NDArray[np.float32]
+"""[texts, embedding size]"""
+
+TextKind = Literal["query", "passage", "text"]
+"""An encoder may put a different prompt in front of each kind."""
+
+
+class Encoder(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """A cache key: it differs wherever the vectors of passages could."""
+
+    @property
+    def uses_cosine(self) -> bool:
+        """Whether two vectors are compared by their cosine. Otherwise it is their dot product, on an unknown scale."""
+
+    @property
+    def reads_conversations(self) -> bool:
+        """Whether it was trained on whole conversations. Otherwise a search gives it one turn at a time."""
+
+    def embed(self, texts: Sequence[str], kind: TextKind = "text") -> Vectors: ...
+
+    def embed_conversations(self, conversations: Sequence[Sequence[str]]) -> Vectors:
+        """A query vector for each list of turns. Called only if `reads_conversations`."""
+
+
+def unit_vectors(vectors: Vectors) -> Vectors:
+    """Each row at length 1, so that a dot product is a cosine."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return (vectors / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)

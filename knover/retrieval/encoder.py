@@ -1,0 +1,155 @@
+"""Embedding texts with a sentence encoder, on either back end. Importing this loads Paddle."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from knover.backends.base import Backend, Pass
+from knover.backends.paddle_backend import PaddleBackend
+from knover.backends.support import NotImplementedInOnnx
+from knover.checkpoint.adapter import plain_weights
+from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.exported import ExportedModel
+from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
+from knover.checkpoint.loading import load_weights
+from knover.checkpoint.opening import open_checkpoint
+from knover.common.errors import Findings, UserError, counted
+from knover.common.reading import read_json_object
+from knover.config.data_options import BatchOptions, TokenizerOptions
+from knover.config.embedding_options import EmbeddingOptions
+from knover.config.model_config import ModelConfig, parse_architecture
+from knover.data.batch import Sequences
+from knover.data.batching import batches
+from knover.data.record import Record
+from knover.data.tokenizers.base import Tokenizer, load_tokenizer
+from knover.models.sentence_encoder import SentenceEncoder
+from knover.retrieval.base import TextKind, Vectors
+from knover.retrieval.text_records import TextRecords
+from knover.runtime.precision import Precision
+from knover.runtime.tensors import tensor, to_floats
+
+logger = logging.getLogger(__name__)
+
+
+class TextEncoder:
+    uses_cosine = True
+    reads_conversations = False
+
+    def __init__(self, model: SentenceEncoder, backend: Backend, tokenizer: Tokenizer, weights_key: object) -> None:
+        """`weights_key` tells these weights from any others, by its repr."""
+        self.records = TextRecords(tokenizer, model.heads, model.config.max_position_embeddings)
+        self.tokenizer = tokenizer
+        self._model = model
+        self._backend = backend
+        self._weights_key = weights_key
+        self._has_warned = False
+
+    @cached_property
+    def fingerprint(self) -> str:
+        for_passages = dataclasses.replace(self._model.heads, query_prompt="", text_prompt="")
+        digest = hashlib.sha256(repr((self._weights_key, self._model.config, for_passages)).encode())
+        digest.update(self.tokenizer.files["vocab_path"].content)
+        return digest.hexdigest()
+
+    @property
+    def size(self) -> int:
+        """The length of a vector."""
+        options = self._model.heads
+        whole = self._model.config.hidden_size * len(options.pooling.split(","))
+        return min(options.embedding_size or whole, whole)
+
+    def count_tokens(self, text: str, kind: TextKind = "text") -> int:
+        """How many tokens `embed` reads for this text."""
+        return len(self.records.build(text, kind)[0])
+
+    def embed(self, texts: Sequence[str], kind: TextKind = "text") -> Vectors:
+        """[texts, size]. A text that is too long loses its end, with a warning the first time."""
+        built = [self.records.build(text, kind) for text in texts]
+        num_cut = sum(is_cut for _, is_cut in built)
+        if num_cut and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"The sentence encoder reads {self.records.max_tokens} tokens of a text, and saw only the start of "
+                f"{counted(num_cut, 'longer text')}. This is not reported again."
+            )
+        return self.embed_records([record for record, _ in built])
+
+    def embed_conversations(self, conversations: Sequence[Sequence[str]]) -> Vectors:
+        return self.embed(["\n".join(turns) for turns in conversations], "query")
+
+    def embed_records(self, records: Sequence[Record]) -> Vectors:
+        vectors = np.empty((len(records), self.size), np.float32)
+        by_length = sorted(range(len(records)), key=lambda index: len(records[index]))
+        batching = BatchOptions(in_tokens=True, batch_size=self._backend.tokens_per_pass)
+        for group in batches(by_length, batching, lambda index: len(records[index])):
+            sequences = Sequences.of([records[index] for index in group])
+            every_token = np.arange(len(sequences.token_ids))
+            hidden = self._backend.logits(Pass(sequences, self._model.layout(sequences), every_token))
+            vectors[group] = to_floats(self._model.pool(tensor(hidden), sequences))
+        if not np.isfinite(vectors).all():
+            raise UserError("The sentence encoder's output is not finite. Set use_amp=false, or use another encoder.")
+        return vectors
+
+
+def load_encoder(name: str, option: str = "embedding_model", backend: str = "auto", **changes: Any) -> TextEncoder:
+    """Load a sentence-transformers folder, a name on the hub, or a checkpoint of ours, in float32.
+
+    A model that records no pooling has its tokens' states averaged. `option` is where the name came from, for errors.
+    `changes` are values of EmbeddingOptions that replace the model's own. Raises UserError.
+    """
+    checkpoint = plain_weights(open_checkpoint(option, name))
+    if "config_path" not in checkpoint.options:
+        raise UserError(
+            f"{option}: {checkpoint} is in Knover's format, which has no tokenizer. "
+            "Convert it once: python -m knover.scripts.train with lr=0 and max_steps=1 saves it in ours."
+        )
+    if isinstance(checkpoint, ExportedModel) and checkpoint.options.get("model") != "SentenceEncoder":
+        raise UserError(f"{option}: {checkpoint} is the export of a model that gives no vectors. Name its checkpoint.")
+    values = dict(checkpoint.options)
+    if isinstance(checkpoint, HuggingFaceFolder):
+        values |= checkpoint.embedding_options()
+    values |= changes
+    tokenizer = load_tokenizer(_group(TokenizerOptions, values))
+    config = dataclasses.replace(_architecture(checkpoint), context_attention=values["context_attention"])
+    with paddle.LazyGuard():
+        model = SentenceEncoder(config, _group(EmbeddingOptions, values), None)
+    model.eval()
+    return TextEncoder(model, _load_backend(model, checkpoint, backend), tokenizer, checkpoint.fingerprint())
+
+
+def _group(kind: Any, values: dict[str, Any]) -> Any:
+    """A dataclass of options, with those of the values that are its own."""
+    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values})
+
+
+def _architecture(checkpoint: Checkpoint) -> ModelConfig:
+    if isinstance(checkpoint, HuggingFaceFolder):
+        return checkpoint.config
+    path, findings = checkpoint.options["config_path"], Findings()
+    config, _ = parse_architecture(read_json_object(Path(path)), path, findings)
+    findings.raise_problems()
+    assert config
+    return config
+
+
+def _load_backend(model: SentenceEncoder, checkpoint: Checkpoint, backend: str) -> Backend:
+    """On a CPU, ONNX Runtime is the faster one."""
+    needs_onnx = backend == "onnx" or isinstance(checkpoint, ExportedModel)
+    if needs_onnx or (backend == "auto" and paddle.get_device() == "cpu"):
+        from knover.backends.onnx_loading import load_onnx  # a job on Paddle need not pay for the import
+
+        try:
+            return load_onnx(model, checkpoint, "none")
+        except (NotImplementedInOnnx, OSError) as error:
+            if needs_onnx:
+                raise UserError(f"The sentence encoder cannot be converted for ONNX Runtime: {error}") from None
+            logger.info(f"The sentence encoder runs on Paddle: {error}")
+    load_weights(model, checkpoint, is_new_stage=False)
+    return PaddleBackend(model, Precision())
