@@ -27,7 +27,7 @@ class OnnxHead(NamedTuple):
     """What a model's `logits` computes, by the names of its modules, so that the ONNX back end can do the same."""
 
     output_layer: str
-    """A VocabularyHead or, after a pooler, a Linear with any number of outputs."""
+    """A VocabularyHead or, after a pooler, a Linear with any number of outputs. Empty: the hidden states."""
     pooler: str | None = None
     """A Linear, which is followed by the activation pooler_act."""
     unused: tuple[str, ...] = ()

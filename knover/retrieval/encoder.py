@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -22,6 +22,7 @@ from knover.checkpoint.loading import load_weights
 from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError, counted
 from knover.common.reading import read_json_object
+from knover.common.steps import Steps, run_to_end
 from knover.config.data_options import BatchOptions, TokenizerOptions
 from knover.config.embedding_options import EmbeddingOptions
 from knover.config.model_config import ModelConfig, parse_architecture
@@ -36,6 +37,14 @@ from knover.runtime.precision import Precision
 from knover.runtime.tensors import tensor, to_floats
 
 logger = logging.getLogger(__name__)
+
+
+class Embedded(NamedTuple):
+    vectors: Vectors
+    num_tokens: int
+    """Of all the texts, as the model read them."""
+    cut: list[int]
+    """The indices of the texts that were longer than the encoder reads."""
 
 
 class TextEncoder:
@@ -65,34 +74,41 @@ class TextEncoder:
         whole = self._model.config.hidden_size * len(options.pooling.split(","))
         return min(options.embedding_size or whole, whole)
 
-    def count_tokens(self, text: str, kind: TextKind = "text") -> int:
-        """How many tokens `embed` reads for this text."""
-        return len(self.records.build(text, kind)[0])
-
     def embed(self, texts: Sequence[str], kind: TextKind = "text") -> Vectors:
         """[texts, size]. A text that is too long loses its end, with a warning the first time."""
-        built = [self.records.build(text, kind) for text in texts]
-        num_cut = sum(is_cut for _, is_cut in built)
-        if num_cut and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                f"The sentence encoder reads {self.records.max_tokens} tokens of a text, and saw only the start of "
-                f"{counted(num_cut, 'longer text')}. This is not reported again."
-            )
-        return self.embed_records([record for record, _ in built])
+        return run_to_end(self.embed_in_steps(texts, kind)).vectors
 
     def embed_conversations(self, conversations: Sequence[Sequence[str]]) -> Vectors:
         return self.embed(["\n".join(turns) for turns in conversations], "query")
 
-    def embed_records(self, records: Sequence[Record]) -> Vectors:
+    def embed_in_steps(self, texts: Sequence[str], kind: TextKind = "text", step_tokens: int = 0) -> Steps[Embedded]:
+        """A step tokenizes one text, or is one forward pass of about `step_tokens`. 0: what suits the back end."""
+        records, cut = [], []
+        for index, text in enumerate(texts):
+            record, is_cut = self.records.build(text, kind)
+            records.append(record)
+            if is_cut:
+                cut.append(index)
+            yield 1
+        if cut and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"The sentence encoder reads {self.records.max_tokens} tokens of a text, and saw only the start of "
+                f"{counted(len(cut), 'longer text')}. This is not reported again."
+            )
+        vectors = yield from self.embed_records(records, step_tokens)
+        return Embedded(vectors, sum(map(len, records)), cut)
+
+    def embed_records(self, records: Sequence[Record], step_tokens: int = 0) -> Steps[Vectors]:
         vectors = np.empty((len(records), self.size), np.float32)
         by_length = sorted(range(len(records)), key=lambda index: len(records[index]))
-        batching = BatchOptions(in_tokens=True, batch_size=self._backend.tokens_per_pass)
+        batching = BatchOptions(in_tokens=True, batch_size=step_tokens or self._backend.tokens_per_pass)
         for group in batches(by_length, batching, lambda index: len(records[index])):
             sequences = Sequences.of([records[index] for index in group])
             every_token = np.arange(len(sequences.token_ids))
             hidden = self._backend.logits(Pass(sequences, self._model.layout(sequences), every_token))
             vectors[group] = to_floats(self._model.pool(tensor(hidden), sequences))
+            yield len(every_token)
         if not np.isfinite(vectors).all():
             raise UserError("The sentence encoder's output is not finite. Set use_amp=false, or use another encoder.")
         return vectors
