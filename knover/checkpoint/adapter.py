@@ -7,7 +7,7 @@ from typing import Any
 
 from knover.checkpoint.added_tokens import GrownCheckpoint, with_token_delta
 from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
-from knover.common.errors import UserError
+from knover.common.errors import Findings, UserError
 from knover.common.reading import read_json_object
 from knover.config.job_options import LoraOptions
 from knover.config.lora_targets import TOKEN_DELTA, weights_to_save
@@ -92,6 +92,9 @@ class AdapterCheckpoint(Checkpoint):
     def reference(self) -> Reference:
         """The base's reference, because adapters that are trained further keep the same base."""
         return self._base_reference
+
+    def fit_to(self, config: ModelConfig, findings: Findings) -> ModelConfig:
+        return self.base.fit_to(config, findings)
 
     def fingerprint(self) -> list[str]:
         parts = [self._base_reference.revision, *self.trained.fingerprint(), str(self.options["lora_alpha"])]

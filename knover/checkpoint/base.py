@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from knover.common.errors import Findings
+from knover.config.model_config import ModelConfig
+
 Array = NDArray[np.float32]
 
 OPTIMIZER_SLOTS = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
@@ -63,6 +66,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def reference(self) -> Reference:
         """What a LoRA checkpoint that is trained from this one records as its base."""
+
+    def fit_to(self, config: ModelConfig, findings: Findings) -> ModelConfig:
+        """Told of the job's architecture before any weight is read. Returns it with any keys that the format fixes."""
+        return config
 
     def fingerprint(self) -> list[str]:
         """A cache key: two checkpoints with different weights have different fingerprints."""

@@ -13,6 +13,7 @@ from knover.checkpoint.hugging_face.tensor_files import WEIGHTS, WEIGHTS_INDEX
 from knover.checkpoint.knover_folder import MARKER, KnoverFolder
 from knover.checkpoint.manifest import ARCHITECTURE
 from knover.checkpoint.native import MANIFEST, NativeCheckpoint
+from knover.checkpoint.pdparams.weights import ENDING, PdparamsFile
 from knover.common.errors import UserError, some_of
 
 # Each format has one of these.
@@ -65,21 +66,20 @@ def _open_peft_adapters(path: Path, hub: HubModel | None, lora_base: str) -> Che
 
 
 def _find(option: str, value: str) -> tuple[Path, HubModel | None]:
-    """The folder that a value names. For a name on the hub, that is in the cache."""
+    """The folder or .pdparams file that a value names. For a name on the hub, that is in the cache."""
     path = Path(value)
+    if not os.path.exists(path) and os.path.isfile(value + ENDING):
+        return Path(value + ENDING), None
     if not os.path.exists(path):
         if looks_like_a_hub_name(value):
             hub = _find_on_hub(option, value)
             return hub.folder, hub
         hint = "" if "/" in value else " A model on the hub is named owner/name."
         raise UserError(f"{option}: {path} does not exist. Check the path, or train the model first.{hint}")
-    if path.suffix == ".pdparams" or (path.is_dir() and any(path.glob("*.pdparams"))):
+    if not path.is_dir() and path.suffix != ENDING:
         raise UserError(
-            f"{option}: {path} is in the pickled format of Knover's dygraph branch, which is not read. "
-            "Convert it with Knover's convert_checkpoint --convert_type dygraph2static."
+            f"{option}: {path} is a file. Name the checkpoint's folder, or a {ENDING} file; unpack an archive first."
         )
-    if not path.is_dir():
-        raise UserError(f"{option}: {path} is a file. Name the checkpoint's folder; unpack an archive first.")
     return path, None
 
 
@@ -101,6 +101,8 @@ def _open_folder(option: str, path: Path, hub: HubModel | None) -> Checkpoint:
         return ExportedModel(path)
     if os.path.exists(path / MARKER):
         return KnoverFolder(path)
+    if weights := _pdparams_at(option, path):
+        return PdparamsFile(weights)
     if os.path.isfile(path / ARCHITECTURE):
         if b'"model_type"' in (path / ARCHITECTURE).read_bytes():
             return HuggingFaceFolder(path)
@@ -109,7 +111,22 @@ def _open_folder(option: str, path: Path, hub: HubModel | None) -> Checkpoint:
     inside = [str(child) for child in children if any(os.path.exists(child / name) for name in _MARKER_FILES)]
     if inside:
         raise UserError(f"{option}: {path} is not a checkpoint. Choose one of {some_of(inside)}.")
-    raise UserError(f"{option}: {path} is not a checkpoint. It needs {MANIFEST}, a config.json, or Knover's {MARKER}.")
+    raise UserError(
+        f"{option}: {path} is not a checkpoint. It needs {MANIFEST}, a config.json, a {ENDING} file, or Knover's "
+        f"{MARKER}."
+    )
+
+
+def _pdparams_at(option: str, path: Path) -> Path | None:
+    """The .pdparams file itself, or the one in a folder that has no weights in safetensors."""
+    if path.is_file():
+        return path
+    if os.path.exists(path / WEIGHTS) or os.path.exists(path / WEIGHTS_INDEX):
+        return None
+    files = [file for file in sorted(path.glob(f"*{ENDING}")) if not file.name.startswith(".")]
+    if len(files) > 1:
+        raise UserError(f"{option}: {path} has several checkpoints. Choose one of {some_of(map(str, files))}.")
+    return files[0] if files else None
 
 
 def _holds_peft_adapters(path: Path) -> bool:

@@ -5,8 +5,10 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from knover.checkpoint.base import Array
 from knover.common.errors import UserError
@@ -45,10 +47,14 @@ class VariableFile:
         return variable
 
     def read(self) -> Array:
-        values = np.fromfile(self.path, self.dtype, offset=self.offset).reshape(self.shape)
-        if self.dtype == _BFLOAT16:  # the upper half of a float32
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32, copy=False)
+        return as_float32(np.fromfile(self.path, self.dtype, offset=self.offset).reshape(self.shape))
+
+
+def as_float32(values: NDArray[Any]) -> Array:
+    """Paddle stores bfloat16 as uint16, which is the upper half of a float32."""
+    if values.dtype == _BFLOAT16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
 
 
 def _varints(data: bytes) -> Iterator[int]:

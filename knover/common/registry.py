@@ -94,6 +94,11 @@ TASKS: Registry[Any] = Registry()
 TOKENIZERS = Registry(
     Entry(name="HuggingFaceTokenizer", implementation="knover.data.tokenizers.hugging_face:HuggingFaceTokenizer"),
     Entry(name="SentencePieceTokenizer", implementation="knover.data.tokenizers.sentence_piece:SentencePieceTokenizer"),
+    Entry(
+        name="JiebaTokenizer",
+        implementation="knover.data.tokenizers.segmented:JiebaTokenizer",
+        bases=("SentencePieceTokenizer",),
+    ),
 )
 DATA_FORMATS = Registry(
     *(

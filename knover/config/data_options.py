@@ -17,7 +17,12 @@ class TokenizerOptions:
 
     JOBS = TOKENIZER_JOBS
 
-    tokenizer: str = option("SentencePieceTokenizer", "The kind of tokenizer.", choices=TOKENIZERS, is_recorded=True)
+    tokenizer: str = option(
+        "SentencePieceTokenizer",
+        "The kind of tokenizer. JiebaTokenizer cuts Chinese into words before SentencePiece.",
+        choices=TOKENIZERS,
+        is_recorded=True,
+    )
     vocab_path: str = option("", "Lines of token[TAB id], or a tokenizer.json.", required=True, is_input_path=True)
     spm_model_file: str = option("", "The SentencePiece model.", when=_KNOVERS, required=True, is_input_path=True)
     specials_path: str = option("", "Tokens that are never split, one on each line.", when=_KNOVERS, is_input_path=True)

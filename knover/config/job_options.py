@@ -81,8 +81,8 @@ class ModelOptions:
     config_path: str = option("", "The architecture JSON.", required=True, is_input_path=True)
     init_params: str = option(
         "",
-        "Weights to start from: a checkpoint of ours or Knover's, a Hugging Face folder, or a name on the hub, as "
-        "owner/name[@revision]. All but Knover's also supply the model, the architecture and the tokenizer.",
+        "Weights to start from: a checkpoint of ours, Knover's or PaddleNLP's, a Hugging Face folder, or a name on the "
+        "hub, as owner/name[@revision]. All but Knover's also supply the model, the architecture and the tokenizer.",
         jobs=CHECKPOINT_JOBS,
         aliases=("init_pretraining_params", "param_path"),
         is_input_path=True,

@@ -35,9 +35,9 @@ def resolve(job_name: str, sources: Sources, findings: Findings) -> Options:
         if spec.kind is str and name.endswith(("_path", "_dir", "_file", "_output")):
             value = os.path.expanduser(value)
         if spec.is_input_path:
-            found = locate(value, sources.input_folders)
-            if os.path.exists(found):
-                value = str(found)
+            # Knover's dygraph branch names its weights without their ending.
+            places = (locate(spelling, sources.input_folders) for spelling in (value, f"{value}.pdparams"))
+            value = str(next(filter(os.path.exists, places), value))
         values[name] = value
     inline = None
     if sources.yaml and job.does(MODEL_JOBS):

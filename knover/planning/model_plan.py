@@ -8,6 +8,7 @@ from typing import Any
 
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.families.table import translate
+from knover.checkpoint.pdparams.architecture import in_our_keys
 from knover.common.errors import Findings, UserError, some_of
 from knover.common.paths import has_our_scripts
 from knover.common.reading import read_json_object
@@ -74,6 +75,7 @@ def _read_architecture(
     path: str, findings: Findings, inline: InlineArchitecture | None = None
 ) -> tuple[ModelConfig | None, dict[str, Any]]:
     content = dict(inline.defaults) if inline and path == inline.source else read_json_object(Path(path))
+    content = in_our_keys(content, path)
     if "model_type" in content:
         _, content, unread = translate(content, path)
         if unread:

@@ -162,7 +162,7 @@ def _plan_partner(own: Options, sources: Sources, lock: FolderLock, findings: Fi
     if not (option and own[option]):
         return None
     path = own[option]
-    brings_files = bool(open_checkpoint(option, path).options)
+    brings_files = "config_path" in open_checkpoint(option, path).options
 
     def is_shared(name: str) -> bool:
         spec = SPECS_BY_ANY_NAME.get(name)

@@ -57,6 +57,8 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
         if given.inline_architecture and not values["config_path"]:
             derived["config_path"] = given.inline_architecture.source
         config, json_options = read_config(values["config_path"], given.inline_architecture, findings)
+        if config and checkpoint:
+            config = checkpoint.fit_to(config, findings)
         from_json |= json_options
         for name, value in from_json.items():
             if from_user.get(name, value) != value:

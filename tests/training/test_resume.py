@@ -235,8 +235,9 @@ def test_resuming_a_finished_run_changes_nothing(training):
 def test_an_earlier_run_is_replaced_only_on_request(training):
     run("train", **training, save_steps=3).ok()
     shutil.copytree("out", "copy")
-    for options in ({}, {"init_params": "out/latest"}, {"init_checkpoint": "copy/latest"}):
+    for options in ({}, {"init_params": "copy/latest"}, {"init_checkpoint": "copy/latest"}):
         run("train", **training | options).refused("earlier run", "resume_training=true", "overwrite_save_path=true")
+    run("train", **training, init_params="out/latest").refused("earlier run", "--save_path=out_UnifiedTransformer")
     run("train", **training, overwrite_save_path=True, init_params="out/best").refused("would delete")
     assert history("copy") == history("out")
     run("train", **training | {"max_steps": 2}, overwrite_save_path=True, init_params="copy/step_3").ok()

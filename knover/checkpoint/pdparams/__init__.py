@@ -1,0 +1,1 @@
+"""The .pdparams files of Knover's dygraph branch and of PaddleNLP."""
