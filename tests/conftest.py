@@ -72,19 +72,29 @@ def trained(tmp_path_factory):
     return {model: folder / model / "latest" for model in MODELS}
 
 
-@pytest.fixture
-def page():
-    """A tab of a real browser."""
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not browser:
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the whole session: while Playwright runs, no other test can start an event loop."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import expect, sync_playwright
 
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser) as running:
-        tab = running.new_page()
-        tab.set_default_timeout(120_000)
-        expect.set_options(timeout=120_000)
-        yield tab
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    """A tab with a storage of its own. An error in a script, or a breach of the security policy, fails the test."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(120_000)
+        context.on("weberror", lambda error: faults.append(error.error.stack))
+        context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        yield context.new_page()
+    assert not faults
 
 
 @pytest.fixture(scope="session")

@@ -75,6 +75,7 @@ def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, An
         model, backend, plan.tokenizer, options, precision, ranks, reranker
     )
     task.reference = reference
+    task.checkpoint = plan.start.checkpoint
     return task
 
 

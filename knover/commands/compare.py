@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from knover.common.errors import UserError
+from knover.common.errors import Findings, UserError
+from knover.config.options import Options
 from knover.config.schema import option
 from knover.evaluation.judge_options import JudgeOptions
 from knover.planning.job_spec import JobSpec
 from knover.planning.plan import ToolPlan
+from knover.serving.page.options import PageOptions
 
 if TYPE_CHECKING:
     from knover.evaluation.runs import Run
@@ -24,12 +27,21 @@ class RunsOptions:
 
     runs: str = option(
         "",
-        "The save_path of each run, as comma-separated [name:]folder. The others are compared with the first.",
-        required=True,
+        "The save_path of each run, as comma-separated [name:]folder. The others are compared with the first. "
+        "Required, unless compare is given a feedback_file.",
     )
 
 
 def run(plan: ToolPlan) -> None:
+    if plan.options.of(RunsOptions).runs:
+        _compare_runs(plan)
+    if feedback_file := plan.options.of(PageOptions).feedback_file:
+        from knover.evaluation.votes import vote_tables
+
+        print(*vote_tables(Path(feedback_file)), sep="\n")
+
+
+def _compare_runs(plan: ToolPlan) -> None:
     from knover.evaluation.provenance import settings_table, warnings_about
     from knover.evaluation.runs import open_runs
     from knover.evaluation.tables import comparison_tables
@@ -69,9 +81,23 @@ def judge_tables(plan: ToolPlan, runs: Sequence["Run"]) -> list["Table"]:
     return [judge.compare((first.name, other.name), first.rows, other.rows) for other in writers[1:]]
 
 
+def _check(options: Options, findings: Findings) -> None:
+    runs, feedback_file = options.of(RunsOptions).runs, options.of(PageOptions).feedback_file
+    if not runs and not feedback_file:
+        findings.problems.append(
+            "runs is required, as in runs=output/a,output/b. To count the chat page's votes instead, set feedback_file."
+        )
+    if feedback_file and not Path(feedback_file).is_file():
+        findings.problems.append(f"feedback_file: there is no file {feedback_file}. Check the path.")
+    if options.of(JudgeOptions).judge_url and feedback_file and not runs:
+        findings.problems.append("judge_url judges the replies of runs, and not votes. Set runs, or unset it.")
+
+
 SPEC = JobSpec(
     name="compare",
-    summary="Print each metric's difference between evaluated runs, with its interval.",
+    summary="Print each metric's difference between evaluated runs, or the win rate in blind votes, with intervals.",
     run=run,
     options=(RunsOptions, JudgeOptions),
+    also_takes=("feedback_file",),
+    check=_check,
 )

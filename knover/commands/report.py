@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knover.commands.compare import RunsOptions, judge_tables
+from knover.common.errors import Findings
 from knover.common.writing import replacing
+from knover.config.options import Options
 from knover.config.schema import option
 from knover.evaluation.judge_options import JudgeOptions
 from knover.planning.job_spec import JobSpec
@@ -33,9 +35,15 @@ def run(plan: ToolPlan) -> None:
     logger.info(f"Wrote {options.report_file}.")
 
 
+def _check(options: Options, findings: Findings) -> None:
+    if not options.of(RunsOptions).runs:
+        findings.problems.append("runs is required: the save_path of each run, as in runs=output/a,output/b.")
+
+
 SPEC = JobSpec(
     name="report",
     summary="Write one HTML page about some runs: curves, metrics, comparisons and replies.",
     run=run,
     options=(RunsOptions, ReportOptions, JudgeOptions),
+    check=_check,
 )

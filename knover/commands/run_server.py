@@ -11,6 +11,7 @@ from knover.planning.plan import Plan
 from knover.runtime import rank_environment
 from knover.serving.options import ServerOptions
 from knover.serving.origins import allowed_hosts, allowed_origins
+from knover.serving.page.options import PageOptions, check_page
 
 
 def run(plan: Plan) -> None:
@@ -31,6 +32,7 @@ def run(plan: Plan) -> None:
 
 def _check(options: Options, findings: Findings) -> None:
     check_writes_replies(options, findings)
+    check_page(options, findings)
     for parse in (allowed_hosts, allowed_origins):
         with findings.collecting():
             parse(options.of(ServerOptions))
@@ -42,7 +44,7 @@ SPEC = JobSpec(
     run=run,
     needs=Needs.TRAINED_MODEL,
     kinds=BUILDS_A_MODEL | RANK_JOBS | LIVE_JOBS,
-    options=(ServerOptions,),
+    options=(ServerOptions, PageOptions),
     secret_variable="api_key",
     prints_result=True,
     check=_check,

@@ -15,7 +15,8 @@ from knover.evaluation.judge_options import JudgeOptions
 from knover.evaluation.questions import pair_rows
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import Bootstrap, mean
-from knover.evaluation.tables import Table, with_interval
+from knover.evaluation.tables import Table
+from knover.evaluation.win_rate import win_rate_table
 
 _INSTRUCTIONS = """You compare two replies to the last turn of a conversation. {criteria}
 The next message is JSON with the conversation, any knowledge that the speaker had, and the replies A and B.
@@ -129,12 +130,6 @@ class LlmJudge:
     ) -> Table:
         points = [sum(both) / 2 for _, both in judged]
         win_rate = Bootstrap([row.dialogue for row, _ in judged]).estimate(mean(points))
-        wins, losses = sum(value > 0.5 for value in points), sum(value < 0.5 for value in points)
-        verdict = "no clear difference"
-        if win_rate.low > 0.5:
-            verdict = "better"
-        elif win_rate.high < 0.5:
-            verdict = "worse"
         swayed = sum(as_second != as_first for _, (as_second, as_first) in judged)
         caption = (
             f"{self._model} judged {len(judged):,} rows, each in both orders. A tie counts as half a win. "
@@ -142,7 +137,4 @@ class LlmJudge:
         )
         if without_verdict:
             caption += f" It gave no verdict on {without_verdict:,} more, which are left out."
-        counts = [f"{count:,}" for count in (wins, len(points) - wins - losses, losses)]
-        header = ["metric", "value", "wins", "ties", "losses", f"{names[1]} is"]
-        line = ["win_rate", with_interval(win_rate), *counts, verdict]
-        return Table(f"Does the judge prefer {names[1]} to {names[0]}?", caption, header, [line])
+        return win_rate_table(f"Does the judge prefer {names[1]} to {names[0]}?", caption, names[1], points, win_rate)

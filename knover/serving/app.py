@@ -13,19 +13,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from knover.config.options import Options
-from knover.serving import knover_routes, openai_routes, page_routes
+from knover.serving import knover_routes, openai_routes
 from knover.serving.errors import APIError
 from knover.serving.options import ServerOptions
 from knover.serving.origins import OriginPolicy
+from knover.serving.page.files import file_routes
+from knover.serving.page.routes import page_routes
 from knover.serving.request_log import RequestLog, note_error
 from knover.serving.scheduler import Scheduler
 
 _OPEN_ROUTES = [
-    page_routes.page_routes,
+    file_routes,
 ]
 _KEYED_ROUTES = [
     openai_routes.openai_routes,
     knover_routes.knover_routes,
+    page_routes,
 ]
 """These need api_key, if it is set."""
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 413: {"Connection": "close"}}

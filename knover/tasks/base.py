@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import paddle
 
 from knover.backends.base import Backend
+from knover.checkpoint.base import Checkpoint
 from knover.common.progress import progress_bar
 from knover.config.data_options import BatchOptions
 from knover.config.options import Options
@@ -66,6 +67,8 @@ class Task(ABC, Generic[Model, BatchType]):
         self.reranker = reranker
         self.reference: Task[Any, Any] | None = None
         """A frozen second model, if the task's spec asks for one."""
+        self.checkpoint: Checkpoint | None = None
+        """Where the weights were loaded from."""
         self._has_shown_a_batch = False
 
     # What a task implements.

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from knover.common.errors import Findings, excerpt
 from knover.data.conversation import Conversation
 from knover.data.dialogue import ROLE_MARK, RowError, split_role
+from knover.data.feedback import is_feedback
 from knover.data.formats.base import Reading
 from knover.data.formats.conversation import ConversationFormat
 from knover.data.parsing.grouping import grouped
 from knover.data.parsing.records import RecordParser, task_fields
 from knover.data.parsing.shapes import is_record
 from knover.data.records import read_records
+from knover.data.remarks import Remarks
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _RECORDS_INSPECTED = 20
@@ -27,7 +29,18 @@ class RecordFormat(ConversationFormat):
 
     def records(self) -> Iterator[tuple[int, Any]]:
         """Each value with its line. A bad one is its RowError."""
-        return read_records(self.file, lambda value: self.is_record(value, self.reading), self.remarks)
+        records = read_records(self.file, self._is_record, self.remarks)
+        for line, record in records:
+            if is_feedback(record):  # from here on, what a line means may depend on later ones
+                from knover.data.feedback.reading import FeedbackIndex  # it imports pydantic, which is slow to load
+
+                whole_file = read_records(self.file.sibling(self.file.path), self._is_record, Remarks())
+                yield from FeedbackIndex(whole_file).conversations(chain([(line, record)], records), self.remarks)
+                return
+            yield line, record
+
+    def _is_record(self, value: Any) -> bool:
+        return is_feedback(value) or self.is_record(value, self.reading)
 
     def inspect(self, findings: Findings) -> set[str]:
         columns = {"src", "tgt"}

@@ -1,0 +1,1 @@
+"""The chat page: its files, its routes, and the feedback that it collects."""
