@@ -9,6 +9,7 @@ from paddle import Tensor
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.layout import Layout
+from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import Floats
 
 Logits = Floats | Tensor
@@ -25,6 +26,14 @@ class Pass:
     """The indices of the tokens whose logits are needed."""
     latent_ids: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     """Plato's latent tokens. In `layout` and `wanted` they come after the others."""
+
+    @classmethod
+    def with_latents(cls, model: UnifiedTransformer, tokens: Sequences, wanted: Ints, latent_ids: Ints) -> "Pass":
+        """A pass over whole sequences, with a latent value for each. A model without latent values ignores them."""
+        layout = model.layout(tokens)
+        if model.has_latent_token:
+            return cls(tokens, layout, wanted, latent_ids)
+        return cls(tokens.with_reply_latents(latent_ids) if model.has_latent else tokens, layout, wanted)
 
 
 class CacheIndex(NamedTuple):

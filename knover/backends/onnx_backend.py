@@ -10,7 +10,7 @@ import onnxruntime
 from knover.backends.base import Cache, CacheIndex, Pass, cache_values_per_token
 from knover.checkpoint.exported import ONNX_GRAPH
 from knover.config.model_config import ModelConfig
-from knover.data.batch import Ints
+from knover.data.batch import NO_LATENT, Ints
 from knover.runtime.device import threads
 from knover.runtime.tensors import Floats
 
@@ -73,12 +73,14 @@ class OnnxBackend:
     def _run(self, inputs: Pass, sequence_lengths: Ints | None, cache: "_Cache") -> Floats:
         tokens, layout = inputs.tokens, inputs.layout
         binding = cache.bind(layout.width)
+        no_latents = np.full_like(tokens.token_ids, NO_LATENT)
         offered = {
             "token_ids": tokens.token_ids,
             "type_ids": tokens.type_ids,
             "pos_ids": tokens.pos_ids,
             "role_ids": np.full_like(tokens.token_ids, -1) if tokens.role_ids is None else tokens.role_ids,
             "latent_ids": inputs.latent_ids,
+            "token_latent_ids": no_latents if tokens.latent_ids is None else tokens.latent_ids,
             "sequence_lengths": sequence_lengths,
             "lines": layout.slots,
             "columns": layout.cache_positions,

@@ -15,6 +15,7 @@ from knover.common.errors import some_of
 from knover.config.model_config import ModelConfig
 from knover.models.base import DialogueModel, OnnxHead
 from knover.models.heads import HEAD_EPSILON
+from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import Floats
 
 GRAPH_VERSION = 2
@@ -36,7 +37,8 @@ def write_graph(folder: Path, model: DialogueModel, read: Callable[[str], Floats
     weights = Weights(shapes, read)
     with (folder / ONNX_WEIGHTS).open("wb") as file:
         writer = GraphWriter(file)
-        graph = _Graph(writer, config, weights, int8)
+        has_latent_token = isinstance(model, UnifiedTransformer) and model.has_latent_token
+        graph = _Graph(writer, config, weights, int8, has_latent_token)
         logits = graph.head(graph.transformer(), head)
         num_outputs = config.vocab_size if head.output_layer else config.hidden_size
         if head.pooler:
@@ -51,7 +53,10 @@ def write_graph(folder: Path, model: DialogueModel, read: Callable[[str], Floats
 class _Graph:
     """Hidden states are [1, tokens, hidden_size], as RotaryEmbedding wants them."""
 
-    def __init__(self, writer: GraphWriter, config: ModelConfig, weights: Weights, int8: bool) -> None:
+    def __init__(
+        self, writer: GraphWriter, config: ModelConfig, weights: Weights, int8: bool, has_latent_token: bool
+    ) -> None:
+        self._has_latent_token = has_latent_token
         self._writer, self._op = writer, writer.op
         self._config = config
         self._weights = weights
@@ -65,7 +70,7 @@ class _Graph:
             hidden = layers.linear(hidden, "transformer.mapping")
         hidden = layers.steps(hidden, config.pre_encoder_cmd, "transformer.before_layers")
 
-        attention = Attention(self._writer, layers, config, has_latents=_LATENT_TABLE in self._weights)
+        attention = Attention(self._writer, layers, config, has_latents=self._has_latent_token)
         wanted = self._writer.input("wanted", np.int64, ["wanted"])
         for depth in range(config.num_hidden_layers):
             is_last = depth == config.num_hidden_layers - 1
@@ -100,9 +105,12 @@ class _Graph:
                 if table == "role":  # data without roles has the id -1, which finds this row of zeros
                     values = np.pad(values, ((0, 1), (0, 0)))
                 total = op("Add", total, self._lookup(name, values, ids))
-        if _LATENT_TABLE in weights:
+        if self._has_latent_token:
             latents = self._lookup(_LATENT_TABLE, weights.read(_LATENT_TABLE).T, "latent_ids", "latents")
             total = op("Concat", total, latents, axis=0)
+        elif _LATENT_TABLE in weights:  # a token without a latent value has the id -1, which finds the row of zeros
+            values = np.pad(weights.read(_LATENT_TABLE).T, ((0, 1), (0, 0)))
+            total = op("Add", total, self._lookup(_LATENT_TABLE, values, "token_latent_ids"))
         return total
 
     def _lookup(self, name: str, table: Floats, ids: str, dimension: str = "tokens") -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from knover.backends.base import Backend, Pass
 from knover.config.data_options import BatchOptions
-from knover.data.batch import Batch, Sequences, as_ints
+from knover.data.batch import Batch, Sequences
 from knover.data.batching import batches
 from knover.data.record import Record
 from knover.models.layout import Bools
@@ -26,12 +26,10 @@ def pair_scores(model: NSPModel, backend: Backend, records: Sequence[Record]) ->
     return scores
 
 
-def label_scores(
-    model: UnifiedTransformer, backend: Backend, batch: Batch, latent_id: int | None = None
-) -> tuple[Floats, Bools]:
+def label_scores(model: UnifiedTransformer, backend: Backend, batch: Batch, latent_id: int = 0) -> tuple[Floats, Bools]:
     """For each label, its negative log-probability and whether it is the likeliest token."""
-    latent_ids = as_ints([] if latent_id is None else [latent_id] * len(batch.sequences))
-    logits = backend.logits(Pass(batch.sequences, model.layout(batch.sequences), batch.label_places, latent_ids))
+    latent_ids = np.full(len(batch.sequences), latent_id)
+    logits = backend.logits(Pass.with_latents(model, batch.sequences, batch.label_places, latent_ids))
     # logits: [labels, vocab_size]
     is_likeliest = logits.argmax(axis=1) == batch.label_ids
     logits -= logits.max(axis=1, keepdims=True)

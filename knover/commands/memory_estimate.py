@@ -136,10 +136,8 @@ def _largest_batch(plan: Plan, model: DialogueModel) -> Workload:
         pool_rows = min(max(pool_sizes(plan.options.batches)), len(sample) / share_read)
         # The process's own figure has the sample in it already.
         largest = largest._replace(pool_bytes=max(pool_rows - len(sample), 0) * _bytes_per_example(sample))
-    if is_training and isinstance(model, UnifiedTransformer) and model.has_latent:
-        # Plato encodes a row to recognise its latent value, again to generate, and perhaps with a wrong reply.
-        passes = 3 if model.needs_wrong_pairs else 2
-        largest = largest._replace(tokens=passes * largest.tokens)
+    if is_training and isinstance(model, UnifiedTransformer):
+        largest = largest._replace(tokens=model.passes_per_row * largest.tokens)
     return largest
 
 

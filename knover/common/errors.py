@@ -72,6 +72,6 @@ def some_of(names: Iterable[str], limit: int = 8) -> str:
     return ", ".join(listed[:limit]) + rest
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str, plural: str = "") -> str:
     """Such as "1 row" or "1,200 rows"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"

@@ -44,6 +44,12 @@ class DecodingOptions:
         when={"decoding_strategy": ("topk_sampling", "topp_sampling", "topk_topp_sampling")},
         at_least=1,
     )
+    latent_id: int | None = option(
+        None,
+        "Answer with this one of Plato's latent values, counted from 0. Unset: with each.",
+        when={"model": "Plato"},
+        at_least=0,
+    )
     min_dec_len: int = option(
         1, "The fewest tokens in a reply: until then, the end token cannot be chosen.", at_least=0
     )
@@ -122,3 +128,13 @@ class RankingOptions:
     @property
     def score_weights(self) -> dict[str, float]:
         return parse_weights(self.ranking_score)
+
+
+def why_no_such_latent(latent_id: int, num_latents: int) -> str | None:
+    if not num_latents:
+        return "latent_id is for Plato, and this model has no latent values. Leave it out."
+    if latent_id >= num_latents:
+        return (
+            f"latent_id is {latent_id}, but the model's latent values are 0 to {num_latents - 1}. Choose one of them."
+        )
+    return None

@@ -13,6 +13,7 @@ from knover.data.record import Record
 
 Ints = NDArray[np.int64]
 
+NO_LATENT = -1
 _NO_ROLE = -1
 
 
@@ -31,6 +32,8 @@ class Sequences:
     """Of each sequence, the tokens before the reply."""
     is_packed: bool = False
     """Short sequences may share a line of the attention grid."""
+    latent_ids: Ints | None = None
+    """With Plato's latent_position=reply: the latent value that is added to each token, or NO_LATENT."""
 
     @classmethod
     def of(cls, records: Sequence[Record], drop_last: bool = False, is_packed: bool = False) -> "Sequences":
@@ -65,7 +68,14 @@ class Sequences:
         return np.stack([self.token_ids, self.type_ids, self.pos_ids, role_ids], axis=1)
 
     def at(self, rows: Ints) -> "Sequences":
-        return Sequences.of_tokens(self.id_table()[rows])
+        latent_ids = None if self.latent_ids is None else self.latent_ids[rows]
+        return dataclasses.replace(Sequences.of_tokens(self.id_table()[rows]), latent_ids=latent_ids)
+
+    def with_reply_latents(self, latent_ids: Ints) -> "Sequences":
+        """Give each sequence's latent value to the token that its reply follows."""
+        by_token = np.full_like(self.token_ids, NO_LATENT)
+        by_token[self.starts + self.context_lengths] = latent_ids
+        return dataclasses.replace(self, latent_ids=by_token)
 
     def __len__(self) -> int:
         return len(self.lengths)

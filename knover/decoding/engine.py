@@ -1,5 +1,6 @@
 """The one reply engine behind inference, evaluation, chat, self-chat, the server and the Python API."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from knover.backends.base import Backend
 from knover.common.seeds import derive_seed
 from knover.config.data_options import BatchOptions
-from knover.config.decoding_options import DecodingOptions, RankingOptions
+from knover.config.decoding_options import DecodingOptions, RankingOptions, why_no_such_latent
 from knover.data.batching import batches
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import Example
@@ -90,14 +91,15 @@ class ReplyEngine:
             )
         prompts = self._prompts([example], options)
         search = self._start(prompts, options, text, decoder)
-        cache_tokens = len(prompts) * expected_cache_tokens(len(example.record), options)
+        cache_tokens = len(prompts) * self._cache_tokens(example.record, options)
         has_one_candidate = len(prompts) * replies_per_prompt(options) == 1
         return Draft(request, example, cuts, search, text, cache_tokens, has_one_candidate)
 
     def finish(self, draft: Draft, winner_only: bool = False) -> list[Candidate]:
         """The candidates of a draft that is done, best first."""
         options = draft.request.decoding
-        found = [(self._latent(item.prompt), item) for item in _in_order(draft.search, options)]
+        latent_ids = self._latent_ids(options)
+        found = [(self._latent(latent_ids[item.prompt]), item) for item in _in_order(draft.search, options)]
         try:
             return best_first(self._judge.candidates(draft.example, found, options, draft.text, winner_only))
         finally:
@@ -109,7 +111,7 @@ class ReplyEngine:
         decoded: list[list[tuple[int | None, Hypothesis]]] = [[] for _ in examples]
         batching = BatchOptions(in_tokens=True, batch_size=self.cache_budget)
         prompts = self._prompts(examples, options)
-        for group in batches(prompts, batching, lambda prompt: expected_cache_tokens(len(prompt.record), options)):
+        for group in batches(prompts, batching, lambda prompt: self._cache_tokens(prompt.record, options)):
             decoder = self.decoder()
             search = self._start(group, options, text, decoder)
             decoder.run_to_the_end()
@@ -125,7 +127,7 @@ class ReplyEngine:
         """One for each example and latent value."""
         prompts = []
         for index, example in enumerate(examples):
-            for latent_id in range(self._model.num_latents):
+            for latent_id in self._latent_ids(options):
                 # The tokens are part of the seed so that the turns of a chat do not all reuse the same draws.
                 seed = derive_seed(options.generate_seed, example.data_id, latent_id, example.record.token_ids)
                 prompts.append(_Prompt(index, example.record, latent_id, seed))
@@ -149,6 +151,19 @@ class ReplyEngine:
         if options.max_total_len:
             return min(limit, options.max_total_len - len(record))
         return limit
+
+    def _latent_ids(self, options: DecodingOptions) -> Sequence[int]:
+        """The latent values to answer with. Raises RowError."""
+        if options.latent_id is None:
+            return range(self._model.num_latents)
+        if problem := why_no_such_latent(options.latent_id, self._model.num_latents if self._model.has_latent else 0):
+            raise RowError(problem)
+        return [options.latent_id]
+
+    def _cache_tokens(self, record: Record, options: DecodingOptions) -> int:
+        """For one latent value."""
+        sharers = len(self._latent_ids(options)) if self._encoder.shares_context(record) else 1
+        return expected_cache_tokens(math.ceil(len(record) / sharers), options)
 
     def _latent(self, latent_id: int) -> int | None:
         return latent_id if self._model.num_latents > 1 else None

@@ -92,10 +92,9 @@ class Session:
             logits, last_ids, histories, parts = [self.logits], [self._last_ids], self._histories, [self._cached]
         for batch in encoded:
             logits.append(batch.logits)
-            last_ids.append(batch.tokens.id_table()[batch.tokens.ends - 1])
+            last_ids.append(batch.last_ids)
             histories += map(_History, batch.prompts)
-            visible = np.arange(batch.lengths.max()) < batch.lengths[:, None]
-            parts.append(_CachedSequences(batch.cache, np.arange(len(batch.prompts)), visible))
+            parts.append(_CachedSequences(batch.cache, batch.slots, batch.visible))
         self.logits, self._last_ids, self._histories = concatenate(logits), np.concatenate(last_ids), histories
         self._compact(parts)
 

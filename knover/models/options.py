@@ -11,12 +11,40 @@ _KEPT: dict[str, Any] = {"is_recorded": True, "is_in_json": True}
 
 @dataclass(frozen=True)
 class PlatoOptions:
-    """Plato's losses"""
+    """Plato's latent values and losses"""
 
     JOBS = SCORED_JOBS
     WHEN: ClassVar[dict[str, Any]] = {"model": "Plato"}
 
-    use_bow: bool = option(True, "Add the bag-of-words loss: the latent alone predicts the reply's tokens.", **_KEPT)
+    latent_assignment: str = option(
+        "recognition",
+        "How a training reply gets its latent value. With recognition, the model learns to tell it, as in Knover, and "
+        "the values often collapse into one. With clusters, the job clusters the replies first, and the value is the "
+        "reply's cluster. Unset with latent_position=reply: clusters.",
+        choices=("recognition", "clusters"),
+        **_KEPT,
+    )
+    latent_position: str = option(
+        "context",
+        "Where the latent value enters. context makes it a token before the context, as in Knover. reply adds it to "
+        "the token that starts the reply, so that a context is encoded once for all values. "
+        "Unset with a chat model: reply.",
+        choices=("context", "reply"),
+        **_KEPT,
+    )
+    latent_type_size: int = option(
+        0,
+        "The number of latent values. 0: as in the architecture JSON. Unset with a chat model: 8.",
+        at_least=0,
+        at_most=1024,
+        is_recorded=True,
+    )
+    use_bow: bool = option(
+        True,
+        "Add the bag-of-words loss: the latent alone predicts the reply's tokens. "
+        "Unset with latent_assignment=clusters: false.",
+        **_KEPT,
+    )
     use_entropy: bool = option(False, "Add the negative entropy of the latent's distribution to the loss.", **_KEPT)
     entropy_loss_coef: float = option(0.01, "The weight of that entropy term.", when={"use_entropy": True}, **_KEPT)
     use_nsp: bool = option(False, "Add a loss for telling the right reply from another row's.", **_KEPT)

@@ -22,18 +22,27 @@ class UnifiedTransformer(DialogueModel):
 
     @property
     def has_latent(self) -> bool:
-        """Whether each sequence starts with a token for a latent value."""
         return False
 
     @property
+    def has_latent_token(self) -> bool:
+        """Whether the latent value is a token before each context. Otherwise it enters where the reply starts."""
+        return self.has_latent
+
+    @property
     def num_latents(self) -> int:
-        """Each context is encoded and decoded once for each latent value."""
+        """Each context is answered once for each latent value."""
         return 1
 
     @property
     def needs_wrong_pairs(self) -> bool:
         """Whether the loss also needs each context with another example's reply."""
         return False
+
+    @property
+    def passes_per_row(self) -> int:
+        """How many times training encodes a row."""
+        return 1
 
     def forward(self, batch: Batch) -> dict[str, Term]:
         return self.language_terms(self.label_states(batch), batch)
@@ -51,7 +60,7 @@ class UnifiedTransformer(DialogueModel):
     def layout(self, sequences: Sequences) -> Layout:
         is_causal = self.config.context_attention == "causal"
         prefix_lengths = np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths
-        return Layout.of(sequences, prefix_lengths, self.has_latent)
+        return Layout.of(sequences, prefix_lengths, self.has_latent_token)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.token_embeddings)

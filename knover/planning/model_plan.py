@@ -87,6 +87,8 @@ def _read_architecture(
 
 def with_switches(architecture: ModelConfig, options: Options) -> ModelConfig:
     changes = {name: options[name] for name in ("weight_sharing", "use_role", "context_attention")}
+    if options["latent_type_size"]:
+        changes["latent_type_size"] = options["latent_type_size"]
     if options.step.dropout is not None:
         changes |= dict.fromkeys(DROPOUT_KEYS, options.step.dropout)
     return dataclasses.replace(architecture, **changes)
@@ -140,8 +142,7 @@ def check_tokenizer(options: Options, tokenizer: Tokenizer, config: ModelConfig 
         findings.problems.append("A pretrained model has no role embeddings. Unset use_role.")
     if tokenizer.record_style == "chat" and options.model.context_attention != "causal":
         findings.problems.append("A chat model learns its earlier turns, so it needs context_attention=causal.")
-    needs_mask = model.needs_mask if model else False
-    if tokenizer.mask_id is None and (options[needs_mask] if isinstance(needs_mask, str) else needs_mask):
+    if tokenizer.mask_id is None and model and model.uses_mask(options):
         findings.problems.append(f"{vocab_path} has no [MASK] token, which {options.model.model} needs. Add one.")
 
 

@@ -63,6 +63,7 @@ def check_model_job(options: Options, start: StartingPoint, config: ModelConfig 
                     + did_you_mean(name, fields)
                 )
     task.check(options, start.checkpoint, config, findings)
+    model.check(options, start.checkpoint, config, findings)
     if options.job.does(TRAIN):
         check_training(options, start, config, findings)
     takes_knowledge = options.records.max_knowledge_len and not options.why_unused("persona")

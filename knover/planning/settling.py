@@ -83,6 +83,8 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
         evidence = Evidence(job, values, ChainMap(from_json, from_user), checkpoint, start.resumes, rows)
         with findings.collecting():
             derived |= TASKS[values["task"]].derive_options(evidence, findings)
+        if values["model"]:
+            derived |= MODELS[values["model"]].derive_options(evidence)
 
     tokenizer = open_tokenizer(_tokenizer_options(values), findings)
     if tokenizer and any(values[name] != value for name, value in tokenizer.option_defaults.items()):

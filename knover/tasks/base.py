@@ -84,6 +84,13 @@ class Task(ABC, Generic[Model, BatchType]):
         """The terms of the loss and of the metrics. Training, validation and evaluation all call this."""
         return self.terms(batch)
 
+    def begin_training(self, data: DataSet) -> None:
+        """Called on every rank before the optimiser is made, also when a run resumes."""
+
+    def training_warnings(self, totals: Totals) -> list[str]:
+        """What is going wrong, judged by the sums over many recent steps."""
+        return []
+
     def begin_step(self, batches: Sequence[BatchType], num_real: int) -> None:
         """Called before a training step's first `loss`, with this rank's batches, for a loss that depends on all.
 

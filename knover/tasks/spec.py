@@ -69,6 +69,18 @@ class ModelSpec(_Spec):
         """The ONNX graph knows nothing of what a subclass changes."""
         return dataclasses.replace(self, onnx_work=())
 
+    def derive_options(self, evidence: "Evidence") -> dict[str, Any]:
+        """Values for options that the user has not set."""
+        return {}
+
+    def check(
+        self, options: Options, checkpoint: Checkpoint | None, config: ModelConfig | None, findings: Findings
+    ) -> None:
+        """Add whatever is wrong with the model's options to `findings`."""
+
+    def uses_mask(self, options: Options) -> bool:
+        return bool(options[self.needs_mask] if isinstance(self.needs_mask, str) else self.needs_mask)
+
     def is_trained_in(self, checkpoint: Checkpoint) -> bool:
         return self.own_weight in checkpoint.shapes
 

@@ -17,6 +17,7 @@ from knover.training.callbacks.profile import Profile
 from knover.training.callbacks.progress import Progress
 from knover.training.callbacks.saving import Saving
 from knover.training.callbacks.signals import StopOnSignal
+from knover.training.callbacks.task_warnings import TaskWarnings
 from knover.training.callbacks.tensorboard import TensorBoard
 from knover.training.callbacks.validation import Validation
 from knover.training.data_position import adopt_data
@@ -37,6 +38,7 @@ def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | Non
         enable_recompute(task.model.transformer, options.step)
     if options.monitor.print_struct:
         logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
+    task.begin_training(data)
     stepper = Stepper(task, options.schedule)
     logger.info(f"Optimiser state: {stepper.optimizer.state_bytes() / 2**20:,.2f} MB on this rank.")
     state = TrainingState(step=options.loop.start_step, schedule_origin=options.loop.start_step)
@@ -84,6 +86,7 @@ def make_callbacks(
         Progress(trainer),
         NormMonitor(trainer, board) if monitor.monitor_on else None,
         ExpertLoad(trainer, board),
+        TaskWarnings(trainer),
         SkipGuard(trainer),
         Validation(trainer, validation_sets) if validation_sets else None,
         Saving(trainer, store, lora_base),

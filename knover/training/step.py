@@ -35,7 +35,11 @@ class StepResult:
     padded_tokens: int
     skipped: str | None
     """OVERFLOW, NOT_FINITE or SPIKE, if the weights were not updated."""
-    expert_loads: dict[int, Ints]
+    totals: Totals
+
+    @property
+    def expert_loads(self) -> dict[int, Ints]:
+        return self.totals.expert_loads
 
 
 class Stepper:
@@ -82,9 +86,7 @@ class Stepper:
             self._balancer.update_biases(totals.expert_loads)
             if self.average:
                 self.average.update()
-        return StepResult(
-            metrics, lr, grad_norms, global_norm, counts["tokens"], counts["padded"], skipped, totals.expert_loads
-        )
+        return StepResult(metrics, lr, grad_norms, global_norm, counts["tokens"], counts["padded"], skipped, totals)
 
     def _count_over_ranks(self, batches: Sequence[TaskBatch]) -> Counter[str]:
         """The labels, examples and tokens of the whole step."""

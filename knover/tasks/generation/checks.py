@@ -2,6 +2,7 @@
 
 from knover.checkpoint.base import Checkpoint
 from knover.common.errors import Findings
+from knover.config.decoding_options import why_no_such_latent
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
 
@@ -32,6 +33,14 @@ def check_decoding(options: Options, config: ModelConfig | None, findings: Findi
     has_one_candidate = decoding.num_samples == 1 and decoding.decoding_strategy != "beam_search"
     if "consensus_score" in weights and has_one_candidate and not options.is_a("model", "Plato"):
         findings.warnings.append("consensus_score has one candidate to choose from. Raise num_samples.")
+    if options.is_a("model", "Plato") and decoding.latent_id is None and weights.keys() == {"decode_score"}:
+        findings.warnings.append(
+            "Plato's candidates are chosen by decode_score, which does not compare between latent values, and favours "
+            "the safest reply. Set nsp_init_params and ranking_score=nsp_score, or ask for one latent_id."
+        )
+    elif options.is_a("model", "Plato") and decoding.latent_id is not None and config:
+        problem = why_no_such_latent(decoding.latent_id, config.latent_type_size)
+        findings.problems += [problem] if problem else []
 
     if decoding.min_dec_len >= decoding.max_dec_len:
         findings.warnings.append(

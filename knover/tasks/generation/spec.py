@@ -10,6 +10,7 @@ from knover.config.options import Options
 from knover.models.options import PlatoOptions
 from knover.tasks.generation.checks import check_context_attention, check_decoding
 from knover.tasks.generation.options import GenerationOptions
+from knover.tasks.generation.plato_spec import PlatoSpec
 from knover.tasks.spec import Evidence, Metric, ModelSpec, TaskSpec
 
 
@@ -67,12 +68,12 @@ MODELS = (
         onnx_work=("generate", "score", "evaluate"),
         metrics=_LANGUAGE_METRICS,
     ),
-    ModelSpec(
+    PlatoSpec(
         name="Plato",
         implementation="knover.models.plato:Plato",
         task=TASK.name,
         options=PlatoOptions,
-        record_styles=("knover",),
+        record_styles=("knover", "chat"),
         needs_keys=("latent_type_size",),
         needs_mask=True,
         onnx_work=("generate",),
@@ -81,7 +82,8 @@ MODELS = (
         trained_beside_lora=("nsp_head.",),
         metrics=(
             *_LANGUAGE_METRICS,
-            Metric("entropy_loss"),
+            Metric("entropy_loss", when={"latent_assignment": "recognition"}),
+            Metric("latents_in_use", "higher"),
             Metric("bow_loss", "lower", when={"use_bow": True}),
             Metric("nsp_loss", "lower", when={"use_nsp": True}),
             Metric("nsp_acc", "higher", when={"use_nsp": True}),

@@ -11,7 +11,7 @@ import paddle
 from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.scoring import label_scores
 from knover.data.batch import Batch, Sequences, as_ints
-from knover.data.dataset import Example
+from knover.data.dataset import DataSet, Example
 from knover.data.negatives import draw_wrong_replies, with_wrong_reply
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
@@ -20,9 +20,12 @@ from knover.decoding.ranking import best_first
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import perplexity
 from knover.models.base import Term
+from knover.models.plato import LATENT_COUNTS, Plato
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import tensor, to_floats
 from knover.tasks.base import Task
+from knover.tasks.generation.clustering import fit_clusters
+from knover.tasks.generation.latent_use import collapse_warnings, latents_in_use
 from knover.tasks.generation.options import GenerationOptions
 from knover.tasks.totals import Totals
 
@@ -101,7 +104,17 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
             metrics[name] = mean
             if name == "lm_loss":
                 metrics["ppl"] = perplexity(mean)
+        if LATENT_COUNTS in totals.sums:
+            metrics["latents_in_use"] = latents_in_use(totals)
         return metrics
+
+    def begin_training(self, data: DataSet) -> None:
+        clusters = self.model.clusters if isinstance(self.model, Plato) else None
+        if clusters is not None and not clusters.is_fitted:
+            fit_clusters(clusters, self.model, data, self.ranks, self.options.run.random_seed)
+
+    def training_warnings(self, totals: Totals) -> list[str]:
+        return collapse_warnings(totals, self.model.num_latents) if LATENT_COUNTS in totals.sums else []
 
     def results_by_example(self, batch: Batch, terms: Mapping[str, Term]) -> list[float] | None:
         """Each reply's negative log-likelihood, or None if a plugin's model does not give its tokens' losses."""
@@ -126,12 +139,12 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         return -self.marginal_losses([example])[0]
 
     def reply_losses(self, examples: Sequence[Example], latent_id: int | None = None) -> list[float]:
-        """Each reply's negative log-likelihood. Without a `latent_id`, Plato recognises one from the reply."""
+        """Each reply's negative log-likelihood. Without a `latent_id`, Plato infers one from the reply."""
         batch = self.language_batch(examples, for_training=False)
         if isinstance(self.backend, PaddleBackend) and latent_id is None:
             with paddle.no_grad(), self.precision.autocast():
                 return batch.by_example(to_floats(self.model.label_losses(batch)))
-        return batch.by_example(label_scores(self.model, self.backend, batch, latent_id)[0])
+        return batch.by_example(label_scores(self.model, self.backend, batch, latent_id or 0)[0])
 
     def marginal_losses(self, examples: Sequence[Example]) -> list[float]:
         """Each reply's negative log-likelihood, with every latent value equally likely, as in decoding."""
