@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from knover.commands.corpus import turns_of
 from knover.commands.resolved_conf import write_resolved_conf
-from knover.common.errors import UserError
+from knover.commands.similarity import load_similarity
+from knover.common.errors import Findings, UserError
 from knover.common.progress import progress_bar
 from knover.config.job_options import ParallelOptions, RunOptions
 from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, EVALUATE, RANK_JOBS
@@ -20,6 +21,7 @@ from knover.evaluation.leakage import mark_overlaps
 from knover.evaluation.rows import Row, RowMaker, number_dialogues
 from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
+from knover.tasks.table import task_spec
 from knover.tasks.totals import Totals, format_metrics
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ def run(plan: Plan) -> None:
     from knover.evaluation.tables import describe
 
     task = build_task(plan)
+    measure_similarity = load_similarity(plan.options)
     all_rows, examples = _read(plan.data)
     rows = list(sample(all_rows, plan.data.most_rows))
     training = RowReader(plan.overlap_paths, plan.data.reading)
@@ -48,6 +51,7 @@ def run(plan: Plan) -> None:
     report_cuts(task)
     if not task.ranks.is_first:
         return
+    measure_similarity(rows)
     if plan.overlap_paths:
         mark_overlaps(all_rows, turns_of(training, plan.tokenizer))
     summary, folder = Summary(rows), Path(plan.options.run.save_path)
@@ -105,12 +109,22 @@ def _losses(plan: Plan, task: "Task[Any, Any]") -> Totals:
     return totals
 
 
+def _check(options: Options, findings: Findings) -> None:
+    encoder = options.evaluation.similarity_model
+    if encoder and not task_spec(options).decodes(options):
+        findings.problems.append("similarity_model scores replies that a model writes. Set generation_metrics=true.")
+    for name in ("nsp_init_params", "embedding_model"):
+        if encoder and name in SPECS and options[name] == encoder:
+            findings.warnings.append(f"similarity_model is also {name}, so it favours its own choices. Use another.")
+
+
 SPEC = JobSpec(
     name="evaluate",
     summary="Measure a model's losses on a data set, into save_path/evaluation.json.",
     run=run,
     needs=Needs.MODEL,
     kinds=BUILDS_A_MODEL | RANK_JOBS | DATA_JOBS | EVALUATE,
+    check=_check,
     args_variable="eval_args",
     data_option="eval_file",
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knover.commands.corpus import turns_of
+from knover.commands.similarity import load_similarity
 from knover.common.errors import Findings, UserError
 from knover.config.jobs import DATA_JOBS
 from knover.config.schema import option
@@ -16,6 +17,7 @@ from knover.planning.data_plan import reading_of
 from knover.planning.job_spec import JobSpec
 from knover.planning.option_checks import check_text_data
 from knover.planning.plan import ToolPlan
+from knover.runtime import device
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +57,9 @@ def run(plan: ToolPlan) -> None:
     number_dialogues(rows, sources)
     replies_file = Path(options.of(RepliesOptions).replies_file)
     read_replies(rows, reader.cursor.data_id, replies_file, options.files.output_names)
+    if options.evaluation.similarity_model:
+        device.start()
+        load_similarity(options)(rows)
     if plan.overlap_paths:
         mark_overlaps(rows, turns_of(RowReader(plan.overlap_paths, reading)))
     summary = Summary(rows)
@@ -73,7 +78,7 @@ SPEC = JobSpec(
     run=run,
     kinds=DATA_JOBS,
     options=(RepliesOptions,),
-    also_takes=("eval_file", "save_path", "output_name", "overlap_with"),
+    also_takes=("eval_file", "save_path", "output_name", "overlap_with", "similarity_model"),
     defaults={"output_name": "response"},
     check=check_text_data,
     data_option="eval_file",

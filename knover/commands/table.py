@@ -28,6 +28,7 @@ for _name in (
     "score_replies",
     "compare",
     "report",
+    "fit_ranking",
     "doctor",
 ):
     JOBS[_name] = importlib.import_module(f"knover.commands.{_name}").SPEC

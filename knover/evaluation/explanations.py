@@ -12,6 +12,8 @@ MEANINGS = {
     "chrf": "Like bleu, but by runs of characters.",
     "f1": "The share of words that a reply has in common with the person's.",
     "rouge_l": "Like f1, but the words must come in the same order.",
+    "similarity": "How near a reply's meaning is to that of a person's reply, up to 1, by a sentence encoder.",
+    "different_replies": "How many different replies Plato's latent values give to one context.",
     "knowledge_f1": "The share of words that a reply has in common with the knowledge that it was given.",
     "distinct_1": "The share of different words among all the replies' words. Higher is more varied.",
     "distinct_2": "The same for pairs of words.",

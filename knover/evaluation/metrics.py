@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from knover.evaluation.classification import has_labels, label_statistics
+from knover.evaluation.latents import different_replies, has_latent_values
 from knover.evaluation.rows import DISTRACTORS, Row
 from knover.evaluation.statistics import Bootstrap, Estimate, Statistic, mean, perplexity, ratio
-from knover.evaluation.text_metrics import diversity, knowledge_f1, similarity
+from knover.evaluation.text_metrics import diversity, knowledge_f1, overlap
 
 LOWER_IS_BETTER = frozenset({"bits_per_byte", "marginal_bits_per_byte", "ppl", "repetition_rate", "unfinished_rate"})
 NEITHER_IS_BETTER = frozenset({"length", "copied_rate"})
@@ -38,7 +39,7 @@ def likelihood(rows: Sequence[Row]) -> Statistics:
 
 def of_texts(rows: Sequence[Row], texts: Sequence[str]) -> Statistics:
     """The text metrics of any replies to these rows: a model's, or a baseline's."""
-    return similarity(texts, [row.reference for row in rows]) | without_references(rows, texts)
+    return overlap(texts, [row.references for row in rows]) | without_references(rows, texts)
 
 
 def without_references(rows: Sequence[Row], texts: Sequence[str]) -> Statistics:
@@ -107,6 +108,11 @@ FAMILIES = {
         lambda rows: {"marginal_bits_per_byte": bits_per_byte(rows, lambda row: row.marginal_nats)},
     ),
     "generation": Family(lambda row: row.response is not None, generation),
+    "meaning": Family(
+        lambda row: bool(row.similarities),
+        lambda rows: {"similarity": mean(row.similarities["response"] for row in rows)},
+    ),
+    "latent_values": Family(has_latent_values, lambda rows: {"different_replies": mean(map(different_replies, rows))}),
     "ranking": Family(lambda row: row.pair_score is not None, ranking),
     "pairs": Family(
         lambda row: bool(row.pair_margins),

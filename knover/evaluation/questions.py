@@ -1,33 +1,25 @@
-"""Would a trivial reply do as well? Is the context used? What does ranking buy? Is B better than A?"""
+"""Is the context used? What does ranking buy? Is B better than A?"""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from knover.common.seeds import derive_seed, random_stream
+from knover.common.seeds import random_stream
 from knover.data.words import consensus
-from knover.evaluation.classification import has_labels, majority_statistics
 from knover.evaluation.metrics import (
     FAMILIES,
-    Estimates,
     Statistics,
     bits_per_byte,
     estimate_each,
     of_texts,
-    without_references,
 )
 from knover.evaluation.rows import Row, row_hashes
 from knover.evaluation.statistics import Estimate, difference, mean
-from knover.evaluation.text_metrics import f1, unspaced_language
+from knover.evaluation.text_metrics import best_f1
 
-GENERIC_REPLIES = {
-    None: "I'm not sure. What do you think I should do about it?",
-    "zh": "我不太清楚，你知道这个是什么吗？",
-    "ja": "よくわかりません。どうしたらいいと思いますか？",
-    "th": "ไม่แน่ใจ คุณคิดว่าฉันควรทำอย่างไรดี",
-}
+Candidate = Mapping[str, Any]
 
-_JUDGE_A_CHOICE = ("f1", "bleu", "chrf", "distinct_2", "length")
+_JUDGE_A_CHOICE = ("similarity", "f1", "bleu", "chrf", "distinct_2", "length")
 
 
 class Change(NamedTuple):
@@ -47,34 +39,6 @@ def changes(rows: Sequence[Row], before: Statistics, after: Statistics) -> Chang
     }
 
 
-def from_other_dialogues(rows: Sequence[Row], seed: object) -> list[int]:
-    """For each row, the index of one from another dialogue, if there is another."""
-    order = sorted(range(len(rows)), key=lambda index: (derive_seed(seed, rows[index].dialogue), index))
-    sizes = Counter(row.dialogue for row in rows)
-    shift = max(sizes.values()) if len(sizes) > 1 else 1
-    partners = {index: order[(place + shift) % len(rows)] for place, index in enumerate(order)}
-    return [partners[index] for index in range(len(rows))]
-
-
-def baselines(rows: Sequence[Row]) -> dict[str, Estimates]:
-    """The metrics of trivial answers to the same rows, by the name of each baseline."""
-    if labelled := list(filter(has_labels, rows)):
-        return {"majority_label": estimate_each(labelled, majority_statistics(labelled))}
-    rows = list(filter(FAMILIES["generation"].has, rows))
-    if not rows:
-        return {}
-    references = [row.reference for row in rows]
-    own = without_references(rows, references)
-    if rows[0].overlaps:
-        own["copied_rate"] = mean(row.overlaps["reference"] for row in rows)
-    statistics = {
-        "generic_reply": of_texts(rows, [GENERIC_REPLIES[unspaced_language(references)]] * len(rows)),
-        "random_reference": of_texts(rows, [references[index] for index in from_other_dialogues(rows, "baseline")]),
-        "references": own,
-    }
-    return {name: estimate_each(rows, found) for name, found in statistics.items()}
-
-
 def context_use(rows: Sequence[Row]) -> Changes:
     """How bits_per_byte changes with each alteration of the input."""
 
@@ -91,28 +55,42 @@ def selection(rows: Sequence[Row]) -> dict[str, Changes]:
     if not any(len(row.candidates) > 1 for row in rows):
         return {}
     rows = [row for row in rows if row.candidates]
-    ways: dict[str, Callable[[Row], str]] = {
-        "decode_score": lambda row: _best(row, [item["decode_score"] for item in row.candidates]),
-        "random": lambda row: random_stream("choice", row.data_id).choice(sorted(_texts(row))).item(),
-        "nsp_score": lambda row: _best(row, [item["nsp_score"] for item in row.candidates]),
-        "consensus_score": lambda row: _best(row, consensus(_texts(row))),
-        "oracle": lambda row: max(_texts(row), key=lambda text: f1(text, row.reference)),
+    ways: dict[str, Callable[[Row], Candidate]] = {
+        "decode_score": lambda row: best_candidate(row, [item["decode_score"] for item in row.candidates]),
+        "random": _random_candidate,
+        "nsp_score": lambda row: best_candidate(row, [item["nsp_score"] for item in row.candidates]),
+        "consensus_score": lambda row: best_candidate(row, consensus([item["response"] for item in row.candidates])),
+        "oracle": lambda row: max(row.candidates, key=lambda item: quality(row, item)),
     }
     if not all("nsp_score" in item for row in rows for item in row.candidates):
         del ways["nsp_score"]
-    found = {name: of_texts(rows, list(map(choose, rows))) for name, choose in ways.items()}
-    usual = {name: found["decode_score"][name] for name in _JUDGE_A_CHOICE}
+    found = {name: of_candidates(rows, list(map(choose, rows))) for name, choose in ways.items()}
+    usual = {name: found["decode_score"][name] for name in _JUDGE_A_CHOICE if name in found["decode_score"]}
     return {name: changes(rows, usual, statistics) for name, statistics in found.items()}
 
 
-def _texts(row: Row) -> list[str]:
-    return [candidate["response"] for candidate in row.candidates]
+def quality(row: Row, candidate: Candidate) -> float:
+    """Its similarity to the references in meaning, if that was measured, and otherwise its F1."""
+    if "similarity" in candidate:
+        return float(candidate["similarity"])
+    return best_f1(candidate["response"], row.references)
 
 
-def _best(row: Row, scores: Sequence[float]) -> str:
+def of_candidates(rows: Sequence[Row], chosen: Sequence[Candidate]) -> Statistics:
+    found = of_texts(rows, [candidate["response"] for candidate in chosen])
+    if all("similarity" in candidate for candidate in chosen):
+        found["similarity"] = mean(candidate["similarity"] for candidate in chosen)
+    return found
+
+
+def best_candidate(row: Row, scores: Sequence[float]) -> Candidate:
     """As the engine chooses: a demoted candidate wins only where all are."""
-    scored: list[tuple[Mapping[str, Any], float]] = list(zip(row.candidates, scores, strict=True))
-    return str(max(scored, key=lambda pair: (not pair[0].get("demoted"), pair[1]))[0]["response"])
+    return max(zip(row.candidates, scores, strict=True), key=lambda pair: (not pair[0].get("demoted"), pair[1]))[0]
+
+
+def _random_candidate(row: Row) -> Candidate:
+    in_order = sorted(row.candidates, key=lambda item: item["response"])
+    return in_order[random_stream("choice", row.data_id).choice(len(in_order))]
 
 
 def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> list[tuple[Row, Row]]:
@@ -141,4 +119,7 @@ def compare(pairs: Sequence[tuple[Row, Row]]) -> Changes:
             found |= changes(first, family.statistics(first), family.statistics(second))
     if any(first.tokens != second.tokens for first, second in same_text):  # a perplexity belongs to its tokenizer
         found.pop("ppl", None)
+    # Each encoder has its own scale.
+    if len({row.similarity_model for pair in pairs for row in pair if row.similarities}) > 1:
+        found.pop("similarity", None)
     return found

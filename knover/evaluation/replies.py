@@ -42,7 +42,7 @@ def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[s
             raise UserError(f"{place}: this is a list of candidates. Set output_name=candidates.")
         else:
             row.response = named["response"].strip()
-        for what, text in (("reply", row.response or ""), ("reference", row.reference)):
+        for what, text in (("reply", row.response or ""), *(("reference", text) for text in row.references)):
             if len(text) > MAX_WORDS and len(words(text)) > MAX_WORDS:
                 raise UserError(f"{place}: the {what} has more than the limit of {MAX_WORDS:,} words. Shorten it.")
 

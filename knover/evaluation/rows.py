@@ -35,6 +35,7 @@ class Row:
     knowledge: list[str] = field(default_factory=list)
     label: int | None = None
     dialogue: int = 0
+    other_references: list[str] = field(default_factory=list)
 
     nats: float | None = None
     tokens: int = 0
@@ -48,6 +49,8 @@ class Row:
     response: str | None = None
     is_unfinished: bool | None = None
     candidates: list[dict[str, Any]] = field(default_factory=list)
+    similarity_model: str | None = None
+    similarities: dict[str, float] = field(default_factory=dict)
 
     pair_score: float | None = None
     distractor_scores: list[float] = field(default_factory=list)
@@ -60,13 +63,17 @@ class Row:
 
     overlaps: dict[str, bool] = field(default_factory=dict)
 
+    @property
+    def references(self) -> list[str]:
+        return [self.reference, *self.other_references]
+
     def take_candidates(self, best_first: list[dict[str, Any]]) -> None:
         self.response = best_first[0]["response"]
         self.is_unfinished = best_first[0].get("demoted") == "unfinished"
-        self.candidates = [
-            {name: value for name, value in candidate.items() if name != "response_token_ids"}
-            for candidate in best_first
-        ]
+        self.candidates = [dict(candidate) for candidate in best_first]
+        for candidate in self.candidates:
+            if isinstance(token_ids := candidate.pop("response_token_ids", None), list | tuple):
+                candidate["length"] = len(token_ids)
 
 
 class RowMaker:
@@ -85,7 +92,10 @@ class RowMaker:
             self._knowledge = [self._text_of(item) for item in dialogue.background() if item.content]
         length = len(dialogue.context)
         reference = self._turns[length] if len(self._turns) > length else ""
-        return Row(data_id, _first_turns(self._turns, length), reference, self._knowledge, dialogue.label)
+        row = Row(data_id, _first_turns(self._turns, length), reference, self._knowledge, dialogue.label)
+        if dialogue.conversation:
+            row.other_references = list(dialogue.conversation.references_of(dialogue))
+        return row
 
 
 def _extended(turns: list[str], increment: Increment) -> list[str]:

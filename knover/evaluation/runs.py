@@ -39,6 +39,12 @@ def open_runs(value: str) -> list[Run]:
     return [_open(name, folder) for name, (_, folder) in zip(names, named, strict=True)]
 
 
+def open_evaluation(option: str, path: str) -> list[Row]:
+    if not (Path(path) / ROWS_FILE).is_file():
+        raise UserError(f"{option}: {path} has no {ROWS_FILE}. Name the save_path of an evaluation.")
+    return read_rows(Path(path) / ROWS_FILE)
+
+
 def _open(name: str, folder: Path) -> Run:
     if not folder.is_dir():
         raise UserError(f"runs: there is no folder {folder}. Name the save_path of a job.")

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from knover.common.writing import metrics_json, replacing
+from knover.evaluation.baselines import Lead, baselines, leads
 from knover.evaluation.classification import commonest_confusions
+from knover.evaluation.latents import latent_values
 from knover.evaluation.leakage import overlap_counts, without_overlap
 from knover.evaluation.metrics import FAMILIES, measure
-from knover.evaluation.questions import Change, baselines, context_use, selection
+from knover.evaluation.questions import Change, context_use, selection
 from knover.evaluation.rows import DISTRACTORS, Row, write_rows
 from knover.evaluation.statistics import Estimate
 from knover.evaluation.text_metrics import signatures
@@ -25,13 +27,15 @@ class Summary:
         self.rows_measured = {name: count for name, count in counts.items() if count}
         self.metrics = measure(rows)
         self.baselines = baselines(rows)
+        self.leads = leads(rows)
+        self.latent_values = latent_values(rows)
         self.context_use = context_use(rows)
         self.selection = selection(rows)
         self.confusions = commonest_confusions(rows)
         self.overlap = overlap_counts(rows) if rows[0].overlaps else {}
         self.without_overlap = measure(without_overlap(rows))
         self.only_overlap = measure([row for row in rows if row.overlaps.get("dialogue")])
-        references = [row.reference for row in rows if row.response is not None]
+        references = [row.references for row in rows if row.response is not None]
         self.signatures = signatures(references) if references else {}
 
     @property
@@ -47,11 +51,14 @@ class Summary:
             notes.append(f"max_tgt_len cuts {cut:,} of the replies, and bits_per_byte covers only what is left.")
         if rows[0].has_latent:
             notes.append(
-                "Plato's ppl and bits_per_byte use a latent recognised from the reply itself, so they are too low "
+                "Plato's ppl and bits_per_byte use a latent value inferred from the reply itself, so they are too low "
                 "beside another model's. marginal_bits_per_byte, from marginal_likelihood=true, is not."
             )
         if "ranking" in self.rows_measured and "mrr" not in self.metrics:
             notes.append(f"r10_at_1 and mrr need {DISTRACTORS + 1} different replies, which this file lacks.")
+        with_several = sum(bool(row.other_references) for row in rows)
+        if self.leads and 0 < with_several < len(rows):
+            notes.append(f"Only {with_several:,} rows have several references, so a person's reply is not scored.")
         if self.dialogues < 2:
             notes.append("The rows are of one dialogue, so there are no intervals.")
         return notes
@@ -63,6 +70,8 @@ class Summary:
             "intervals": {name: [estimate.low, estimate.high] for name, estimate in self.metrics.items()},
             "signatures": self.signatures,
             "baselines": self.baselines,
+            "leads": self.leads,
+            "latent_values": [value._asdict() for value in self.latent_values],
             "context_use": self.context_use,
             "leakage": self.overlap and leakage,
             "selection": self.selection,
@@ -83,6 +92,6 @@ class Summary:
 def _plain(part: Any) -> Any:
     if isinstance(part, Estimate):
         return dataclasses.asdict(part)
-    if isinstance(part, Change):
+    if isinstance(part, Change | Lead):
         return _plain(part._asdict())
     return {name: _plain(item) for name, item in part.items()} if isinstance(part, dict) else part

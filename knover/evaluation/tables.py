@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from knover.common.errors import excerpt
 from knover.common.terminal import printable
+from knover.evaluation.baselines import Lead
 from knover.evaluation.leakage import without_overlap
 from knover.evaluation.metrics import FAMILIES, LOWER_IS_BETTER, NEITHER_IS_BETTER, Estimates
-from knover.evaluation.questions import Change, compare, pair_rows
+from knover.evaluation.questions import Change, Changes, compare, pair_rows
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import Estimate
 from knover.evaluation.summary import Summary
@@ -75,7 +76,7 @@ def metrics_table(summaries: Mapping[str, Summary]) -> Table:
 
 
 def question_tables(summary: Summary) -> list[Table]:
-    tables = []
+    tables = [_leads_table(summary.leads)] if summary.leads else []
     if counts := summary.overlap:
         rows = len(summary.rows)
         caption = (
@@ -98,13 +99,16 @@ def question_tables(summary: Summary) -> list[Table]:
         caption = "bits_per_byte of the same replies. It rises where the model uses what was taken away."
         tables.append(Table("Does it use its context?", caption, ["given", "intact", "altered", "change"], lines))
     if summary.selection:
-        lines = [
-            [way, *(figure(item.after) for item in found.values()), with_interval(found["f1"].difference, "+")]
-            for way, found in summary.selection.items()
-        ]
-        header = ["chosen by", *summary.selection["oracle"], "f1 against decode_score"]
         caption = "The same candidates, chosen in other ways. The oracle knows the reference."
-        tables.append(Table("What does ranking buy?", caption, header, lines))
+        tables.append(choices_table("What does ranking buy?", caption, summary.selection))
+    if summary.latent_values:
+        lines = [
+            [str(item.latent_id), f"{item.share_of_wins:.0%}", f"{item.length:.1f}", _quoted(item.typical_replies)]
+            for item in summary.latent_values
+        ]
+        caption = "How often each value's reply is chosen, its mean length in words, and its commonest replies."
+        header = ["latent_id", "chosen", "length", "typical replies"]
+        tables.append(Table("What does each latent value say?", caption, header, lines, has_long_cells=True))
     if summary.confusions:
         lines = [
             [item.true_label, item.predicted_label, f"{item.rows:,}", f"{item.share:.0%}", excerpt(item.example)]
@@ -114,6 +118,38 @@ def question_tables(summary: Summary) -> list[Table]:
         header = ["true label", "predicted", "rows", "share", "example"]
         tables.append(Table("Which labels does it confuse?", caption, header, lines, has_long_cells=True))
     return tables
+
+
+def choices_table(title: str, caption: str, ways: Mapping[str, Changes]) -> Table:
+    """A line for each way of choosing among candidates. The first metric is the one that they are judged by."""
+    metrics = list(next(iter(ways.values())))
+    lines = [
+        [way, *(figure(item.after) for item in found.values()), with_interval(found[metrics[0]].difference, "+")]
+        for way, found in ways.items()
+    ]
+    return Table(title, caption, ["chosen by", *metrics, f"{metrics[0]} against decode_score"], lines)
+
+
+def _leads_table(leads: Mapping[str, Lead]) -> Table:
+    header = ["metric", "over a generic reply", "over a random reference"]
+    caption = "The model's lead over trivial replies to the same rows."
+    has_person = any(lead.puts_person_first is not None for lead in leads.values())
+    if has_person:
+        header.append("a person is clearly first")
+        caption += " Trust only a metric on which a person's reply is clearly ahead of all three."
+    else:
+        caption += " With several references in each row, this also shows which metrics put a person's reply first."
+    lines = []
+    for name, lead in leads.items():
+        line = [name, with_interval(lead.model_over_generic, "+"), with_interval(lead.model_over_random, "+")]
+        if has_person:
+            line.append("yes" if lead.puts_person_first else "no")
+        lines.append(line)
+    return Table("Would a trivial reply do as well?", caption, header, lines)
+
+
+def _quoted(texts: Sequence[str]) -> str:
+    return ", ".join(map(excerpt, texts))
 
 
 def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequence[Row]) -> list[Table]:

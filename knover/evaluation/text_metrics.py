@@ -32,13 +32,14 @@ def unspaced_language(texts: Sequence[str]) -> str | None:
     return "ja" if 10 * (scripts["HIRAGANA"] + scripts["KATAKANA"]) > scripts.total() else "zh"
 
 
-def similarity(replies: Sequence[str], references: Sequence[str]) -> dict[str, Statistic]:
-    pairs = list(zip(replies, references, strict=True))
-    metrics = _sacrebleu(unspaced_language(references))
+def overlap(replies: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, Statistic]:
+    """Each reply has one or more references. F1 and ROUGE-L take the nearest, and sacrebleu has its own rules."""
+    pairs = list(zip(replies, map(tuple, references), strict=True))
+    metrics = _sacrebleu(unspaced_language([own[0] for own in references]))
     return {
         **{name: _sacrebleu_statistic(metric, pairs) for name, metric in metrics.items()},
-        "f1": mean(f1(*pair) for pair in pairs),
-        "rouge_l": mean(rouge_l(words(reply), words(reference)) for reply, reference in pairs),
+        "f1": mean(best_f1(*pair) for pair in pairs),
+        "rouge_l": mean(max(rouge_l(words(reply), words(text)) for text in own) for reply, own in pairs),
     }
 
 
@@ -68,6 +69,10 @@ def f1(reply: str, reference: str) -> float:
     return unigram_f1(Counter(words(reply)), Counter(words(reference)))
 
 
+def best_f1(reply: str, references: Sequence[str]) -> float:
+    return max(f1(reply, reference) for reference in references)
+
+
 def rouge_l(reply: Sequence[str], reference: Sequence[str]) -> float:
     """The F1 of the longest common subsequence."""
     common = _common_subsequence_length(reply, reference)
@@ -90,8 +95,12 @@ def _common_subsequence_length(first: Sequence[str], second: Sequence[str]) -> i
     return row.bit_count()
 
 
-def signatures(references: Sequence[str]) -> dict[str, str]:
-    return {name: str(metric.get_signature()) for name, metric in _sacrebleu(unspaced_language(references)).items()}
+def signatures(references: Sequence[Sequence[str]]) -> dict[str, str]:
+    counts = {len(own) for own in references}
+    metrics = _sacrebleu(unspaced_language([own[0] for own in references]))
+    for metric in metrics.values():
+        metric.num_refs = counts.copy().pop() if len(counts) == 1 else -1  # sacrebleu's mark for a varying number
+    return {name: str(metric.get_signature()) for name, metric in metrics.items()}
 
 
 def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
@@ -106,19 +115,16 @@ def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
 
 @cache
 def _sacrebleu(language: str | None) -> dict[str, Any]:
-    metrics = {"bleu": BLEU(tokenize=_BLEU_TOKENIZERS[language], force=True), "chrf": CHRF()}
-    for metric in metrics.values():
-        metric.corpus_score([""], [[""]])  # a signature needs to know that there is one reference
-    return metrics
+    return {"bleu": BLEU(tokenize=_BLEU_TOKENIZERS[language], force=True), "chrf": CHRF()}
 
 
-def _sacrebleu_statistic(metric: Any, pairs: Sequence[tuple[str, str]]) -> Statistic:
+def _sacrebleu_statistic(metric: Any, pairs: Sequence[tuple[str, tuple[str, ...]]]) -> Statistic:
     """Corpus BLEU or chrF from each pair's counts, by the two methods that sacrebleu's own bootstrap uses."""
     addends = np.array([_counts(metric, *pair) for pair in pairs], np.float64)
     return Statistic(addends, lambda sums: float(metric._compute_score_from_stats(sums.astype(int).tolist()).score))
 
 
 @lru_cache(_REMEMBERED_PAIRS)
-def _counts(metric: Any, reply: str, reference: str) -> Any:
-    reply, reference = (unicodedata.normalize("NFC", text) for text in (reply, reference))
-    return metric._extract_corpus_statistics([reply], [[reference]])[0]
+def _counts(metric: Any, reply: str, references: tuple[str, ...]) -> Any:
+    reply, *normal = (unicodedata.normalize("NFC", text) for text in (reply, *references))
+    return metric._extract_corpus_statistics([reply], [[text] for text in normal])[0]

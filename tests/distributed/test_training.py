@@ -21,6 +21,7 @@ LAYOUTS = {
 WORK = {
     "UnifiedTransformer": {"gradient_accumulation_steps": 2, "weight_decay": 0.1, "layer_decay": 0.8},
     "Plato": {"model": "Plato", "use_nsp": True, "use_recompute": True, "ema_decay": 0.5},
+    "clusters": {"model": "Plato", "latent_position": "reply", "latent_type_size": 2, "weight_decay": 0.1},
     "NSPModel": {"model": "NSPModel", "gradient_accumulation_steps": 2, "use_recompute": True},
     "LoRA": {"lora_rank": 2, "lora_dropout": 0.2},
     "Muon": {"optimizer": "Muon", "weight_decay": 0.1},
@@ -74,6 +75,7 @@ CASES = [
     ("sharded", "UnifiedTransformer"),
     ("sharded", "NSPModel"),
     ("sharded weights", "Plato"),
+    ("sharded weights", "clusters"),
     ("sharded weights", "LoRA"),
     ("hybrid", "Plato"),
     ("replicas of shards", "NSPModel"),

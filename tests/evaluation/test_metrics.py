@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from knover.data.words import consensus, words
 from knover.evaluation import text_metrics
+from knover.evaluation.baselines import baselines, from_other_dialogues
 from knover.evaluation.metrics import measure
-from knover.evaluation.questions import baselines, compare, from_other_dialogues, pair_rows, selection
+from knover.evaluation.questions import compare, pair_rows, selection
 from knover.evaluation.rows import Row, number_dialogues
 from knover.evaluation.statistics import Bootstrap, mean
 from tests.support import EXAMPLE
@@ -69,7 +70,9 @@ def test_bleu_and_chrf_are_sacrebleus(replies, references, tokenize):
     found = values(replied(zip(replies, references, strict=True)))
     assert 0 < found["bleu"] == pytest.approx(sacrebleu.corpus_bleu(replies, [references], tokenize=tokenize).score)
     assert found["chrf"] == pytest.approx(sacrebleu.corpus_chrf(replies, [references]).score)
-    assert f"nrefs:1|case:mixed|eff:no|tok:{tokenize}" in text_metrics.signatures(references)["bleu"]
+    assert (
+        f"nrefs:1|case:mixed|eff:no|tok:{tokenize}" in text_metrics.signatures([[text] for text in references])["bleu"]
+    )
 
 
 @given(*[st.lists(st.sampled_from("abcd"), max_size=80)] * 2)
@@ -169,5 +172,5 @@ def test_an_accent_is_the_same_however_it_is_encoded():
 def test_scripts_without_spaces_are_scored_by_characters(text, tokenizer):
     rows = replied([(text, text)] * 2)
     assert values(rows)["bleu"] == pytest.approx(100)
-    assert f"tok:{tokenizer}|" in text_metrics.signatures([text])["bleu"]
+    assert f"tok:{tokenizer}|" in text_metrics.signatures([[text]])["bleu"]
     assert baselines(rows)["generic_reply"]["f1"].value > 0.2

@@ -106,3 +106,22 @@ def test_a_fine_tune_gives_the_same_replies_in_transformers(name, rank, lora, tm
     tuned = our_replies("out/latest", rows, 10)
     assert tuned != our_replies(folder, rows, 10)
     assert [reply["response_token_ids"] for reply in tuned] == their_replies("exported", CHATS, 10)
+
+
+def test_plato_starts_from_a_chat_model(lora, tmp_path):
+    import knover
+
+    save_tiny(tmp_path / "base", "llama")
+    options = lora | {"model": "Plato", "init_params": tmp_path / "base", "max_steps": 12}
+    assert "into 8 latent values" in run("train", **options).ok().out
+    assert losses("out")[-1][1] < losses("out")[0][1]
+    assert not any(name.startswith("transformer.") and "lora" not in name for name in weights("out/latest"))
+    found = {}
+    for backend in ("paddle", "onnx"):
+        bot = knover.load("out/latest", backend=backend, topk=1, max_dec_len=5)
+        candidates = sorted(bot.candidates(CHATS[1]), key=lambda item: item.latent_id)
+        found[backend] = [item.decode_score for item in candidates]
+    assert len(set(found["paddle"])) == 8
+    assert found["onnx"] == pytest.approx(found["paddle"], abs=1e-3)
+    run("train", **options | {"save_path": "other"}, latent_position="context").refused("Unset both")
+    run("train", **options | {"save_path": "other"}, train_on_inputs=True).refused("a row of its own")

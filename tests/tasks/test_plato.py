@@ -113,7 +113,7 @@ def test_clusters_resume_exactly_and_do_not_depend_on_the_batch_size(tmp_path):
     run("train", **options).ok()
     run("train", **options | {"save_path": "halves", "max_steps": 2}).ok()
     assert "Clustered" not in run("train", **options | {"save_path": "halves"}, resume_training=True).ok().out
-    assert same_bits(weights("halves/latest"), weights(tmp_path / "out" / "latest"))
+    assert same_bits("halves/latest", "out/latest")
     assert losses("halves") == losses(tmp_path / "out")
     run("train", **options | {"save_path": "other", "batch_size": 3, "max_steps": 1}).ok()
     fitted = [weights(path)["clusters.token_scores"] for path in ("other/latest", "halves/latest")]

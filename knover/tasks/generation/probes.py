@@ -12,7 +12,7 @@ from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.message import alternating
 from knover.decoding.ranking import best_first
-from knover.evaluation.questions import from_other_dialogues
+from knover.evaluation.baselines import from_other_dialogues
 from knover.evaluation.rows import Row
 from knover.tasks.variations import dialogue_as_read, with_dialogue
 
