@@ -19,3 +19,7 @@ corpus_file() {
 train_split=$(corpus_file dialogues_train.txt)
 valid_split=$(corpus_file valid_no_overlap.tsv dialogues_validation.txt)
 test_split=$(corpus_file dialogues_test.txt)
+
+# DailyDialog++ has five good replies, five random ones and five adversarial ones for each context.
+plus_dev=$(corpus_file dev.json dev.jsonl)
+plus_test=$(corpus_file test.json test.jsonl)
