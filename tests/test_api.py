@@ -21,7 +21,7 @@ def test_the_public_names_and_an_import_that_loads_nothing():
     assert knover.__all__ == ["Candidate", "Chatbot", "Prediction", "UserError", "load", "run"]
     assert all(getattr(knover, name).__doc__ for name in knover.__all__)
     methods = [name for name in dir(knover.Chatbot) if name[0] != "_"]
-    assert methods == ["candidates", "classify", "reply", "score", "stream"]
+    assert methods == ["candidates", "classify", "reply", "reply_batch", "respond", "respond_batch", "score", "stream"]
     code = "import sys; before = set(sys.modules); import knover; print(*set(sys.modules) - before)"
     assert set(shell(sys.executable, "-c", code, cwd=ROOT).ok().out.split()) <= {
         "knover",
@@ -72,7 +72,7 @@ def test_a_score_is_that_of_inference(trained, model, sign):
 def test_mistakes_and_cuts(bot, trained, caplog):
     for mistake, words in (
         (lambda: knover.load("./nowhere"), "does not exist"),
-        (lambda: knover.load(trained["Plato"], top_k=1), "topk"),
+        (lambda: knover.load(trained["Plato"], topkk=1), "topk"),
         (lambda: knover.load(trained["NSPModel"]).reply("Hi!"), "reranker"),
         (lambda: knover.load(trained["Plato"], system_prompt=["a"]), "one value"),
         (lambda: bot.reply("the " * 30, max_total_len=20), "max_total_len=20 leaves none"),
@@ -84,7 +84,7 @@ def test_mistakes_and_cuts(bot, trained, caplog):
         (lambda: bot.reply("Hi!", persona=["a"]), "one string"),
         (lambda: knover.load(trained["Plato"], plugins="./missing.py"), "no file"),
         (lambda: bot.reply(["Hi!", 3]), "list of strings"),
-        (lambda: bot.stream("Hi!", top_k=1), "Did you mean topk"),
+        (lambda: bot.stream("Hi!", topkk=1), "Did you mean topk"),
         (lambda: bot.reply("Hi!", topk=0), "at least 1"),
         (lambda: bot.reply("Hi!", topp=0.5), "decoding_strategy"),
     ):

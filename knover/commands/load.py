@@ -1,4 +1,4 @@
-"""The job behind knover.load. It is planned like the others, and knover/api.py runs it."""
+"""The job behind knover.load. It is planned like the others, and knover/api runs it."""
 
 from knover.config.jobs import BUILDS_A_MODEL, LIVE_JOBS
 from knover.planning.job_spec import JobSpec, Needs

@@ -25,7 +25,14 @@ _OUTPUT_FOLDERS = ("log_dir", "tensorboard_dir", "profile_output")
 _NEVER_REPEATED = ("overwrite_save_path", "resume_training")
 _ALREADY_RESOLVED = ("yaml_config", "run_mode")
 # These are written only if the user set them, because setting one to its default differs from leaving it unset.
-_ONLY_IF_GIVEN = ("max_seq_len", "max_knowledge_len", "attention_style", "global_norm_spike_threshold")
+_ONLY_IF_GIVEN = (
+    "max_seq_len",
+    "max_knowledge_len",
+    "attention_style",
+    "global_norm_spike_threshold",
+    "generate_seed",
+    "parse_reply",
+)
 
 
 def write_resolved_conf(plan: Plan, from_step: int | None = None) -> None:

@@ -36,7 +36,14 @@ class DecodingOptions:
     )
     beam_size: int = option(10, "Beam width.", when={"decoding_strategy": "beam_search"}, at_least=1)
     temperature: float = option(
-        1.0, "Divides the logits: below 1 the replies are safer, and above 1 more varied.", above=0
+        1.0, "Divides the logits: below 1 the replies are safer, and above 1 more varied. 0 is greedy.", at_least=0
+    )
+    min_p: float = option(
+        0.0,
+        "Never sample a token whose probability is below this share of the likeliest one's. 0: off.",
+        when={"decoding_strategy": ("topk_sampling", "topp_sampling", "topk_topp_sampling")},
+        at_least=0,
+        at_most=1,
     )
     num_samples: int = option(
         1,
@@ -75,7 +82,46 @@ class DecodingOptions:
         "Divides the positive logits, and multiplies the negative ones, of tokens in the input or the reply.",
         above=0,
     )
-    generate_seed: int = option(11, "Seeds sampling. Each example has its own stream.")
+    frequency_penalty: float = option(
+        0.0, "Taken off a token's logit for each time that the reply already has it.", at_least=-2, at_most=2
+    )
+    presence_penalty: float = option(
+        0.0, "Taken off a token's logit once, if the reply already has it.", at_least=-2, at_most=2
+    )
+    logit_bias: str = option(
+        "",
+        'Numbers from -100 to 100 to add to logits, by token id. JSON such as {"50": -100}, or a JSON file.',
+        is_input_path=True,
+    )
+    ignore_eos: bool = option(False, "Never choose the end token, so that a reply runs to its length limit.")
+    stop: str = option("", "A text that ends the reply and is not part of it, or a JSON list of such texts.")
+    response_format: str = option(
+        "text",
+        "text; json_object for any JSON object; or a JSON schema that the reply must fit, or a file that holds one.",
+        is_input_path=True,
+    )
+    tools: str = option(
+        "", "Functions that the reply may call: a JSON list in OpenAI's form, or a JSON file.", is_input_path=True
+    )
+    tool_choice: str = option(
+        "",
+        "auto, none, required, or the name of the tool to call. Unset: auto for the option tools, while the tools "
+        "in a data file only go into the prompt.",
+    )
+    parallel_tool_calls: bool = option(True, "A reply may have several calls, if the chat template has a form for it.")
+    parse_reply: bool = option(
+        False,
+        "Take a <think> block and tool calls out of the reply's text, into its reasoning and tool_calls. "
+        "OpenAI's chat route and Python's respond do so unless this is set to false.",
+    )
+    logprobs: bool = option(False, "Give each candidate the model's log-probability of each of its tokens.")
+    top_logprobs: int = option(
+        0, "Also list this many of the likeliest tokens at each place.", when={"logprobs": True}, at_least=0, at_most=20
+    )
+    generate_seed: int = option(
+        11,
+        "Seeds sampling. Each example has its own stream. Unless it is set, OpenAI's routes draw a new seed each time.",
+    )
     mem_efficient: bool = option(
         False, "Decode one context at a time: the same replies in less memory.", is_in_json=True
     )

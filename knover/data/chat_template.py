@@ -20,7 +20,7 @@ from knover.data.message import (
     ToolCall,
     trim,
 )
-from knover.data.templates.sandbox import Sandbox, TemplateRefusal
+from knover.data.templates.sandbox import HELPERS, Sandbox, TemplateRefusal
 
 # Unicode sets these aside for a program's own use. The first two show where the template puts each text.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -47,15 +47,26 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], today: date | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        today: date | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
         self.source = source
         self.today = today or date.today()
-        self._sandbox = Sandbox(source, special_tokens, self.today)
+        self._sandbox = Sandbox(source, {"documents": None, **(variables or {}), **special_tokens}, self.today)
+        self.reserved_names = {"messages", "tools", "add_generation_prompt", *special_tokens, *HELPERS}
+        """The variables that a caller cannot set."""
         self.reply_opening = cache(self._reply_opening)
 
     @property
     def prints_date(self) -> bool:
         return "strftime_now" in self.source
+
+    def uses(self, variable: str) -> bool:
+        return variable.isidentifier() and re.search(rf"\b{variable}\b", self.source) is not None
 
     def render(
         self, messages: Sequence[Message], for_reply: bool, tools: str = "", controls: re.Pattern[str] | None = None
@@ -63,14 +74,15 @@ class ChatTemplate:
         """Raises RowError. Each match of `controls` in the messages and the tools gets LITERAL in front of it."""
         items = [self._as_item(message) for message in _with_call_ids(messages)]
         definitions = json.loads(tools) if tools else None
-        items = [_protected(item, controls, is_reply=item["role"] == ASSISTANT) for item in items]
-        definitions = _protected(definitions, controls, is_reply=False)
+        try:
+            items = [protected(item, controls, is_reply=item["role"] == ASSISTANT) for item in items]
+            definitions = protected(definitions, controls)
+        except RecursionError:
+            raise RowError("the tools or a call's arguments are nested too deeply.") from None
         size = len(tools) + sum(len(str(item)) if len(item) > 2 else len(item["content"]) for item in items)
 
         def run(given: list[dict[str, Any]]) -> str:
-            return self._sandbox.run(
-                size, messages=given, tools=definitions, documents=None, add_generation_prompt=for_reply
-            )
+            return self._sandbox.run(size, messages=given, tools=definitions, add_generation_prompt=for_reply)
 
         # The text comes from the messages as they are. A second run, with marks around them, finds their places.
         text = run(items)
@@ -131,9 +143,7 @@ class ChatTemplate:
         try:
             definitions = json.loads(tools) if tools else None
             messages = [{"role": USER, "content": _QUESTION.content}, *items]
-            return wanted in self._sandbox.run(
-                0, messages=messages, tools=definitions, documents=None, add_generation_prompt=False
-            )
+            return wanted in self._sandbox.run(0, messages=messages, tools=definitions, add_generation_prompt=False)
         except RowError:
             return False
 
@@ -240,14 +250,12 @@ def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def _protected(value: Any, controls: re.Pattern[str] | None, is_reply: bool) -> Any:
+def protected(value: Any, controls: re.Pattern[str] | None, is_reply: bool = False) -> Any:
     """The value with LITERAL before each control token in its texts. In a reply, the tags of a thought are real."""
     if isinstance(value, dict):
-        return {
-            _protected(key, controls, is_reply): _protected(item, controls, is_reply) for key, item in value.items()
-        }
+        return {protected(key, controls, is_reply): protected(item, controls, is_reply) for key, item in value.items()}
     if isinstance(value, list):
-        return [_protected(item, controls, is_reply) for item in value]
+        return [protected(item, controls, is_reply) for item in value]
     if not isinstance(value, str):
         return value
     if not value.isascii():

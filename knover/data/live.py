@@ -2,19 +2,32 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from knover.config.model_config import ModelConfig
 from knover.data.builders.base import RecordBuilder
 from knover.data.conversation import Conversation, first_unusable
 from knover.data.dataset import Example, check_ids
-from knover.data.dialogue import TURN_SEPARATOR, Dialogue, RowError, UnusableError, knowledge_items, split_turns
-from knover.data.message import ASSISTANT, SYSTEM, Message, ToolCall, messages_of_texts, trim
+from knover.data.dialogue import (
+    TURN_SEPARATOR,
+    Dialogue,
+    NoRoomError,
+    RowError,
+    UnusableError,
+    knowledge_items,
+    split_turns,
+)
+from knover.data.message import ASSISTANT, SYSTEM, USER, Message, ToolCall, messages_of_texts, trim
 from knover.data.parsing.messages import MessageParser
 from knover.data.parsing.names import names_for
 from knover.data.parsing.values import tools_of
+from knover.data.record import CONTEXT_TYPE, Record
 from knover.data.remarks import Remarks
+from knover.data.templates.tool_calls import check_results_follow_calls
 from knover.data.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 
 
 def persona_items(persona: str) -> tuple[Message, ...] | None:
@@ -45,6 +58,21 @@ def dialogue_of_messages(
     if not speakers or speakers[-1] == ASSISTANT:
         raise RowError("the last message must be the user's or a tool's, and not empty.")
     return conversation.row(tuple(context), reply)
+
+
+def request_dialogue(messages: Sequence[Mapping[str, Any]]) -> Dialogue:
+    """For a request to write a reply. A last message from the assistant keeps the white space at its end."""
+    dialogue = dialogue_of_messages(messages, allows_prefill=True)
+    check_results_follow_calls(dialogue.context)
+    if dialogue.reply is None:
+        return dialogue
+    if dialogue.reply.tool_calls:
+        raise RowError("the last message has tool_calls. Add a message with the role tool for each call's result.")
+    given = messages[-1].get("content")
+    if not isinstance(given, str) or not given.strip():
+        return dialogue
+    start = dialogue.reply._replace(content=dialogue.reply.content + given[len(given.rstrip()) :])
+    return dataclasses.replace(dialogue, reply=start)
 
 
 def _as_plain_text(dialogue: Dialogue, tokenizer: Tokenizer) -> Dialogue:
@@ -83,7 +111,7 @@ def live_example(
     """Also what it lost to the budgets. Without knowledge of its own, it gets the persona. Raises RowError."""
     if unusable := first_unusable(builder.abilities, dialogue.tools, dialogue.context):
         raise UnusableError(
-            f"it has {unusable[1]}. Send only text. Tools are not supported unless the model's chat template has them."
+            f"it has {unusable[1]}. Send only text, and tools only where the model is to write a reply."
         )
     knowledge = dialogue.knowledge or persona_items(builder.options.persona)
     dialogue = _as_plain_text(dataclasses.replace(dialogue, knowledge=knowledge), builder.tokenizer)
@@ -95,3 +123,29 @@ def live_example(
     check_ids(record, config, builder.tokenizer)
     builder.count(record)
     return Example(data_id, record, dialogue), list(builder.tally - cuts_before)
+
+
+def raw_example(
+    builder: RecordBuilder, config: ModelConfig, prompt: str | tuple[int, ...], data_id: int = 0
+) -> tuple[Example, list[str]]:
+    """A text or token ids to continue, with no template. Raises RowError.
+
+    Knover's own models only write replies. To them the text is a context, with [SEP] between its turns.
+    """
+    if builder.tokenizer.record_style != "chat":
+        if not isinstance(prompt, str):
+            raise RowError("this model replies to turns, and cannot continue token ids. Send the prompt as text.")
+        return live_example(builder, config, chat_dialogue(split_turns(prompt), ""), data_id)
+
+    tokenizer = cast("HuggingFaceTokenizer", builder.tokenizer)
+    ids = tokenizer.encode_raw(prompt.encode(errors="replace").decode()) if isinstance(prompt, str) else list(prompt)
+    if not ids:  # the start of a document
+        bos_id = tokenizer.special_token_id("bos_token")
+        ids = [tokenizer.eos_id if bos_id is None else bos_id]
+    limit = min(config.max_position_embeddings, builder.options.total_budget)
+    if len(ids) > limit:
+        raise NoRoomError(f"the prompt has {len(ids):,} tokens, and the model's context has {limit:,}. Shorten it.")
+    size = len(ids)
+    record = Record(ids, [CONTEXT_TYPE] * size, list(range(size)), None, size - 1, (range(size),))
+    check_ids(record, config, tokenizer)
+    return Example(data_id, record, Dialogue((Message(USER, tokenizer.decode(ids)),))), []

@@ -1,22 +1,49 @@
 """A live request, and its reply while that is being decoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from knover.config.decoding_options import DecodingOptions
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.decoding.ranking import Candidate
-from knover.decoding.reply_text import ReplyText
+from knover.decoding.reply_text import Reply, ReplyText
 from knover.decoding.search import Search
+from knover.decoding.token_logprobs import TokenLogprob
 
 
 @dataclass(frozen=True)
 class Request:
     dialogue: Dialogue
+    """If it has a reply, that is the start which the model continues."""
     decoding: DecodingOptions
     stop: tuple[str, ...] = ()
+    """In place of the option `stop`."""
     data_id: int = 0
     """Part of the seed: another number gives other samples."""
+    raw_prompt: str | tuple[int, ...] | None = None
+    """Text or token ids to continue, with no chat template. The dialogue is then not used."""
+    template_variables: str = ""
+    """A JSON object, which outranks chat_template_kwargs."""
+    needs_whole_turn: bool = False
+    """Refuse a last turn that does not fit, where it would otherwise be cut."""
+
+
+class CallDelta(NamedTuple):
+    position: int
+    """Which of the reply's calls it adds to."""
+    name: str
+    """Only in a call's first delta."""
+    arguments: str
+
+
+class ReplyDelta(NamedTuple):
+    """What a reply has gained since the last delta."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[CallDelta]
+    logprobs: tuple[TokenLogprob, ...]
 
 
 @dataclass
@@ -31,7 +58,9 @@ class Draft:
     """An estimate of how much of the cache it needs."""
     has_one_candidate: bool
     """Then the text so far is certain to start the reply, and can be streamed."""
-    _streamed_length: int = 0
+    notes: list[str] = field(default_factory=list)
+    """Sentences about whatever else in the request could not be honoured."""
+    _streamed: Reply = field(default_factory=Reply)
 
     @property
     def is_done(self) -> bool:
@@ -39,12 +68,22 @@ class Draft:
 
     def fresh_text(self, winner: Candidate | None = None) -> str:
         """The text since the last call. Once the winner is known, that is the rest of the reply."""
+        return self.delta(winner).text
+
+    def delta(self, winner: Candidate | None = None) -> ReplyDelta:
+        """As `fresh_text`, with the reasoning, the calls and the log-probabilities."""
+        before = now = self._streamed
         if winner:
-            text = winner.text
+            now = Reply(winner.text, winner.reasoning, winner.tool_calls, winner.logprobs)
         elif self.has_one_candidate and self.search.live:
-            text = self.text.settled(self.search.live[0].token_ids)
-        else:
-            text = ""
-        fresh = text[self._streamed_length :]
-        self._streamed_length += len(fresh)
-        return fresh
+            now = self.text.so_far(self.search.live[0])
+
+        calls = []
+        for position, call in enumerate(now.tool_calls):
+            if position >= len(before.tool_calls):
+                calls.append(CallDelta(position, call.name, call.arguments))
+            elif arguments := call.arguments[len(before.tool_calls[position].arguments) :]:
+                calls.append(CallDelta(position, "", arguments))
+        text, logprobs = now.text[len(before.text) :], now.logprobs[len(before.logprobs) :]
+        self._streamed = now._replace(text=before.text + text, logprobs=before.logprobs + logprobs)
+        return ReplyDelta(text, now.reasoning[len(before.reasoning) :], calls, logprobs)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 from knover.backends.base import Backend
@@ -16,16 +15,15 @@ from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import live_example
 from knover.data.record import Record
 from knover.decoding.cache_budget import cache_budget, expected_cache_tokens, replies_per_prompt
-from knover.decoding.constraints import Constraints, barred_ids
 from knover.decoding.decoder import Decoder
 from knover.decoding.draft import Draft, Request
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.judge import Judge, SelfRanker
+from knover.decoding.preparation import Prepared, Preparer
 from knover.decoding.prompts import Prompt, PromptEncoder
 from knover.decoding.ranking import Candidate, best_first
-from knover.decoding.reply_text import ReplyText
 from knover.decoding.reranker import Reranker
-from knover.decoding.search import BeamSearch, Sampling, Search, Strategy
+from knover.decoding.search import Search
 from knover.models.unified_transformer import UnifiedTransformer
 
 
@@ -60,10 +58,9 @@ class ReplyEngine:
         self._model = model
         self._encoder = PromptEncoder(model, backend, is_chat)
         self._tokenizer = builder.tokenizer
-        self._is_cn = ranking.is_cn
+        self._preparer = Preparer(builder, model.config, ranking.is_cn)
         self._reranker = reranker
         self._judge = Judge(self._tokenizer, ranking, reranker, self_ranker)
-        self._barred = cache(partial(barred_ids, self._tokenizer, model.config.vocab_size))
 
     def winners(self, examples: Sequence[Example]) -> list[Candidate]:
         """Each example's best candidate."""
@@ -82,18 +79,13 @@ class ReplyEngine:
 
     def begin(self, request: Request, decoder: Decoder) -> Draft:
         """Encode the context, and add its search to the decoder. Raises RowError."""
-        example, cuts = self.example(request.dialogue, request.data_id)
-        options, text = request.decoding, ReplyText(self._tokenizer, self._is_cn, request.stop)
-        if 0 < options.max_total_len <= len(example.record):
-            raise RowError(
-                f"the input takes {len(example.record)} tokens, and max_total_len={options.max_total_len} leaves none "
-                "for a reply. Raise max_total_len, or lower max_src_len."
-            )
+        prepared, options = self._preparer.live(request), request.decoding
+        example, cuts, text, _, notes = prepared
         prompts = self._prompts([example], options)
-        search = self._start(prompts, options, text, decoder)
+        search = self._start(prompts, [prepared], options, decoder)
         cache_tokens = len(prompts) * self._cache_tokens(example.record, options)
         has_one_candidate = len(prompts) * replies_per_prompt(options) == 1
-        return Draft(request, example, cuts, search, text, cache_tokens, has_one_candidate)
+        return Draft(request, example, cuts, search, text, cache_tokens, has_one_candidate, notes)
 
     def finish(self, draft: Draft, winner_only: bool = False) -> list[Candidate]:
         """The candidates of a draft that is done, best first."""
@@ -107,20 +99,21 @@ class ReplyEngine:
                 self._reranker.builder.forget()
 
     def _ranked(self, examples: Sequence[Example], winner_only: bool) -> list[list[Candidate]]:
-        options, text = self.decoding, ReplyText(self._tokenizer, self._is_cn)
+        options = self.decoding
+        prepared = [self._preparer.row(example, options) for example in examples]
         decoded: list[list[tuple[int | None, Hypothesis]]] = [[] for _ in examples]
         batching = BatchOptions(in_tokens=True, batch_size=self.cache_budget)
-        prompts = self._prompts(examples, options)
+        prompts = self._prompts([item.example for item in prepared], options)
         for group in batches(prompts, batching, lambda prompt: self._cache_tokens(prompt.record, options)):
             decoder = self.decoder()
-            search = self._start(group, options, text, decoder)
+            search = self._start(group, prepared, options, decoder)
             decoder.run_to_the_end()
             for hypothesis in _in_order(search, options):
                 prompt = group[hypothesis.prompt]
                 decoded[prompt.example_index].append((self._latent(prompt.latent_id), hypothesis))
         return [
-            self._judge.candidates(example, found, options, text, winner_only)
-            for example, found in zip(examples, decoded, strict=True)
+            self._judge.candidates(item.example, found, options, item.text, winner_only)
+            for item, found in zip(prepared, decoded, strict=True)
         ]
 
     def _prompts(self, examples: Sequence[Example], options: DecodingOptions) -> list[_Prompt]:
@@ -133,24 +126,14 @@ class ReplyEngine:
                 prompts.append(_Prompt(index, example.record, latent_id, seed))
         return prompts
 
-    def _start(self, prompts: Sequence[_Prompt], options: DecodingOptions, text: ReplyText, decoder: Decoder) -> Search:
-        records = [prompt.record for prompt in prompts]
-        limits = [self._max_reply_length(record, options) for record in records]
-        strategy: Strategy
-        if options.decoding_strategy == "beam_search":
-            strategy = BeamSearch(len(prompts), options)
-        else:
-            strategy = Sampling([prompt.seed for prompt in prompts], options)
-        constraints = Constraints(records, self._barred(options.ignore_unk), self._tokenizer, options)
-        search = Search(strategy, constraints, limits, text.has_ended)
+    def _start(
+        self, prompts: Sequence[_Prompt], prepared: Sequence[Prepared], options: DecodingOptions, decoder: Decoder
+    ) -> Search:
+        """`prepared` has an item for each example."""
+        inputs = [prepared[prompt.example_index] for prompt in prompts]
+        search = self._preparer.search(inputs, [prompt.seed for prompt in prompts], options)
         decoder.add(search, self._encoder.encode([Prompt(prompt.record, prompt.latent_id) for prompt in prompts]))
         return search
-
-    def _max_reply_length(self, record: Record, options: DecodingOptions) -> int:
-        limit = min(options.max_dec_len, self._model.config.max_position_embeddings - record.pos_ids[-1])
-        if options.max_total_len:
-            return min(limit, options.max_total_len - len(record))
-        return limit
 
     def _latent_ids(self, options: DecodingOptions) -> Sequence[int]:
         """The latent values to answer with. Raises RowError."""

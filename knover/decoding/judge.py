@@ -82,12 +82,11 @@ class Judge:
         text: ReplyText,
         repetition: RepetitionFilter,
     ) -> Candidate:
-        ids, score = hypothesis.token_ids, hypothesis.score(decoding)
-        decoded = text.whole(ids)
-        objection = repetition.objection(decoded.split(), self._tokenizer.without_ending(ids))
-        return Candidate(
-            decoded, ids, score, score, latent_id=latent_id, demoted=objection if text.has_ended(ids) else UNFINISHED
-        )
+        candidate = text.candidate(hypothesis, hypothesis.score(decoding))
+        demoted: str | None = UNFINISHED
+        if candidate.finish_reason != "length":
+            demoted = repetition.objection(candidate.text.split(), self._tokenizer.without_ending(candidate.token_ids))
+        return dataclasses.replace(candidate, latent_id=latent_id, demoted=demoted)
 
     def _whole_reply(self, record: Record, candidate: Candidate) -> Message:
         """The candidate after any forced prefix, since the reranker has to judge the whole reply."""

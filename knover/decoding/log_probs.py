@@ -14,14 +14,18 @@ from paddle import Tensor
 from knover.backends.base import Logits
 from knover.common.errors import UserError
 from knover.data.batch import Ints
+from knover.data.tokenizers.base import Tokenizer
+from knover.decoding.token_logprobs import TokenLogprob
+from knover.models.layout import Bools
 from knover.runtime.tensors import Floats, take, tensor
 
 # Finite, so that something is left to choose even if every real token is blocked.
 _BLOCKED = -1e9
+_NO_INDICES = np.empty(0, np.int64)
 
 
 class LogitEdits(NamedTuple):
-    """What to do to [hypotheses, vocab_size] logits, in this order. The first two indices are into them flattened."""
+    """What to do to [hypotheses, vocab_size] logits. `penalized`, `blocked` and `biased` index them flattened."""
 
     penalized: Ints
     repetition_penalty: float
@@ -30,6 +34,15 @@ class LogitEdits(NamedTuple):
     barred_ids: Ints
     """These tokens are never chosen."""
     temperature: float
+    biased: Ints = _NO_INDICES
+    """Each index occurs once."""
+    biases: Floats = np.empty(0, np.float32)
+    """What is added there, after the repetition penalty."""
+    allowed: Bools | None = None
+    """[hypotheses, vocab_size]: what a grammar allows. Other tokens are never chosen."""
+
+
+_NO_EDITS = LogitEdits(_NO_INDICES, 1.0, _NO_INDICES, _NO_INDICES, 1.0)
 
 
 class LogProbs(Protocol):
@@ -41,12 +54,30 @@ class LogProbs(Protocol):
     def total_mass(self) -> NDArray[np.float64]:
         """[hypotheses]: the sum of each row's probabilities, which is 1 but for rounding."""
 
+    def at(self, token_ids: Ints) -> Floats:
+        """[hypotheses]: the log-probability of one token in each row."""
+
 
 def log_probs_of(logits: Logits, rows: Ints, edits: LogitEdits) -> LogProbs:
     """Of these rows of the logits, which are left as they are."""
     if isinstance(logits, Tensor):
         return DeviceLogProbs.of(take(logits, rows), edits)
     return HostLogProbs.of(logits[rows], edits)
+
+
+def token_logprobs(
+    logits: Logits, rows: Ints, token_ids: Ints, num_top: int, tokenizer: Tokenizer
+) -> list[TokenLogprob]:
+    """For each i, the unedited log-probability of token_ids[i] in row rows[i], and that row's likeliest tokens."""
+    log_probs = log_probs_of(logits, rows, _NO_EDITS)
+    own = log_probs.at(token_ids).tolist()
+    top_ids, top_values = (array[:, :num_top].tolist() for array in log_probs.top_k(max(num_top, 1)))
+    found = []
+    for row, token_id in enumerate(token_ids.tolist()):
+        rivals = zip(top_ids[row], top_values[row], strict=True)
+        top = tuple(TokenLogprob(rival, tokenizer.bytes_of(rival), value) for rival, value in rivals)
+        found.append(TokenLogprob(token_id, tokenizer.bytes_of(token_id), own[row], top))
+    return found
 
 
 def concatenate(parts: Sequence[Logits]) -> Logits:
@@ -66,7 +97,10 @@ class HostLogProbs:
             raise _not_finite()
         repeated, penalty = logits.take(edits.penalized), edits.repetition_penalty
         logits.put(edits.penalized, np.where(repeated > 0, repeated / penalty, repeated * penalty))
+        logits.put(edits.biased, logits.take(edits.biased) + edits.biases)
         logits.put(edits.blocked, _BLOCKED)
+        if edits.allowed is not None:
+            logits[~edits.allowed] = -np.inf
         logits[:, edits.barred_ids] = -np.inf
         logits -= logits.max(axis=1, keepdims=True)
         if edits.temperature != 1:
@@ -87,6 +121,9 @@ class HostLogProbs:
         total: NDArray[np.float64] = np.exp(self.values, dtype=np.float64).sum(axis=1)
         return total
 
+    def at(self, token_ids: Ints) -> Floats:
+        return self.values[np.arange(len(token_ids)), token_ids]
+
 
 class DeviceLogProbs:
     def __init__(self, values: Tensor) -> None:
@@ -102,7 +139,11 @@ class DeviceLogProbs:
             repeated, penalty = take(flat, edits.penalized), edits.repetition_penalty
             penalized = paddle.where(repeated > 0, repeated / penalty, repeated * penalty)
             flat = paddle.scatter(flat, tensor(edits.penalized), penalized)
+        if len(edits.biased):
+            flat = paddle.scatter(flat, tensor(edits.biased), take(flat, edits.biased) + tensor(edits.biases))
         logits = _filled(flat, edits.blocked, _BLOCKED).reshape(logits.shape)
+        if edits.allowed is not None:
+            logits = paddle.where(tensor(edits.allowed), logits, paddle.full_like(logits, -np.inf))
         logits = logits + _filled(paddle.zeros([logits.shape[1]], "float32"), edits.barred_ids, -np.inf)
         logits = (logits - logits.max(axis=1, keepdim=True)) / paddle.full([], edits.temperature, "float32")
         return cls(logits - logits.exp().sum(axis=1, keepdim=True).log())
@@ -114,6 +155,10 @@ class DeviceLogProbs:
     def total_mass(self) -> NDArray[np.float64]:
         total: NDArray[np.float64] = self._values.astype("float64").exp().sum(axis=1).numpy()
         return total
+
+    def at(self, token_ids: Ints) -> Floats:
+        values: Floats = take(self._values.flatten(), np.arange(len(token_ids)) * self.vocab_size + token_ids).numpy()
+        return values
 
 
 def _filled(values: Tensor, indices: Ints, value: float) -> Tensor:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from knover.config.decoding_options import RankingOptions
+from knover.data.message import ToolCall
 from knover.data.words import ngrams
+from knover.decoding.token_logprobs import TokenLogprob
 
 DEMOTION = 1000.0
 UNFINISHED = "unfinished"
@@ -28,6 +30,14 @@ class Candidate:
     """The reason, if it is demoted."""
     ranking_score: float | None = None
     """Diamante's own score of the reply."""
+    reasoning: str = ""
+    """The model's thought, where parse_reply has taken it out of the text."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Likewise its calls, each with a `name`, and `arguments` as JSON text."""
+    logprobs: tuple[TokenLogprob, ...] = ()
+    """With the option logprobs: the tokens of the text."""
+    finish_reason: str = "stop"
+    """stop, tool_calls, or length if a length limit cut it short."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {
@@ -40,8 +50,23 @@ class Candidate:
             "latent_id": self.latent_id,
             "demoted": self.demoted,
             "response_token_ids": self.token_ids,
+            "reasoning": self.reasoning or None,
+            "tool_calls": [{"name": call.name, "arguments": call.arguments} for call in self.tool_calls] or None,
+            "logprobs": [token.to_json() for token in self.logprobs] or None,
         }
         return {name: value for name, value in fields.items() if value is not None}
+
+    def to_message(self) -> dict[str, Any]:
+        """The reply as one of OpenAI's messages, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 def weighted_score(candidate: Mapping[str, Any], weights: Mapping[str, float]) -> float:

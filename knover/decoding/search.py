@@ -1,8 +1,9 @@
-"""Choosing tokens: top-k and top-p sampling, and beam search."""
+"""Choosing tokens: top-k, top-p and min-p sampling, and beam search."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,11 @@ from knover.backends.base import Logits
 from knover.common.seeds import random_stream
 from knover.config.decoding_options import DecodingOptions
 from knover.data.batch import Ints, as_ints
+from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.constraints import Constraints
+from knover.decoding.guide import Guide
 from knover.decoding.hypothesis import Hypothesis
-from knover.decoding.log_probs import LogProbs, log_probs_of
+from knover.decoding.log_probs import LogProbs, log_probs_of, token_logprobs
 from knover.runtime.tensors import Floats
 
 
@@ -29,6 +32,14 @@ class Strategy(Protocol):
         """
 
 
+class ReplyRules(NamedTuple):
+    """What holds for the replies to one prompt."""
+
+    max_length: int
+    has_ended: Callable[[tuple[int, ...]], bool]
+    guide: Guide | None = None
+
+
 class Search:
     """The hypotheses of some prompts, until each has ended or has reached its prompt's limit."""
 
@@ -36,34 +47,60 @@ class Search:
         self,
         strategy: Strategy,
         constraints: Constraints,
-        limits: Sequence[int],
-        has_ended: Callable[[tuple[int, ...]], bool],
+        rules: Sequence[ReplyRules],
+        tokenizer: Tokenizer,
+        options: DecodingOptions,
     ) -> None:
-        """`limits`: for each prompt, the most tokens in a reply."""
-        self.live = strategy.start()
+        """`rules` has an item for each prompt."""
+        guides = [rule.guide and rule.guide.with_room(rule.max_length) for rule in rules]
+        self.live = [dataclasses.replace(item, guide=guides[item.prompt]) for item in strategy.start()]
         self.done: list[Hypothesis] = []
-        self.num_sequences = len(limits)
+        self.num_sequences = len(rules)
         """Those that it has in the session: at first one for each prompt, and then one for each live hypothesis."""
         self._parents = as_ints(hypothesis.prompt for hypothesis in self.live)
         self._strategy = strategy
         self._constraints = constraints
-        self._limits = limits
-        self._has_ended = has_ended
+        self._rules = rules
+        self._tokenizer = tokenizer
+        self._options = options
 
     def step(self, logits: Logits) -> None:
         """`logits` is [num_sequences, vocab_size]."""
         edits = self._constraints.edits(self.live, vocab_size=logits.shape[1])
         log_probs = log_probs_of(logits, self._parents, edits)
         remaining = self._strategy.step(self.live, log_probs, self._parents, self.done)
-        self.live, self.done = [], []
-        for hypothesis in remaining:
-            ids = hypothesis.token_ids
-            if len(ids) >= self._limits[hypothesis.prompt] or self._has_ended(ids):
+
+        done_before = set(map(id, self.done))
+        self.done = [hypothesis for hypothesis in remaining if id(hypothesis) in done_before]
+        extended = [self._guided(hypothesis) for hypothesis in remaining if id(hypothesis) not in done_before]
+        if self._options.logprobs and extended:
+            extended = self._with_logprobs(extended, logits)
+        self.live = []
+        for hypothesis in extended:
+            rules, ids = self._rules[hypothesis.prompt], hypothesis.token_ids
+            if len(ids) >= rules.max_length or rules.has_ended(ids):
                 self.done.append(hypothesis)
             else:
                 self.live.append(hypothesis)
         self.num_sequences = len(self.live)
         self._parents = np.arange(self.num_sequences)
+
+    def _guided(self, hypothesis: Hypothesis) -> Hypothesis:
+        """Move its guide past its new token. Close to the length limit, the guide may put another in its place."""
+        if hypothesis.guide is None:
+            return hypothesis
+        ids = hypothesis.token_ids
+        token_id, guide = hypothesis.guide.follow(ids[-1], room=self._rules[hypothesis.prompt].max_length - len(ids))
+        return dataclasses.replace(hypothesis, token_ids=(*ids[:-1], token_id), guide=guide)
+
+    def _with_logprobs(self, hypotheses: list[Hypothesis], logits: Logits) -> list[Hypothesis]:
+        rows = as_ints(hypothesis.parent for hypothesis in hypotheses)
+        token_ids = as_ints(hypothesis.token_ids[-1] for hypothesis in hypotheses)
+        found = token_logprobs(logits, rows, token_ids, self._options.top_logprobs, self._tokenizer)
+        return [
+            dataclasses.replace(hypothesis, logprobs=(*hypothesis.logprobs, token))
+            for hypothesis, token in zip(hypotheses, found, strict=True)
+        ]
 
     def cancel(self) -> None:
         self.live = []
@@ -94,20 +131,24 @@ class Sampling:
     def _sample(self, log_probs: LogProbs, draws: NDArray[np.float64]) -> tuple[Ints, Floats, Ints]:
         """The likeliest tokens, their log-probabilities, and for each row the index of the one that its draw picks."""
         options = self._options
-        if options.decoding_strategy == "topp_sampling" and options.topp == 1:
+        if options.temperature == 0:
+            return *log_probs.top_k(1), np.zeros(len(draws), np.int64)
+        if options.decoding_strategy == "topp_sampling" and options.topp == 1 and not options.min_p:
             # No token is cut off, so the tokens need sorting only as far as the one that is picked.
             targets = draws * np.minimum(log_probs.total_mass(), 1)
             tokens, token_log_probs = top_mass(log_probs, targets.max())
             return tokens, token_log_probs, _first_beyond(_probabilities(token_log_probs), targets)
 
         if options.decoding_strategy == "topp_sampling":
-            tokens, token_log_probs = top_mass(log_probs, options.topp)
+            tokens, token_log_probs = top_mass(log_probs, options.topp, options.min_p)
             weights = nucleus(_probabilities(token_log_probs), options.topp)
         else:
             tokens, token_log_probs = log_probs.top_k(options.topk)
             weights = _probabilities(token_log_probs)
             if options.decoding_strategy == "topk_topp_sampling":
                 weights = nucleus(weights / weights.sum(axis=1, keepdims=True), options.topp)
+        if options.min_p:
+            weights = np.where(weights >= options.min_p * weights[:, :1], weights, 0.0)
         return tokens, token_log_probs, _first_beyond(weights, draws * weights.sum(axis=1))
 
 
@@ -137,12 +178,14 @@ class BeamSearch:
         return kept
 
 
-def top_mass(log_probs: LogProbs, mass: float) -> tuple[Ints, Floats]:
-    """As `top_k`, with k so large that every row's tokens have at least this probability together."""
+def top_mass(log_probs: LogProbs, mass: float, min_p: float = 0.0) -> tuple[Ints, Floats]:
+    """As `top_k`, with k so large that each row's tokens have at least this mass, or reach below min_p."""
     k = 64
     while True:  # most steps need only a few of the tokens sorted
         tokens, token_log_probs = log_probs.top_k(k)
-        if k >= log_probs.vocab_size or _probabilities(token_log_probs).sum(axis=1).min() >= mass:
+        probabilities = _probabilities(token_log_probs)
+        is_enough = (probabilities.sum(axis=1) >= mass) | (probabilities[:, -1] < min_p * probabilities[:, 0])
+        if k >= log_probs.vocab_size or is_enough.all():
             return tokens, token_log_probs
         k *= 8
 

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from knover.config.options import Options
-from knover.serving import knover_routes, openai_routes
+from knover.serving import knover_routes, openai_responses, openai_routes
 from knover.serving.errors import APIError
 from knover.serving.options import ServerOptions
 from knover.serving.origins import OriginPolicy
@@ -75,7 +75,7 @@ def make_app(scheduler: Scheduler, options: Options, listening_address: str) -> 
 
 def error_response(options: Options, path: str, error: APIError) -> Response:
     is_knovers = path.startswith("/api/")
-    body = knover_routes.error_body(error, options) if is_knovers else openai_routes.error_body(error)
+    body = knover_routes.error_body(error, options) if is_knovers else openai_responses.error_body(error)
     # As ASCII, since the message may quote half a character.
     return Response(json.dumps(body), error.status, _HEADERS.get(error.status), "application/json")
 

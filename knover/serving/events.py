@@ -5,24 +5,30 @@ A request is pickled for the other ranks. Its methods run on the decoding thread
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from knover.common.errors import UserError
-from knover.data.builders.base import LAST_TURN_CUT, explain_cut
+from knover.data.builders.base import explain_cut
 from knover.data.dialogue import NoRoomError, RowError, UnusableError
-from knover.decoding.draft import Draft, Request
+from knover.decoding.controls import ControlError
+from knover.decoding.draft import Draft, ReplyDelta, Request
 from knover.decoding.ranking import Candidate
 from knover.serving.errors import APIError
 
 
 class Started(NamedTuple):
     prompt_tokens: int
+    """Of all the prompts, each counted once however many choices it has."""
     notes: list[str]
+
+    def extra_fields(self) -> dict[str, Any]:
+        """What OpenAI's routes add to their answers, beyond OpenAI's own fields."""
+        return {"notes": self.notes} if self.notes else {}
 
 
 class Delta(NamedTuple):
     choice: int
-    text: str
+    gained: ReplyDelta
 
 
 class Finished(NamedTuple):
@@ -39,24 +45,20 @@ class GenerationRequest:
     """One for each choice."""
     streams: bool = False
     wants_candidates: bool = False
-    needs_whole_turn: bool = False
-    """Refuse a last turn that would be cut."""
     uses_partner: bool = False
     """Ask the model of partner_init_params."""
 
     def started(self, drafts: Sequence[Draft]) -> Started:
-        """The first event, from every choice's draft, before any is decoded. Raises APIError to refuse the request."""
-        first = drafts[0]
-        if self.needs_whole_turn and LAST_TURN_CUT in first.cuts:
-            message = "The last message does not fit the model's context (max_src_len). Shorten it."
-            raise APIError(400, "context_length_exceeded", message, "messages")
-        return Started(len(first.example.record), list(map(explain_cut, first.cuts)))
+        """The first event, from every choice's draft, before any is decoded."""
+        prompts = [draft for draft in drafts if draft.request.data_id == 0]
+        notes = [note for draft in prompts for note in (*map(explain_cut, draft.cuts), *draft.notes)]
+        return Started(sum(len(draft.example.record) for draft in prompts), list(dict.fromkeys(notes)))
 
     def progress(self, choice: int, draft: Draft, candidates: list[Candidate]) -> list[Event]:
         """The events after a decoding step. `candidates` is empty until the last call, where it has the best first."""
         events: list[Event] = []
-        if self.streams and (text := draft.fresh_text(candidates[0] if candidates else None)):
-            events.append(Delta(choice, text))
+        if self.streams and any(gained := draft.delta(candidates[0] if candidates else None)):
+            events.append(Delta(choice, gained))
         if candidates:
             events.append(Finished(choice, candidates))
         return events
@@ -68,6 +70,8 @@ def api_error(error: APIError | RowError | UserError) -> APIError:
         return error
     if isinstance(error, UserError):
         return APIError(400, "invalid_value", str(error))
+    if isinstance(error, ControlError):
+        return APIError(400, "invalid_value", str(error), error.name)
     code = "context_length_exceeded" if isinstance(error, NoRoomError) else "invalid_value"
-    param = "messages" if isinstance(error, UnusableError) else None
+    param = "messages" if isinstance(error, UnusableError | NoRoomError) else None
     return APIError(400, code, f"The model cannot take this input: {error}", param)

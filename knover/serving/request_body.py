@@ -11,6 +11,8 @@ from knover.serving.errors import APIError, client_disconnected
 
 Body = TypeVar("Body", bound=BaseModel)
 
+_MAX_DEPTH = 64
+
 
 async def read_body(request: Request, kind: type[Body], most_bytes: int) -> Body:
     too_large = APIError(413, "request_too_large", f"The body is larger than {most_bytes:,} bytes (max_request_bytes).")
@@ -22,7 +24,9 @@ async def read_body(request: Request, kind: type[Body], most_bytes: int) -> Body
             content += chunk
             if len(content) > most_bytes:
                 raise too_large
-        return kind.model_validate(json.loads(content))
+        parsed = json.loads(content)
+        _check_depth(parsed)
+        return kind.model_validate(parsed)
     except ClientDisconnect:
         raise client_disconnected() from None
     except ValidationError as error:
@@ -37,3 +41,15 @@ async def read_body(request: Request, kind: type[Body], most_bytes: int) -> Body
 def check_limit(param: str, value: int, option: str, limit: int) -> None:
     if value > limit:
         raise APIError(400, "limit_exceeded", f"{param}: {value:,} is more than {limit:,} ({option}).", param)
+
+
+def _check_depth(body: object) -> None:
+    """Schemas and templates are handled by recursion, which a deep body could exhaust."""
+    level = [body]
+    for _ in range(_MAX_DEPTH + 1):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        level = [item for container in containers for item in container]
+    if level:
+        raise APIError(400, "invalid_json", f"The body is nested more than {_MAX_DEPTH} levels deep.")

@@ -22,7 +22,13 @@ KEY = "s3cret-key"
 
 @pytest.fixture(scope="module")
 def options(trained):
-    return {"init_params": trained["UnifiedTransformer"], "min_dec_len": 8, "max_dec_len": 40, "topk": 50}
+    return {
+        "init_params": trained["UnifiedTransformer"],
+        "min_dec_len": 8,
+        "max_dec_len": 40,
+        "topk": 50,
+        "generate_seed": 11,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -54,92 +60,12 @@ def test_every_way_in_gives_the_same_reply(server, options, bot, tmp_path):
     assert json.loads(run("self_chat", **options, num_episode=1, num_turn=1).out)[0][1] == first
 
 
-def test_streaming_choices_and_usage(server, bot):
-    whole = ask(server, n=3)
-    assert len({choice.message.content for choice in whole.choices}) == 3 and text(whole) == bot.reply(CHAT)
-    with server.client().chat.completions.stream(
-        model="any", messages=messages(*CHAT), n=3, max_tokens=1000, stream_options={"include_usage": True}
-    ) as stream:
-        pieces = [event.delta for event in stream if event.type == "content.delta"]
-        streamed = stream.get_final_completion()
-    whole = ask(server, n=3, max_completion_tokens=1000)
-    assert len(pieces) > 12 and streamed.usage == whole.usage
-    assert [item.message.content for item in streamed.choices] == [item.message.content for item in whole.choices]
-    short = ask(server, max_tokens=3, n=2)
-    assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 6)
-    assert short.usage.total_tokens == short.usage.prompt_tokens + 6 > 12
-
-
-def test_stop(server):
-    whole = text(ask(server))
-    stop = whole[9:16]
-    stopped = ask(server, stop=["never said", stop])
-    assert (text(stopped), stopped.choices[0].finish_reason) == (whole[: whole.index(stop)].rstrip(), "stop")
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in ask(server, stop=stop, stream=True)) == text(
-        stopped
-    )
-
-
-def test_sampling_parameters(server, bot):
-    assert text(ask(server, temperature=0)) == bot.reply(CHAT, topk=1)
-    both = {"decoding_strategy": "topk_topp_sampling", "topp": 0.5, "temperature": 0.7}
-    assert text(ask(server, temperature=0.7, top_p=0.5, presence_penalty=0, user="u")) == bot.reply(CHAT, **both)
-
-
 def test_requests_that_overlap_get_the_replies_that_they_would_alone(server, bot):
     requests = [(CHAT[: 1 + seed % 3], seed, 5 + 3 * seed) for seed in range(24)]
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(lambda item: text(ask(server, item[0], seed=item[1], max_tokens=item[2])), requests)
         assert list(found) == [bot.reply(turns, seed=seed, max_dec_len=most) for turns, seed, most in requests]
     server.wait_for(status="ok", active=0, waiting=0)
-
-
-def test_models(server):
-    assert (
-        [model.id for model in server.client().models.list()]
-        == ["Knover"]
-        == [server.client().models.retrieve("Knover").id]
-    )
-    with pytest.raises(openai.NotFoundError):
-        server.client().models.retrieve("other")
-
-
-@pytest.mark.parametrize(
-    ("change", "param", "words"),
-    [
-        ({"n": 9}, "n", "max_request_choices"),
-        ({"n": "2"}, "n", "integer"),
-        ({"max_tokens": 2000}, "max_tokens", "max_request_tokens"),
-        ({"temperature": -1}, "temperature", "0"),
-        ({"stop": list("abcde")}, "stop", "4"),
-        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
-        ({"temprature": 1}, "temprature", "not supported"),
-        ({"messages": []}, "messages", "user's"),
-        ({"messages": messages(*["a"] * 257)}, "messages", "max_request_turns"),
-        ({"messages": messages("a " * 500), "stream": True}, "messages", "max_src_len"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages", "Tools"),
-    ],
-)
-def test_errors_have_openais_shape(server, change, param, words):
-    with pytest.raises(openai.BadRequestError) as raised:
-        ask(server, extra_body=change)
-    assert (raised.value.param, raised.value.type) == (param, "invalid_request_error") and words in raised.value.message
-
-
-def test_odd_bodies(server):
-    for content, status in ((b"{", 400), (b"[]", 400), (b"\xff", 400), (b"[" * 100_000, 400), (b" " * 300_000, 413)):
-        assert (
-            server.post(content=content).status_code
-            == server.post("/api/chitchat", content=content).status_code
-            == status
-        )
-    assert server.post(content=iter([b" " * 150_000] * 2)).json()["error"]["code"] == "request_too_large"
-    assert server.post("/v1/completions").json()["error"]["code"] == "unknown_url"
-    odd = {"messages": [{"role": "system", "content": "Be kind."}, *messages("\ud800 [SEP] \0")]}
-    assert server.post(content=json.dumps(odd)).status_code == 200
-    assert server.post(content=json.dumps(odd | {"\ud800": 1})).status_code == 400
-    assert "oldest turns" in ask(server, ["a b c d e"] * 61).notes[0]
 
 
 def test_knovers_route_with_roles_knowledge_and_a_reranker(training, trained, tmp_path):

@@ -63,11 +63,15 @@ def with_settings(source: str, option: str) -> str:
             f'chat_template_kwargs: expected JSON such as {{"enable_thinking": false}}, found {excerpt(option)}.'
         )
     for name, value in settings.items():
-        source = re.sub(rf"\{{%- set {name} = .* %\}}\{{# chat_template_kwargs #\}}\n", "", source)
+        source = without_setting(source, name)
         if not re.search(rf"\b{name}\b", source):
             raise UserError(f"chat_template_kwargs: the chat template does not use {name}. Leave it out.")
         source = _SETTING.format(name=name, value=value) + source
     return source
+
+
+def without_setting(source: str, name: str) -> str:
+    return re.sub(rf"\{{%- set {name} = .* %\}}\{{# chat_template_kwargs #\}}\n", "", source)
 
 
 def choose_date(option: str) -> date:

@@ -12,6 +12,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_ADDED_CHARACTERS = 1_000_000
 _MOST_LOOP_STEPS = 100_000
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+HELPERS = ("raise_exception", "range", "strftime_now")
 
 
 class TemplateRefusal(RowError):
@@ -21,7 +22,7 @@ class TemplateRefusal(RowError):
 class Sandbox:
     """One compiled template, with the settings and the helpers that transformers gives to templates."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str], today: date) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
         from jinja2.sandbox import ImmutableSandboxedEnvironment  # slow to import, and Knover's models do without
 
         class Environment(ImmutableSandboxedEnvironment):
@@ -37,7 +38,7 @@ class Sandbox:
         environment.binop_table.update({"*": _bounded_product, "**": lambda *_: _refuse("it raises to a power")})
         environment.filters["tojson"] = _to_json
         environment.globals.update(
-            special_tokens, raise_exception=_refuse, range=self._bounded_range, strftime_now=today.strftime
+            variables, raise_exception=_refuse, range=self._bounded_range, strftime_now=today.strftime
         )
         # {% generation %} marks the assistant's text for transformers, and writes nothing itself.
         source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)

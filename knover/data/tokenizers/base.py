@@ -55,6 +55,15 @@ class Tokenizer(ABC):
         """The text with its control tokens, as the model sees it."""
         return self.decode(ids)
 
+    @abstractmethod
+    def bytes_of(self, token_id: int) -> bytes:
+        """A token's text in UTF-8, with any space that it starts with. Empty for an id that has no token."""
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        """The tokens that mark something, and are not text."""
+        return frozenset({self.bos_id, self.eos_id, self.unk_id, self.mask_id} & self.tokens.keys())
+
     @cached_property
     def size(self) -> int:
         """How many rows the token table needs."""

@@ -1,9 +1,10 @@
 """A pretrained model's tokenizer.json, with the settings and the chat template that lie beside it."""
 
+import copy
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -14,13 +15,21 @@ import tokenizers
 from knover.common.errors import UserError
 from knover.common.reading import read_json_object
 from knover.config.data_options import TokenizerOptions
-from knover.data.chat_template import LITERAL, ChatTemplate, Rendered
+from knover.data.chat_template import LITERAL, ChatTemplate, Rendered, protected
 from knover.data.dialogue import RowError
 from knover.data.message import ASSISTANT, USER, Message
-from knover.data.templates.choice import choose_date, choose_template, is_plain, read_template, with_settings
+from knover.data.templates.choice import (
+    choose_date,
+    choose_template,
+    is_plain,
+    read_template,
+    with_settings,
+    without_setting,
+)
 from knover.data.templates.named import PLAIN_NEXT_TURN
 from knover.data.tokenizers.added_tokens import add_tokens, end_of_turn_tokens, named_tokens
 from knover.data.tokenizers.base import Tokenizer, TokenizerFile
+from knover.data.tokenizers.token_bytes import token_bytes
 from knover.data.tokenizers.tokenizer_json import read_tokenizer_json
 
 _SETTINGS, _GENERATION = "tokenizer_config.json", "generation_config.json"
@@ -72,6 +81,8 @@ class HuggingFaceTokenizer(Tokenizer):
         )
         self.special_tokens = self._find_special_tokens()
         self._register_control_tokens([*self.special_tokens.values(), *self._eot_tokens])
+        self._decoder_steps = json.dumps(definition.get("decoder"))
+        self._bytes_by_id: dict[int, bytes] = {}
         model = definition["model"]
         if model.get("unk_token") in self.vocabulary:
             self.unk_id = self.vocabulary[model["unk_token"]]
@@ -79,7 +90,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self.unk_id = model["unk_id"]
 
         # An encoder's tokenizer puts [CLS] and [SEP] around a text, and more than those around a pair.
-        frame = self._tokenizer.encode("").ids
+        frame = self._frame = self._tokenizer.encode("").ids
         pair = self._tokenizer.encode("", "").ids
         if len(frame) == 2 and len(pair) > 2 and not self._template_source():
             self.record_style = "pair"
@@ -112,6 +123,41 @@ class HuggingFaceTokenizer(Tokenizer):
     def spell(self, ids: Iterable[int]) -> str:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=False)
         return text
+
+    def bytes_of(self, token_id: int) -> bytes:
+        if token_id not in self._bytes_by_id:
+            token = self.tokens.get(token_id, "")
+            is_added = token_id in self._added_ids
+            self._bytes_by_id[token_id] = token.encode() if is_added else token_bytes(token, self._decoder_steps)
+        return self._bytes_by_id[token_id]
+
+    @cached_property
+    def _added_ids(self) -> frozenset[int]:
+        """These are matched in the text as they are spelt, unless they are SentencePiece's runs of spaces."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return frozenset(token_id for token_id, token in added.items() if token.content.strip("\u2581"))
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        return frozenset(self.vocabulary[token] for token in self.control_tokens)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """As transformers encodes a prompt: control tokens count as such, and BOS leads if the model uses one."""
+        ids: list[int] = self._encoding(text, as_text=False).ids
+        start = [token_id for token_id in self._frame[:1] if token_id == self.special_token_id("bos_token")]
+        return ids if ids[:1] == start else start + ids
+
+    def with_template_variables(self, variables: Mapping[str, Any]) -> "HuggingFaceTokenizer":
+        """A copy whose template gets these variables, in place of any values from chat_template_kwargs."""
+        source = self.template.source
+        for name in variables:
+            source = without_setting(source, name)
+        other = copy.copy(self)
+        other.template = ChatTemplate(
+            source, self.special_tokens, self.template.today, protected(dict(variables), self._control_pattern)
+        )
+        other._recent_chats = lru_cache(_CACHED_CHATS)(other._encode_chat)
+        return other
 
     def shorten(self, text: str, tokens: int, keep_end: bool) -> str:
         """The start or the end of a text that has about `tokens` tokens. It is never cut inside a character."""

@@ -110,6 +110,19 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self._join_pieces(self.pieces_of(ids))
 
+    def bytes_of(self, token_id: int) -> bytes:
+        return self._bytes_of(self.tokens.get(token_id, "")).replace(WORD_START.encode(), b" ")
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        """Also what the vocabulary file adds to the model's pieces, such as [MASK]."""
+        marks = {self.bos_id, self.eos_id, self.unk_id}
+        for token_id, token in self.tokens.items():
+            is_piece = token in self._pieces and not self._model.is_control(self._model.piece_to_id(token))
+            if not is_piece and token not in self._specials:
+                marks.add(token_id)
+        return frozenset(marks)
+
     def ids_of_turn(self, turn: Message) -> list[int]:
         return self._ids_of(turn.content.split()) if turn.is_tokenized else self.encode(turn.content)
 

@@ -2,9 +2,12 @@
 
 from knover.checkpoint.base import Checkpoint
 from knover.common.errors import Findings
-from knover.config.decoding_options import why_no_such_latent
+from knover.config.decoding_options import DecodingOptions, why_no_such_latent
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
+from knover.decoding import controls
+from knover.decoding.grammar import grammar_of
+from knover.decoding.reply_format import ReplyFormat
 
 
 def check_context_attention(options: Options, checkpoint: Checkpoint | None, findings: Findings) -> None:
@@ -23,6 +26,7 @@ def check_context_attention(options: Options, checkpoint: Checkpoint | None, fin
 
 def check_decoding(options: Options, config: ModelConfig | None, findings: Findings) -> None:
     ranking, decoding, records = options.ranking, options.decoding, options.records
+    _check_controls(decoding, findings)
     weights = ranking.score_weights
     if "ranking_score" in weights and not options.is_a("model", "Diamante"):
         findings.problems.append("ranking_score=ranking_score is Diamante's own score. Use decode_score or nsp_score.")
@@ -61,3 +65,16 @@ def check_decoding(options: Options, config: ModelConfig | None, findings: Findi
                 f"max_dec_len is {decoding.max_dec_len}, but after the longest context the position table has room for "
                 f"{room} tokens. A reply that reaches its end stops there, and counts as unfinished."
             )
+
+
+def _check_controls(decoding: DecodingOptions, findings: Findings) -> None:
+    """The options that hold JSON, as far as they can be checked without the model."""
+    try:
+        controls.stop_option(decoding)
+        controls.logit_biases(decoding)
+        definitions = controls.tool_definitions(decoding)
+        tool_use = controls.tool_use(definitions, decoding) if definitions else controls.ToolUse()
+        _, not_enforced = grammar_of(ReplyFormat(schema=controls.response_schema(decoding), tool_use=tool_use))
+        findings.warnings += not_enforced
+    except controls.ControlError as error:
+        findings.problems.append(str(error))
