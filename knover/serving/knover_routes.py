@@ -1,5 +1,6 @@
 """Knover's own route."""
 
+import dataclasses
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -25,6 +26,7 @@ class Question(BaseModel):
     context_role: list[NonNegativeInt] | None = None
     knowledge: list[str] | None = None
     knowledge_role: list[NonNegativeInt] | None = None
+    latent_id: NonNegativeInt | None = None
 
 
 def error_body(error: APIError, options: Options) -> dict[str, Any]:
@@ -46,7 +48,10 @@ def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             raise APIError(404, "not_found", f"The route here is /api/{server.api_name}.")
         body = await read_body(request, Question, server.max_request_bytes)
         context, knowledge = (_turns(body, field, server.max_request_turns) for field in ("context", "knowledge"))
-        asked = draft.Request(Dialogue(alternating(context), knowledge=knowledge or None), options.decoding)
+        decoding = options.decoding
+        if body.latent_id is not None:
+            decoding = dataclasses.replace(decoding, latent_id=body.latent_id)
+        asked = draft.Request(Dialogue(alternating(context), knowledge=knowledge or None), decoding)
         events = EventStream(scheduler, request, GenerationRequest([asked], wants_candidates=True))
         notes = (await events.started()).notes
         (candidates,) = [event.candidates async for event in events.rest() if isinstance(event, Finished)]

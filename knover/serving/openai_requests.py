@@ -64,6 +64,8 @@ class SamplingRequest(OpenAIRequest):
     min_tokens: int | None = Field(None, ge=0)
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
     ignore_eos: bool | None = None
+    # Plato's.
+    latent_id: int | None = Field(None, ge=0)
 
     @property
     def includes_usage(self) -> bool:
@@ -96,6 +98,7 @@ class SamplingRequest(OpenAIRequest):
             "repetition_penalty": self.repetition_penalty,
             "logit_bias": self.logit_bias,
             "ignore_eos": self.ignore_eos,
+            "latent_id": self.latent_id,
             "response_format": self.response_format or None,
         }
         stated, implied = overrides(given | own, options.decoding)

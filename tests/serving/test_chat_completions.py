@@ -234,6 +234,7 @@ def schema(definition, **more):
         (schema({"type": "moon"}), "response_format", "moon"),
         (schema({"type": "array", "uniqueItems": True}, strict=True), "response_format", "uniqueItems"),
         (schema({"const": "\u6e21"}), None, "vocabulary lacks"),
+        ({"latent_id": 1}, None, "latent_id"),
         ({"audio": {"voice": "a"}}, "audio", "not supported"),
         ({"temprature": 1}, "temprature", "Did you mean temperature"),
         ({"continue_final_message": True}, "continue_final_message", "assistant"),
