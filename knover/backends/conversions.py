@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from knover.common.paths import cache_folder
 from knover.common.writing import sync_to_disk
 
 logger = logging.getLogger(__name__)
@@ -23,14 +24,9 @@ _UNFINISHED = ".unfinished-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("KNOVER_CACHE") or Path(base, "knover")) / "onnx"
-
-
 def load_converted(key: object, convert: Callable[[Path], None], load: Callable[[Path], T]) -> T:
     """Convert unless an earlier job has. Raises OSError if there is nowhere to write."""
-    root = cache_folder()
+    root = cache_folder() / "onnx"
     entry = root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
     if os.path.isdir(entry):
         try:

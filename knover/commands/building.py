@@ -14,6 +14,7 @@ from knover.checkpoint.adapter import AdapterCheckpoint, frozen_weights
 from knover.checkpoint.added_tokens import GrownCheckpoint
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.loading import load_weights
+from knover.commands.documents import add_documents
 from knover.common.errors import UserError, some_of
 from knover.common.registry import MODELS, TASKS
 from knover.config.degrees import why_unsplittable
@@ -64,18 +65,25 @@ def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, An
         reference = TASKS.load(options.model.task)(
             *_build(options, plan.reference, precision, ranks), plan.tokenizer, options, precision, ranks
         )
-    reranker = None
-    if plan.reranker:
-        builder = make_builder(plan.reranker.tokenizer, plan.reranker.options.records)
-        reranker = Reranker(
-            *_build(options, plan.reranker, precision, ranks), builder, plan.tokenizer, options.ranking.is_cn
-        )
+
+    def build_reranker(own: ModelPlan | None) -> Reranker | None:
+        if not own:
+            return None
+        builder = make_builder(own.tokenizer, own.options.records)
+        return Reranker(*_build(options, own, precision, ranks), builder, plan.tokenizer, options.ranking.is_cn)
+
+    reranker = build_reranker(plan.reranker)
     ranks.barrier()
     task: Task[Any, Any] = TASKS.load(options.model.task)(
         model, backend, plan.tokenizer, options, precision, ranks, reranker
     )
     task.reference = reference
     task.checkpoint = plan.start.checkpoint
+    if beside:
+        task.encoder, task.retriever = beside.encoder, beside.retriever
+    else:
+        encoder_task = build_task(plan.encoder, beside=task) if plan.encoder else None
+        add_documents(task, plan, build_reranker(plan.documents.reranker), encoder_task)
     return task
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +17,16 @@ from knover.config.options import SPECS, Options
 from knover.config.schema import as_text
 from knover.data.batching import chunks, sample
 from knover.data.dataset import DataSet, Example, Reader, dialogue_of
+from knover.data.dialogue import knowledge_text
 from knover.data.rows import RowReader
 from knover.evaluation.leakage import mark_overlaps
 from knover.evaluation.rows import Row, RowMaker, number_dialogues
 from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
+from knover.retrieval.retriever import Retriever
 from knover.tasks.table import task_spec
 from knover.tasks.totals import Totals, format_metrics
+from knover.tasks.variations import dialogue_as_read
 
 if TYPE_CHECKING:
     from knover.tasks.base import Task
@@ -48,6 +52,8 @@ def run(plan: Plan) -> None:
         _check_training_data(plan)
     totals = _losses(plan, task)
     task.measure_rows(rows, examples, totals)
+    if task.retriever:
+        _measure_search(task.retriever, rows, examples)
     report_cuts(task)
     if not task.ranks.is_first:
         return
@@ -63,6 +69,20 @@ def run(plan: Plan) -> None:
     write_provenance(folder, checkpoint.path if checkpoint else None, _settings(plan.options))
     write_resolved_conf(plan)
     logger.info(f"{describe(summary)}\nWrote {folder / SUMMARY_FILE}.")
+
+
+def _measure_search(retriever: Retriever, rows: Sequence[Row], examples: Sequence[Example]) -> None:
+    for row in progress_bar("search", rows, unit="row"):
+        dialogue = dialogue_as_read(examples[row.data_id])
+        row.document_rank = retriever.rank_of_wanted(dialogue)
+        if dialogue.sources is None:
+            continue
+        # knowledge_f1 is against the passages alone, without any persona or system text.
+        row.knowledge = [knowledge_text(source["title"], source["text"]) for source in dialogue.sources]
+        row.sources = [{name: source[name] for name in ("id", "score")} for source in dialogue.sources]
+        if row.document_rank is not None:
+            wanted = {retriever.index.passages[index].id for index in retriever.wanted(dialogue)}
+            row.has_document = any(source["id"] in wanted for source in dialogue.sources)
 
 
 def _settings(options: Options) -> dict[str, str]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knover.checkpoint.hugging_face.export import write_model
+from knover.checkpoint.hugging_face.sentence_transformers import write_embedding_options
 from knover.checkpoint.hugging_face.tensor_files import plan_shards
 from knover.commands.exporting import open_for_export, warn_of_system_prompt
 from knover.common.errors import Findings, excerpt
 from knover.common.writing import new_folder
+from knover.config.embedding_options import EmbeddingOptions
 from knover.config.jobs import CHECKPOINT_JOBS
 from knover.config.options import Options
 from knover.config.schema import option
@@ -36,7 +38,11 @@ def run(plan: Plan) -> None:
     weights, layout = open_for_export(plan)
     with new_folder(Path(plan.options.run.save_path)) as folder:
         write_model(folder, layout, weights, plan.tokenizer, options.export_dtype, options.max_shard_size)
-    logger.info(f"Wrote {plan.options.run.save_path}, for {layout.family.class_name()}.")
+        reader = layout.family.class_name()
+        if plan.options.is_a("model", "SentenceEncoder"):
+            write_embedding_options(folder, plan.options.of(EmbeddingOptions), layout.config)
+            reader = "sentence-transformers"
+    logger.info(f"Wrote {plan.options.run.save_path}, for {reader}.")
     warn_of_system_prompt(plan)
 
 

@@ -17,7 +17,8 @@ def open_for_export(plan: Plan) -> tuple[Checkpoint, HubLayout]:
     """The model's weights, with any adapters merged into them, and their places in transformers."""
     assert plan.start.checkpoint
     weights = plain_weights(plan.start.checkpoint, plan.options.weights.quantization)
-    labels = _labels(plan, weights) if plan.tokenizer.record_style == "pair" else []
+    has_head = plan.tokenizer.record_style == "pair" and not plan.options.is_a("model", "SentenceEncoder")
+    labels = _labels(plan, weights) if has_head else []
     layout = hub_layout(weights, plan.model.architecture, plan.tokenizer, labels)
     weights.verify(for_resuming=False)
     return weights, layout

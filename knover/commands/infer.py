@@ -46,6 +46,8 @@ def run(plan: Plan) -> None:
             all_batches = [examples for window in at_once for examples in window.batches]
             for examples in all_batches[ranks.data_index :: plan.degrees.data]:
                 for example, prediction in zip(examples, task.predict(examples), strict=True):
+                    if example.dialogue and example.dialogue.sources is not None:
+                        prediction["sources"] = list(example.dialogue.sources)
                     lines[example.data_id] = _line(names, example.data_id, prediction)
                 bar.update(len(examples) * plan.degrees.data)
                 step += 1

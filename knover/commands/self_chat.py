@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +21,7 @@ from knover.config.options import Options
 from knover.config.schema import option
 from knover.data.batching import chunks
 from knover.data.dataset import Example
-from knover.data.dialogue import RowError, split_turns
+from knover.data.dialogue import RowError, Source, split_turns
 from knover.data.live import chat_dialogue
 from knover.data.transcripts import messages_line
 from knover.planning.job_spec import JobSpec, Needs
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_OPENING = "Hi!"
+_ASSISTANT, _USER = 0, 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class SelfChatOptions:
     out_format: str = option(
         "",
         "json is Knover's list of lists, and messages is JSON Lines that can be trained on. "
-        "Unset: messages for a .jsonl out_file, and otherwise json.",
+        "Unset: messages for a .jsonl out_file or with documents, and otherwise json.",
         choices=("json", "messages"),
     )
 
@@ -67,10 +68,15 @@ class _Episode:
     turns: list[str]
     personas: tuple[str, str]
     """The persona of the assistant, who replies first, and that of the user."""
+    sources: dict[int, Sequence[Source]] = field(default_factory=dict)
+    """With documents: those of the assistant's replies, by their indices in `turns`."""
 
     def example(self, engine: "ReplyEngine", side: int) -> Example:
+        dialogue = chat_dialogue(self.turns, self.personas[side])
+        if side == _USER:  # who has not read the documents
+            dialogue = replace(dialogue, sources=())
         try:
-            return engine.example(chat_dialogue(self.turns, self.personas[side]), self.number)[0]
+            return engine.example(dialogue, self.number)[0]
         except RowError as error:
             raise UserError(f"Episode {self.number + 1}: {error}") from None
 
@@ -114,7 +120,7 @@ def run(plan: Plan) -> None:
 
 def _play(episodes: Sequence[_Episode], engines: Sequence["ReplyEngine"], options: Options) -> Iterator[list[_Episode]]:
     """Play the episodes in batches, and yield each batch when it has finished."""
-    sides = [0, 1] * options.of(SelfChatOptions).num_turn
+    sides = [_ASSISTANT, _USER] * options.of(SelfChatOptions).num_turn
     for episode in {episode.personas: episode for episode in episodes}.values():  # a persona that is too long fails now
         for side, engine in enumerate(engines if options.of(SelfChatOptions).persona_file else ()):
             episode.example(engine, side)
@@ -122,8 +128,10 @@ def _play(episodes: Sequence[_Episode], engines: Sequence["ReplyEngine"], option
     with progress_bar("self-chat", total=len(episodes) * len(sides), unit="reply") as bar:
         for batch in chunks(episodes, options.batches.batch_size):
             for side in sides:
-                winners = engines[side].winners([episode.example(engines[side], side) for episode in batch])
-                for episode, winner in zip(batch, winners, strict=True):
+                examples = [episode.example(engines[side], side) for episode in batch]
+                for episode, example, winner in zip(batch, examples, engines[side].winners(examples), strict=True):
+                    if side == _ASSISTANT and example.dialogue and example.dialogue.sources is not None:
+                        episode.sources[len(episode.turns)] = example.dialogue.sources
                     episode.turns.append(winner.text)
                 bar.update(len(batch))
             yield batch
@@ -169,13 +177,19 @@ def _open_output(plan: Plan) -> ResumableLines | None:
     return output
 
 
+def _out_format(options: Options) -> str:
+    own = options.of(SelfChatOptions)
+    if own.out_format:
+        return own.out_format
+    is_jsonl = own.out_file.removesuffix(".gz").endswith(".jsonl")
+    return "messages" if is_jsonl or options.retrieval.documents else "json"
+
+
 def _line(episode: _Episode, count: int, options: Options) -> str:
-    is_jsonl = options.of(SelfChatOptions).out_file.removesuffix(".gz").endswith(".jsonl")
-    if options.of(SelfChatOptions).out_format == "messages" or (
-        is_jsonl and not options.of(SelfChatOptions).out_format
-    ):
-        persona = episode.personas[0] or options.records.persona
-        return printable_json(messages_line(episode.turns, False, options.records.system_prompt, persona)) + "\n"
+    if _out_format(options) == "messages":
+        persona = episode.personas[_ASSISTANT] or options.records.persona
+        line = messages_line(episode.turns, False, options.records.system_prompt, persona, episode.sources)
+        return printable_json(line) + "\n"
     listed = json.dumps([episode.turns], indent=2, ensure_ascii=False).removeprefix("[\n").removesuffix("\n]")
     before = "[\n" if episode.number == 0 else ""
     after = "\n]\n" if episode.number == count - 1 else ",\n"
@@ -184,6 +198,8 @@ def _line(episode: _Episode, count: int, options: Options) -> str:
 
 def _check(options: Options, findings: Findings) -> None:
     check_writes_replies(options, findings)
+    if options.retrieval.documents and _out_format(options) == "json":
+        findings.warnings.append("out_format=json has no place for the sources. To keep them, unset it.")
     for name, entry in (("in_file", "opening"), ("persona_file", "persona")):
         with findings.collecting(), suppress(LookupError):  # planning reports an unknown encoding
             if options[name] and not read_entries(Path(options[name]), options.batches.encoding):

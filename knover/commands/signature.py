@@ -10,6 +10,7 @@ from knover.checkpoint.base import digest_of
 from knover.config.job_options import ParallelOptions, RunOptions
 from knover.config.options import SPECS
 from knover.planning.plan import Plan
+from knover.retrieval.corpus import find_documents
 
 
 def signature_of(plan: Plan, inputs: Iterable[Path], without_effect: Collection[str] = ()) -> str:
@@ -23,5 +24,8 @@ def signature_of(plan: Plan, inputs: Iterable[Path], without_effect: Collection[
         [model.checkpoint and model.checkpoint.fingerprint(), model.architecture.to_json(), model.tokenizer.vocabulary]
         for model in filter(None, (plan.model, plan.reranker, plan.partner.model if plan.partner else None))
     ]
+    inputs = list(inputs)
+    if documents := plan.options.retrieval.documents:
+        inputs += find_documents(documents).paths.values()
     described = json.dumps([__version__, options, models, digest_of(inputs)], sort_keys=True, default=dict)
     return hashlib.sha256(described.encode()).hexdigest()

@@ -11,6 +11,12 @@ BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 _SHARED_NAMES = (Path("package", "dialog_en"), Path("data", "example"))
 
 
+def cache_folder() -> Path:
+    """Where whatever can be made again is kept between jobs."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("KNOVER_CACHE") or Path(base, "knover"))
+
+
 def has_our_scripts(folder: Path) -> bool:
     """Whether this is a checkout of ours, the files of an installed package, or a folder from `knover init`."""
     return os.path.isfile(folder / "scripts" / "lib" / "launch.sh")

@@ -10,6 +10,7 @@ from knover.common.errors import UserError
 from knover.common.registry import Registry
 from knover.config.data_options import BatchOptions, RecordOptions, TokenizerOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions
+from knover.config.document_options import DocumentOptions
 from knover.config.evaluation_options import EvaluationOptions
 from knover.config.job_options import (
     BackendOptions,
@@ -49,6 +50,7 @@ class Options:
     evaluation: EvaluationOptions = field(default_factory=EvaluationOptions)
     decoding: DecodingOptions = field(default_factory=DecodingOptions)
     ranking: RankingOptions = field(default_factory=RankingOptions)
+    retrieval: DocumentOptions = field(default_factory=DocumentOptions)
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
     weights: WeightOptions = field(default_factory=WeightOptions)
     backend: BackendOptions = field(default_factory=BackendOptions)

@@ -63,6 +63,8 @@ class DataSet:
     make_builder: Callable[[Tokenizer, RecordOptions], RecordBuilder] = make_builder
     label_of: Callable[[Dialogue], int | None] = lambda dialogue: dialogue.label
     """The task's way to read a row's label. It may raise RowError."""
+    ground: Callable[[Dialogue, RecordBuilder], Dialogue] | None = None
+    """Gives a row its passages and their sources. It is set once the documents are indexed, and may raise RowError."""
 
     @cached_property
     def sample(self) -> Container[int] | None:
@@ -116,14 +118,17 @@ class Reader:
         if isinstance(content, Dialogue):
             if self._data.keeps and not self._data.keeps(self.rows.source):
                 return None
-            dialogue = self._builder.placed(content, stays=False) if self.rows.holds_conversations else content
-            if len(dialogue.context) > len(content.context):
+            if self._data.ground:
+                content = self._data.ground(content, self._builder)
+            is_placed = self.rows.holds_conversations or bool(content.sources)
+            dialogue = self._builder.placed(content, stays=bool(content.sources)) if is_placed else content
+            if len(dialogue.context) > len(content.context) and not content.sources:
                 self.rows.remarks[_IN_FRONT] += 1
             record = self._builder.build(dialogue)
             if self._data.reading.teachable_replies:
                 record = self._builder.excluding_unlearnt(record, dialogue)
             example = Example(data_id, record, dialogue, self._data.label_of(content))
-            example.unplaced = content if self.rows.holds_conversations else None
+            example.unplaced = content if is_placed else None
             if self._data.reading.uses_rejected:
                 example.rejected = self._rejected_records(dialogue, example.label)
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from knover.common.errors import excerpt
 from knover.data.message import SYSTEM, Message
@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 TURN_SEPARATOR = "[SEP]"
 ROLE_MARK = "\x01"
+DOCUMENT_IDS = "document_ids"
+"""The column or key in which a row names the documents that its reply needs."""
+
+Source = dict[str, Any]
+"""A passage that a reply rests on, as JSON: its text, title, id, file and score, and its url if it has one."""
 
 
 class RowError(Exception):
@@ -36,6 +41,11 @@ def split_role(text: str) -> tuple[str, int]:
     if not number.strip().isdecimal() or len(number.strip()) > 9:
         raise RowError(f"expected a role number after byte 0x01, found {excerpt(number.strip(' '))}.")
     return text, int(number)
+
+
+def knowledge_text(title: str, text: str) -> str:
+    """A passage of a document as an item of knowledge."""
+    return f"{title}: {text}" if title else text
 
 
 def knowledge_items(texts: Iterable[str]) -> tuple[Message, ...]:
@@ -65,6 +75,8 @@ class Dialogue:
     """The raw text of the columns that the task asked for in `Reading.task_columns`."""
     conversation: "Conversation | None" = field(default=None, compare=False, repr=False)
     """The whole that this row is a part of, where the file holds conversations."""
+    sources: tuple[Source, ...] | None = field(default=None, compare=False)
+    """The passages that a search has added to `knowledge`, best first. None if there has been no search."""
 
     def carries_on(self, before: "Dialogue") -> bool:
         """Whether this row's context starts with the other row's context and reply, whoever is taken to say them."""

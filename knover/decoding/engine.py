@@ -25,6 +25,7 @@ from knover.decoding.ranking import Candidate, best_first
 from knover.decoding.reranker import Reranker
 from knover.decoding.search import Search
 from knover.models.unified_transformer import UnifiedTransformer
+from knover.retrieval.retriever import Retriever
 
 
 class _Prompt(NamedTuple):
@@ -50,10 +51,12 @@ class ReplyEngine:
         reranker: Reranker | None = None,
         is_chat: bool = False,
         self_ranker: SelfRanker | None = None,
+        retriever: Retriever | None = None,
     ) -> None:
         """`is_chat` means that a context usually begins with the previous one, whose cache can then be reused."""
         self.builder = builder
         self.decoding = decoding
+        self.retriever = retriever
         self.cache_budget = cache_budget(decoding, backend, model.config.vocab_size)
         self._model = model
         self._encoder = PromptEncoder(model, backend, is_chat)
@@ -72,6 +75,8 @@ class ReplyEngine:
 
     def example(self, dialogue: Dialogue, data_id: int = 0) -> tuple[Example, list[str]]:
         """The example for a live dialogue, and what was cut to fit the length limits. Raises RowError."""
+        if self.retriever:
+            dialogue = self.retriever.ground(dialogue, self.builder)
         return live_example(self.builder, self._model.config, dialogue, data_id)
 
     def decoder(self) -> Decoder:

@@ -97,6 +97,19 @@ def _area_under_curve(pairs: Sequence[Sequence[tuple[bool, float]]]) -> Statisti
     )
 
 
+def retrieval(rows: Sequence[Row]) -> Statistics:
+    """A rank of 0 means that the search did not find the row's document."""
+    ranks = [row.document_rank or math.inf for row in rows]
+    found = {
+        "recall_at_1": mean(rank <= 1 for rank in ranks),
+        "recall_at_5": mean(rank <= 5 for rank in ranks),
+        "retrieval_mrr": mean(1 / rank for rank in ranks),
+    }
+    if all(row.has_document is not None for row in rows):
+        found["source_recall"] = mean(bool(row.has_document) for row in rows)
+    return found
+
+
 def _share_positive(margins_by_row: Iterable[Sequence[float]]) -> Statistic:
     return ratio((sum(margin > 0 for margin in margins), len(margins)) for margins in margins_by_row)
 
@@ -122,6 +135,7 @@ FAMILIES = {
         lambda row: bool(row.reward_margins),
         lambda rows: {"reward_accuracy": _share_positive(row.reward_margins for row in rows)},
     ),
+    "retrieval": Family(lambda row: row.document_rank is not None, retrieval),
     "classification": Family(has_labels, label_statistics),
 }
 

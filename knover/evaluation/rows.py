@@ -61,6 +61,10 @@ class Row:
     true_label: str | None = None
     predicted_label: str | None = None
 
+    sources: list[dict[str, Any]] = field(default_factory=list)
+    document_rank: int | None = None
+    has_document: bool | None = None
+
     overlaps: dict[str, bool] = field(default_factory=dict)
 
     @property

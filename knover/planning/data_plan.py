@@ -11,7 +11,7 @@ from knover.config.jobs import MODEL_JOBS, RECORD_JOBS, SCORED_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
 from knover.data.dataset import DataSet
-from knover.data.dialogue import Dialogue
+from knover.data.dialogue import DOCUMENT_IDS, Dialogue
 from knover.data.files import DEFAULT_TAG, expand, split_tagged
 from knover.data.formats.base import Reading
 from knover.data.formats.detection import open_format
@@ -129,7 +129,7 @@ def reading_of(options: Options) -> Reading:
         needs_preferences=task.needs_preferences if is_scored else "",
         field_names=batches.field_names,
         role_names=batches.role_names,
-        task_columns=task.columns,
+        task_columns=(*task.columns, DOCUMENT_IDS) if options.retrieval.documents else task.columns,
         has_replies=task.has_replies,
     )
     return dataclasses.replace(reading, **job_spec(options).reading)

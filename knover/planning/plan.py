@@ -26,6 +26,7 @@ from knover.data.tokenizers.base import Tokenizer
 from knover.planning import model_plan
 from knover.planning.backend_plan import choose_backend
 from knover.planning.data_plan import MAIN, data_sets, plan_files, plan_overlap_files
+from knover.planning.document_plan import DocumentPlan, plan_documents
 from knover.planning.job_spec import job_spec
 from knover.planning.model_plan import ModelPlan
 from knover.planning.option_checks import check_job, check_model_job, check_required
@@ -55,6 +56,9 @@ class Plan:
     """The other side of a self-chat."""
     reference: ModelPlan | None = None
     """A frozen second model that the task compares its own with."""
+    documents: DocumentPlan = dataclasses.field(default_factory=DocumentPlan)
+    encoder: "Plan | None" = None
+    """The model that embedding_model names, if it is more than a sentence encoder."""
 
     @property
     def data(self) -> DataSet:
@@ -91,6 +95,7 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     if options.ranking.nsp_init_params and (task_spec(options).decodes(options) or not options.model.task):
         with findings.collecting():
             reranker = plan_reranker(options, findings)
+    documents = plan_documents(options, config, findings)
     check_job(options, findings)
     check_model_job(options, start, config, findings)
     degrees = plan_degrees(options, config, findings)
@@ -98,7 +103,9 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     if tokenizer:
         check_added_tokens(options, start, tokenizer, findings)
     if found and config and tokenizer and options.model.model:
-        for model in filter(None, (ModelPlan(options, config, tokenizer, start.checkpoint), reranker)):
+        for model in filter(
+            None, (ModelPlan(options, config, tokenizer, start.checkpoint), reranker, documents.reranker)
+        ):
             with findings.collecting():
                 choose_backend(options, model, degrees)
     reference = None
@@ -120,7 +127,25 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     findings.raise_problems()
     report_unused(options, sources, findings)
     partner = _plan_partner(options, sources, lock, findings)
-    return Plan(options, start, tokenizer, config, reranker, sets, folders, degrees, overlap_paths, partner, reference)
+    encoder = None
+    if documents.encoder_is_a_task:
+        settings = [Setting("init_params", options.retrieval.embedding_model, "embedding_model")]
+        encoder = make_plan("load", Sources(settings), lock, Findings())
+    return Plan(
+        options,
+        start,
+        tokenizer,
+        config,
+        reranker,
+        sets,
+        folders,
+        degrees,
+        overlap_paths,
+        partner,
+        reference,
+        documents,
+        encoder,
+    )
 
 
 @dataclass(frozen=True)

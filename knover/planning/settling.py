@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
 from knover.common.errors import Findings, UserError
 from knover.common.registry import MODELS, TASKS, TOKENIZERS
 from knover.config.data_options import TokenizerOptions
@@ -67,6 +68,8 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
 
     if job.does(TRAIN) and values["task"]:
         derived |= _model_for_a_new_task(values)
+    elif isinstance(checkpoint, HuggingFaceFolder) and not job.does(TRAIN):
+        derived |= checkpoint.options_as_it_is
     if values["model"]:
         model = MODELS[values["model"]]
         derived["task"] = model.task
@@ -123,6 +126,8 @@ def _from_other_options(values: Values) -> dict[str, Any]:
     derived: dict[str, Any] = {}
     if values["max_steps"]:
         derived["num_epochs"] = 0
+    if values["documents"]:  # each reply has passages of its own
+        derived["last_turn_only"] = True
     if values["layer_scale"]:
         derived["layer_decay"] = _USUAL_LAYER_DECAY
     if values["warmup_ratio"]:

@@ -63,7 +63,8 @@ class TextEncoder:
     @cached_property
     def fingerprint(self) -> str:
         for_passages = dataclasses.replace(self._model.heads, query_prompt="", text_prompt="")
-        digest = hashlib.sha256(repr((self._weights_key, self._model.config, for_passages)).encode())
+        config = dataclasses.replace(self._model.config, weight_sharing=True, use_role=False)  # it has neither
+        digest = hashlib.sha256(repr((self._weights_key, config, for_passages)).encode())
         digest.update(self.tokenizer.files["vocab_path"].content)
         return digest.hexdigest()
 

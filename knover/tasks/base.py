@@ -22,6 +22,8 @@ from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
 from knover.evaluation.rows import Row
 from knover.models.base import DialogueModel, Term
+from knover.retrieval.base import Encoder
+from knover.retrieval.retriever import Retriever
 from knover.runtime.precision import Precision
 from knover.runtime.ranks import Ranks
 from knover.tasks.table import task_spec
@@ -69,6 +71,9 @@ class Task(ABC, Generic[Model, BatchType]):
         """A frozen second model, if the task's spec asks for one."""
         self.checkpoint: Checkpoint | None = None
         """Where the weights were loaded from."""
+        self.encoder: Encoder | None = None
+        """What embeds texts in this job: embedding_model, the default for its documents, or `own_encoder`."""
+        self.retriever: Retriever | None = None
         self._has_shown_a_batch = False
 
     # What a task implements.
@@ -109,6 +114,11 @@ class Task(ABC, Generic[Model, BatchType]):
     @property
     def augment(self) -> Augment | None:
         """What to do with each pool of examples before they are learnt from or evaluated, such as adding negatives."""
+        return None
+
+    @property
+    def own_encoder(self) -> Encoder | None:
+        """For a model that can embed texts itself."""
         return None
 
     def prompt(self, example: Example) -> Example:

@@ -64,6 +64,8 @@ class ModelSpec(_Spec):
     trained_beside_lora: tuple[str, ...] = ()
     """The prefixes of the heads that LoRA does not freeze."""
     is_reranker: bool = False
+    has_encoder: bool = False
+    """Its task has an `own_encoder`, which can search documents."""
 
     def inherited(self) -> Entry:
         """The ONNX graph knows nothing of what a subclass changes."""
@@ -118,6 +120,8 @@ class TaskSpec(_Spec):
     """A label column of 0 and 1 marks wrong and right replies."""
     has_replies: bool = True
     """If not, all the turns of a row are its context."""
+    reads_knowledge: bool = True
+    """With documents, each row gets its passages as knowledge."""
     needs_preferences: str = ""
     """For a task that learns from rated replies only: a sentence that tells the user what its data must have."""
     drops_metrics: tuple[str, ...] = ()
@@ -145,7 +149,8 @@ class TaskSpec(_Spec):
         return False
 
     def output_fields(self, options: Options) -> list[str]:
-        return [*(self.generated_fields if self.generates(options) else self.scored_fields), "data_id"]
+        fields = [*(self.generated_fields if self.generates(options) else self.scored_fields), "data_id"]
+        return [*fields, "sources"] if options.retrieval.documents else fields
 
     def needed_columns(self, options: Options) -> set[str]:
         return {"tgt"}

@@ -5,6 +5,7 @@ from knover.common.registry import MODELS, TASKS
 from knover.config.options import Options
 from knover.tasks.classification import spec as classification
 from knover.tasks.diamante import spec as diamante
+from knover.tasks.embedding import spec as embedding
 from knover.tasks.generation import spec as generation
 from knover.tasks.next_sentence import spec as next_sentence
 from knover.tasks.preference import spec as preference
@@ -16,6 +17,7 @@ for _module in (
     classification,
     preference,
     diamante,
+    embedding,
 ):
     for _task in _module.TASKS:
         TASKS.add(_task)

@@ -15,5 +15,5 @@ def dialogue_as_read(example: Example) -> Dialogue:
 def with_dialogue(example: Example, dialogue: Dialogue, builder: RecordBuilder) -> Example:
     """The example that the same row would give if its file had this dialogue."""
     if example.unplaced:
-        dialogue = builder.placed(dialogue, stays=False)
+        dialogue = builder.placed(dialogue, stays=bool(dialogue.sources))
     return Example(example.data_id, builder.build(dialogue), dialogue)

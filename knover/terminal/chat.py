@@ -3,14 +3,15 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, excerpt
 from knover.common.writing import explaining_write_errors
 from knover.config.score_weights import SCORES
 from knover.data.builders.base import KNOWLEDGE_CUT, OLD_TURNS_LOST, SYSTEM_TEXT_MOVED, explain_cut
-from knover.data.dialogue import RowError
+from knover.data.dialogue import RowError, Source
 from knover.data.live import chat_dialogue
 from knover.data.transcripts import messages_line
 from knover.decoding.draft import Draft, Request
@@ -27,6 +28,7 @@ _HELP = {
     "undo": "take back the last exchange",
     "retry": "sample the last reply again",
     "candidates": "show the last reply's candidates and their scores",
+    "sources": "show the passages that the last reply was given",
     "save": f"add the conversation to a file of training data; /save FILE, or else {_DEFAULT_FILE}",
     "next": "start a new conversation",
     "help": "show this",
@@ -51,6 +53,7 @@ class Chat:
             "undo": self._undo,
             "retry": self._retry,
             "candidates": self._show_candidates,
+            "sources": self._show_sources,
             "next": self._start_again,
             "help": self._show_help,
         }
@@ -98,6 +101,8 @@ class Chat:
             logger.warning(f"That turn is left out: {error}")
             return
         console.write(draft.fresh_text(winner))
+        for number, source in enumerate(_sources(draft) or (), 1):
+            console.write(_heading(number, source))
         earlier = self._drafts[: len(turns) // 2]
         known = {KNOWLEDGE_CUT, OLD_TURNS_LOST, SYSTEM_TEXT_MOVED} & {cut for other in earlier for cut in other.cuts}
         for cut in draft.cuts:
@@ -138,6 +143,18 @@ class Chat:
                 line += f"  ({item.demoted})"
             self._console.write(line)
 
+    def _show_sources(self) -> None:
+        if not self._has_a_reply():
+            return
+        sources = _sources(self._drafts[-1])
+        if sources is None:
+            self._console.write("This chat has no documents. Set documents to a folder or a file.")
+        elif not sources:
+            self._console.write("No passage fitted the last turn.")
+        for number, source in enumerate(sources or (), 1):
+            self._console.write(_heading(number, source))
+            self._console.write(textwrap.indent(source["text"], " " * 6))
+
     def _start_again(self) -> None:
         self._turns, self._drafts = [], []
         self._console.write("A new conversation starts.")
@@ -151,8 +168,20 @@ class Chat:
         if not self._has_a_reply() or not self._task.ranks.is_first:
             return
         records = self._task.options.records
-        _append(path, messages_line(self._turns, True, records.system_prompt, records.persona))
+        by_turn = {2 * exchange + 1: _sources(draft) for exchange, draft in enumerate(self._drafts)}
+        sources = {turn: own for turn, own in by_turn.items() if own is not None}
+        _append(path, messages_line(self._turns, True, records.system_prompt, records.persona, sources))
         self._console.write(f"Added {len(self._turns)} turns to {path}.")
+
+
+def _sources(draft: Draft) -> Sequence[Source] | None:
+    return draft.example.dialogue.sources if draft.example.dialogue else None
+
+
+def _heading(number: int, source: Source) -> str:
+    place = source.get("url") or source["id"]
+    title = source["title"] or excerpt(source["text"])
+    return f"  [{number}] " + " ".join(f"{title} ({place}, score {source['score']:.2f})".split())
 
 
 def _append(path: Path, line: str) -> None:

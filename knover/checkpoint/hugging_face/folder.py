@@ -12,7 +12,7 @@ from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference, digest_
 from knover.checkpoint.families.family import HubTensor
 from knover.checkpoint.families.table import translate
 from knover.checkpoint.hugging_face.hub import HubModel
-from knover.checkpoint.hugging_face.sentence_transformers import read_embedding_options
+from knover.checkpoint.hugging_face.sentence_transformers import read_embedding_options, read_modules
 from knover.checkpoint.hugging_face.tensor_files import (
     FLOAT_TYPES,
     WEIGHTS,
@@ -99,6 +99,12 @@ class HuggingFaceFolder(Checkpoint):
         if name in self._tensors and not name.startswith(("nsp_head.", "cls_head.")):
             return self._tensors[name].name
         return name.removeprefix("transformer.")
+
+    @property
+    def options_as_it_is(self) -> dict[str, Any]:
+        """For jobs that do not train. Training a sentence encoder makes a reranker of it, unless the conf says more."""
+        is_sentence_encoder = any(kind == "Pooling" for kind, _ in read_modules(self.path))
+        return {"model": "SentenceEncoder"} if is_sentence_encoder else {}
 
     def embedding_options(self) -> dict[str, Any]:
         """What sentence-transformers has saved of its pooling and prompts, if anything."""

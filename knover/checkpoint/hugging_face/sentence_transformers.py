@@ -9,6 +9,7 @@ from knover.checkpoint.manifest import write_json
 from knover.common.errors import UserError
 from knover.common.reading import read_json_object
 from knover.config.embedding_options import EmbeddingOptions, check_pooling
+from knover.config.model_config import ModelConfig
 
 MODULES = "modules.json"
 _TRANSFORMER_SETTINGS, _MODEL_SETTINGS = "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -84,7 +85,7 @@ def _pooling_modes(settings: dict[str, Any], path: Path) -> str:
     return text
 
 
-def write_embedding_options(folder: Path, options: EmbeddingOptions, hidden_size: int, positions: int) -> None:
+def write_embedding_options(folder: Path, options: EmbeddingOptions, config: ModelConfig) -> None:
     """Make a transformers folder one that sentence-transformers loads with the same results."""
     subfolders = {"Transformer": "", "Pooling": "1_Pooling"}
     if options.normalize_embeddings:
@@ -96,8 +97,9 @@ def write_embedding_options(folder: Path, options: EmbeddingOptions, hidden_size
     (folder / MODULES).write_text(json.dumps(modules, indent=2) + "\n")
     (folder / "1_Pooling").mkdir()
     modes = options.pooling.split(",")
-    pooling = {"word_embedding_dimension": hidden_size, "include_prompt": options.pool_prompt}
+    pooling = {"word_embedding_dimension": config.hidden_size, "include_prompt": options.pool_prompt}
     write_json(folder / "1_Pooling" / "config.json", pooling | {"pooling_mode": modes if modes[1:] else modes[0]})
+    positions = config.max_position_embeddings
     max_length = min(options.max_text_len or positions, positions)
     write_json(
         folder / _TRANSFORMER_SETTINGS, {"max_seq_length": max_length, "do_lower_case": options.lower_case_texts}

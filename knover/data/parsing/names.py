@@ -29,6 +29,7 @@ _SHARED_FIELDS = {
     "conversation_id": "dialogue_id dialog_id conv_id session_id chat_id thread_id episode_id message_tree_id",
     "turn": "turn_id turn_index turn_idx turn_number utterance_idx utterance_id",
     "rank": "",
+    "sources": "",
     "replies": "children",
     "tool_calls": "function_call function_calls tool_call",
     "tool_call_id": "call_id tool_use_id",
@@ -62,7 +63,7 @@ _ROLES = {
 }
 
 # Bookkeeping, which nobody expects a model to learn.
-_QUIET_FIELDS = frozenset({"id", "parent_id", "conversation_id", "turn", "name", "tool_call_id"})
+_QUIET_FIELDS = frozenset({"id", "parent_id", "conversation_id", "turn", "name", "tool_call_id", "sources"})
 # Any one of several marks can exclude a reply, and each kind of bad reply may have its own list.
 _CUMULATIVE_FIELDS = frozenset({"weight", "label", "masked", "negative_responses"})
 _TELLING_WORDS = re.compile("weight|loss|mask|label|thumb|reject|chosen|knowledge|system|tool|image|reason|persona")

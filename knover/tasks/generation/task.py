@@ -44,6 +44,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
             self.reranker,
             is_chat,
             self.self_ranker,
+            self.retriever,
         )
 
     @property
