@@ -51,6 +51,7 @@ def add_documents(
         if task_spec(options).reads_knowledge:
             data.ground = partial(task.retriever.ground_row, is_learnt=tag == MAIN and options.job.does(TRAIN))
         else:
+            data.keeps_text = True
             data.ground = partial(task.retriever.with_sources_only, searches=options.job.does(INFER | EVALUATE))
 
 

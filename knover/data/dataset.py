@@ -63,6 +63,8 @@ class DataSet:
     make_builder: Callable[[Tokenizer, RecordOptions], RecordBuilder] = make_builder
     label_of: Callable[[Dialogue], int | None] = lambda dialogue: dialogue.label
     """The task's way to read a row's label. It may raise RowError."""
+    keeps_text: bool = False
+    """The task makes its batches from the rows' text, and not only from their records."""
     ground: Callable[[Dialogue, RecordBuilder], Dialogue] | None = None
     """Gives a row its passages and their sources. It is set once the documents are indexed, and may raise RowError."""
 

@@ -131,7 +131,8 @@ class BatchStream:
         rng = random_stream(self._seed, "window", position.epoch, position.window.data_id)
         for example in examples:
             example.seed_key = (self._seed, "example", position.epoch, example.data_id)
-            example.dialogue = example.unplaced = None  # not needed again, and would double a pool's memory
+            if not self.data.keeps_text:  # it would double a pool's memory
+                example.dialogue = example.unplaced = None
         if self._augment:
             pools = chunks(examples, self._options.neg_pool_size)
             examples = [example for pool in pools for example in self._augment(pool, rng)]

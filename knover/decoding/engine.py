@@ -1,11 +1,13 @@
 """The one reply engine behind inference, evaluation, chat, self-chat, the server and the Python API."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from knover.backends.base import Backend
 from knover.common.seeds import derive_seed
+from knover.common.steps import Steps, run_to_end
 from knover.config.data_options import BatchOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions, why_no_such_latent
 from knover.data.batching import batches
@@ -79,11 +81,19 @@ class ReplyEngine:
             dialogue = self.retriever.ground(dialogue, self.builder)
         return live_example(self.builder, self._model.config, dialogue, data_id)
 
+    def ground(self, request: Request) -> Steps[Request]:
+        """The request with the passages that fit it, if the job has documents. A second call changes nothing."""
+        if not self.retriever or request.raw_prompt is not None:
+            return request
+        dialogue = yield from self.retriever.ground_in_steps(request.dialogue, self.builder)
+        return dataclasses.replace(request, dialogue=dialogue)
+
     def decoder(self) -> Decoder:
         return Decoder(self._encoder)
 
     def begin(self, request: Request, decoder: Decoder) -> Draft:
         """Encode the context, and add its search to the decoder. Raises RowError."""
+        request = run_to_end(self.ground(request))
         prepared, options = self._preparer.live(request), request.decoding
         example, cuts, text, _, notes = prepared
         prompts = self._prompts([example], options)

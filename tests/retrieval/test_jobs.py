@@ -143,7 +143,7 @@ def test_a_retriever_learns_what_words_alone_cannot_find(tmp_path):
     rows, documents = EXAMPLE / "faq_train.jsonl", FAQ["documents"]
     new = {"model": "SentenceEncoder", **TOKENIZER, "config_path": architecture, "documents": documents}
     run("evaluate", **new, eval_file=rows, save_path="before").ok()
-    run("train", **new, train_file=rows, valid_file=rows, max_steps=24, lr=0.01, save_path="run").ok()
+    run("train", **new, train_file=rows, valid_file=rows, max_steps=60, lr=0.005, save_path="run").ok()
     run("evaluate", init_params="run/latest", documents=documents, eval_file=rows, save_path="after").ok()
     assert evaluation("before")["recall_at_1"] < 0.6 and evaluation("after")["recall_at_1"] > 0.9
 
