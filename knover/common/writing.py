@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from knover.common.errors import UserError
+from knover.common.errors import Findings, UserError
 
 
 @contextmanager
@@ -24,6 +24,18 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
         raise UserError(
             f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another place."
         ) from None
+
+
+def check_output_path(option: str, path: Path, findings: Findings) -> None:
+    """It is a file's if the option's name ends in _file, and otherwise a folder's."""
+    existing = next(place for place in (path, *path.parents) if os.path.exists(place))
+    must_be_a_file = existing == path and option.endswith("_file")
+    if must_be_a_file and existing.is_dir():
+        findings.problems.append(f"{option}: {existing} is a folder. Choose another path.")
+    elif not must_be_a_file and not existing.is_dir():
+        findings.problems.append(f"{option}: {existing} is a file. Choose another path.")
+    elif not os.access(existing, os.W_OK):
+        findings.problems.append(f"{option}: {existing} cannot be written to. Choose another path.")
 
 
 def is_device(path: Path) -> bool:

@@ -1,10 +1,10 @@
 """Options that are missing, or that are fine alone but not together, in any job."""
 
-import os
 import re
 from pathlib import Path
 
 from knover.common.errors import Findings, did_you_mean
+from knover.common.writing import check_output_path
 from knover.config.job_options import FileOptions
 from knover.config.jobs import FILE_JOBS, INFER, TRAIN, all_jobs
 from knover.config.model_config import ModelConfig
@@ -125,14 +125,5 @@ def _check_outputs(options: Options, findings: Findings) -> None:
         if is_in_use or not options.is_given("save_path"):
             findings.problems.append("save_path must be set to a new or empty folder, so that nothing is overwritten.")
     for name, spec in SPECS.items():
-        if not spec.is_output_path or not options[name] or options.why_unused(name):
-            continue
-        path = Path(options[name])
-        existing = next(place for place in (path, *path.parents) if os.path.exists(place))
-        must_be_a_file = existing == path and name.endswith("_file")
-        if must_be_a_file and existing.is_dir():
-            findings.problems.append(f"{name}: {existing} is a folder. Choose another path.")
-        elif not must_be_a_file and not existing.is_dir():
-            findings.problems.append(f"{name}: {existing} is a file. Choose another path.")
-        elif not os.access(existing, os.W_OK):
-            findings.problems.append(f"{name}: {existing} cannot be written to. Choose another path.")
+        if spec.is_output_path and options[name] and not options.why_unused(name):
+            check_output_path(name, Path(options[name]), findings)

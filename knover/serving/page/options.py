@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knover.common.errors import Findings
+from knover.common.writing import check_output_path
 from knover.config.options import Options
 from knover.config.schema import option
 
@@ -33,6 +34,7 @@ def check_page(options: Options, findings: Findings) -> None:
     from knover.data.feedback.log import can_take_feedback  # other jobs need not import pydantic
 
     path = Path(name)
+    check_output_path("feedback_file", path, findings)  # not by is_output_path, since compare only reads the file
     try:
         if path.suffix == ".gz" or (path.exists() and not path.is_file()):
             findings.problems.append(f"feedback_file: {path} must be a plain file. Name one such as feedback.jsonl.")

@@ -62,7 +62,7 @@ class Author:
         return [Turn(role="system", content=self._system_prompt), *turns]
 
     def knowledge(self, sources: Sequence[Mapping[str, Any]]) -> list[str]:
-        return self._persona + [source["text"] for source in sources]
+        return self._persona + [": ".join(filter(None, (source["title"], source["text"]))) for source in sources]
 
 
 async def read_json(request: Request, kind: type[Body], most_bytes: int) -> Body:

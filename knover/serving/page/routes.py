@@ -11,6 +11,7 @@ from knover.config.options import Options
 from knover.data.feedback.entries import Correction, Id, Prompt, Rating, Reply
 from knover.serving.errors import APIError
 from knover.serving.options import ServerOptions
+from knover.serving.page.comparisons import comparison_routes
 from knover.serving.page.options import PageOptions
 from knover.serving.page.recorder import Author, Recorder, read_json
 from knover.serving.scheduler import Scheduler
@@ -58,6 +59,8 @@ def page_routes(scheduler: Scheduler, options: Options) -> APIRouter:
         await recorder.record(entry)
         return JSONResponse({"id": entry.id})
 
+    if recorder and scheduler.partner:
+        router.include_router(comparison_routes(scheduler, options, recorder, authors))
     return router
 
 
@@ -78,6 +81,7 @@ def _settings(scheduler: Scheduler, options: Options) -> dict[str, Any]:
         "score_weights": options.ranking.score_weights,
         "limits": {"turns": server.max_request_turns, "bytes": server.max_request_bytes},
         "keeps_feedback": bool(options.of(PageOptions).feedback_file),
+        "has_partner": scheduler.partner is not None,
     }
 
 

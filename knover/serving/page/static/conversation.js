@@ -112,7 +112,8 @@ function asMessage(reply) {
   const kept = reply.better ?? { ...reply, isUnfinished: reply.ending !== "stop" };
   const message = { role: "assistant", content: kept.content };
   if (kept.reasoning) message.reasoning_content = kept.reasoning;
-  if (reply.sources.length) message.knowledge = reply.sources.map((source) => source.text);
+  const facts = reply.sources.map(({ title, text }) => (title ? `${title}: ${text}` : text)); // as the model got them
+  if (facts.length) message.knowledge = facts;
   if (reply.better) message.rejected = [{ role: "assistant", content: reply.content }];
   else if (reply.label !== null) message.label = reply.label;
   else if (reply.comparison?.choice === "both_bad") message.label = false;

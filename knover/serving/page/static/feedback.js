@@ -38,7 +38,7 @@ export function rate(conversation, exchange, reply, label) {
 }
 
 export function pickCandidate(conversation, exchange, reply, index) {
-  const { response, reasoning_content: reasoning = "", demoted } = reply.candidates[index];
+  const { response, reasoning = "", demoted } = reply.candidates[index];
   const better = { content: response, reasoning, isUnfinished: demoted === "unfinished", candidate: index };
   return send(conversation, exchange, reply, { better });
 }

@@ -75,6 +75,6 @@ function addChunk(reply, chunk) {
 }
 
 /** The browser's storage is small, so a candidate keeps only what the page shows. */
-function compact({ response_token_ids: tokenIds, sources, ...candidate }) {
+function compact({ response_token_ids: tokenIds, logprobs, sources, ...candidate }) {
   return { ...candidate, length: tokenIds.length };
 }
