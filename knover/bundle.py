@@ -6,7 +6,7 @@ from pathlib import Path
 _PATTERNS = (  # not whatever else a user keeps in the checkout
     *("scripts/*/*.sh", "scripts/lib/*.py", "knover/tools/*.sh", "docs/*.md", "docs/images/*"),
     *(f"package/{name}/*" for name in ("chat", "classifier", "dailydialog", "demo", "dialog_en", "dialog_zh", "yaml")),
-    "package/paddle_nlp/*",
+    *("package/diamante/*", "package/kag/*", "package/paddle_nlp/*"),
     *("data/example/*", "data/example_zh/*"),
     *("requirements-data.txt", "requirements-gguf.txt"),
 )

@@ -41,7 +41,7 @@ def write_graph(folder: Path, model: DialogueModel, read: Callable[[str], Floats
         graph = _Graph(writer, config, weights, int8, has_latent_token)
         logits = graph.head(graph.transformer(), head)
         num_outputs = config.vocab_size if head.output_layer else config.hidden_size
-        if head.pooler:
+        if head.pooler and head.output_layer:
             num_outputs = shapes[f"{head.output_layer}.weight"][1]
         writer.output(writer.op("Squeeze", logits, [0], name="logits"), ["wanted", num_outputs])
     # A weight that was not read belongs to something that Paddle computes and this graph would leave out.
@@ -79,10 +79,12 @@ class _Graph:
 
     def head(self, hidden: str, head: OnnxHead) -> str:
         config, layers, module = self._config, self._layers, head.output_layer
-        if not module:  # a sentence encoder gives its hidden states
+        if head.pooler:
+            hidden = layers.activation(layers.linear(hidden, head.pooler), config.pooler_act)
+        if not module:  # an encoder gives its hidden states
             return hidden
         if head.pooler:
-            return layers.linear(layers.activation(layers.linear(hidden, head.pooler), config.pooler_act), module)
+            return layers.linear(hidden, module)
         if config.head_transform:
             hidden = layers.activation(layers.linear(hidden, f"{module}.dense"), config.hidden_act)
             hidden = layers.steps(hidden, config.post_cls_cmd, f"{module}.steps", epsilon=HEAD_EPSILON)

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from knover.checkpoint.adapter import is_adapter_weight
-from knover.checkpoint.base import Array, Checkpoint
+from knover.checkpoint.base import SELECTOR, Array, Checkpoint
 from knover.common.errors import UserError, some_of
 from knover.models.base import DialogueModel
 from knover.models.narrow_weights import fill_weight, named_weights
@@ -108,5 +108,5 @@ def _has_other_labels(parameters: Mapping[str, Any], checkpoint: Checkpoint) -> 
 def _part(name: str) -> str:
     """The part of the model that a weight belongs to. A part is loaded, or left out, as a whole."""
     if is_adapter_weight(name):
-        return "adapters"
+        return f"{SELECTOR}adapters" if name.startswith(SELECTOR) else "adapters"
     return next((part for part in _SEPARATE_PARTS if name.startswith(part)), name.partition(".")[0])

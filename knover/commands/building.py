@@ -109,7 +109,7 @@ def declare_model(plan: ModelPlan) -> tuple[Any, Checkpoint | None]:
         elif isinstance(checkpoint, AdapterCheckpoint):
             checkpoint = checkpoint.merged()
         if checkpoint:
-            checkpoint = _make_room_for_tokens(model, plan, checkpoint)
+            checkpoint = spec.weights_from(_make_room_for_tokens(model, plan, checkpoint), options)
     model.eval()
     return model, checkpoint
 

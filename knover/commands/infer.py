@@ -9,17 +9,23 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from knover.commands.resolved_conf import write_resolved_conf
 from knover.commands.signature import signature_of
+from knover.common.errors import Findings
 from knover.common.progress import progress_bar
 from knover.common.resumable import ResumableLines
+from knover.common.writing import explaining_write_errors, sync_to_disk
 from knover.config.data_options import BatchOptions
 from knover.config.jobs import BUILDS_A_MODEL, DATA_JOBS, INFER, RANK_JOBS
+from knover.config.options import Options
 from knover.data.batching import batches, chunks
 from knover.data.dataset import Example, Reader
 from knover.data.stream import record_length
 from knover.planning.job_spec import JobSpec, Needs
 from knover.planning.plan import Plan
+from knover.tasks.table import task_spec
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +70,9 @@ def run(plan: Plan) -> None:
     if output:
         output.append([_line(names, skipped, {}) for skipped in range(rows, reader.cursor.data_id)])
         output.finish()
+        path = _as_array(output.path, output.count, plan) if options.files.save_name else output.path
         write_resolved_conf(plan)
-        logger.info(f"Wrote {output.count:,} rows to {output.path} in {time.monotonic() - began:.1f} s.")
+        logger.info(f"Wrote {output.count:,} rows to {path} in {time.monotonic() - began:.1f} s.")
 
 
 class _Window(NamedTuple):
@@ -85,10 +92,38 @@ def _windows(examples: Iterable[Example], options: BatchOptions) -> Iterator[_Wi
 
 
 def _open_output(plan: Plan) -> ResumableLines:
-    path = Path(plan.options.run.save_path) / "inference_output.txt"
+    save_name = plan.options.files.save_name
+    path = Path(plan.options.run.save_path) / (f"{save_name}.txt" if save_name else "inference_output.txt")
     output = ResumableLines(path, signature_of(plan, plan.data.paths))
     output.report("row")
     return output
+
+
+def _as_array(lines_path: Path, num_rows: int, plan: Plan) -> Path:
+    """Turn the finished lines into a [rows, size] array of float64, as Knover's is. A skipped row gets zeros."""
+    path = lines_path.with_name(plan.options.files.save_name.removesuffix(".npy") + ".npy")
+    partial = path.with_name(f".{path.name}.partial")
+    with explaining_write_errors(path), lines_path.open(encoding="utf-8") as lines, partial.open("wb") as file:
+        first = next(filter(str.strip, lines), None)
+        size = len(json.loads(first)) if first else plan.model.architecture.hidden_size
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (num_rows, size)})
+        lines.seek(0)
+        for line in lines:
+            file.write(np.array(json.loads(line) if line.strip() else [0] * size, "<f8").tobytes())
+    sync_to_disk(partial)
+    partial.replace(path)
+    lines_path.unlink()
+    return path
+
+
+def _check(options: Options, findings: Findings) -> None:
+    files = options.files
+    if not (files.save_name and options.model.task):
+        return
+    if Path(files.save_name).name != files.save_name:
+        findings.problems.append("save_name is the name of a file in save_path, such as src.npy. Remove its folder.")
+    if files.output_name.strip() not in task_spec(options).vector_fields:
+        findings.problems.append(f"save_name holds vectors, and output_name is {files.output_name}. Unset one of them.")
 
 
 def _line(names: Sequence[str], data_id: int, prediction: Mapping[str, object]) -> str:
@@ -110,5 +145,6 @@ SPEC = JobSpec(
     needs=Needs.TRAINED_MODEL,
     kinds=BUILDS_A_MODEL | RANK_JOBS | DATA_JOBS | INFER,
     data_option="infer_file",
+    check=_check,
     reading={"numbers_bad_rows": True, "allows_no_rows": True, "needs_labels": False},
 )

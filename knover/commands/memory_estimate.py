@@ -125,6 +125,7 @@ def _largest_batch(plan: Plan, model: DialogueModel) -> Workload:
         if options.job.does(SCORED_JOBS):
             batch = task.make_batch(placed.examples, is_training)
             tokens, labels = len(batch.sequences.token_ids), batch.counts.get("labels", 0)
+            tokens += batch.counts.get("later_tokens", 0)  # of a second pass, such as that of PlatoKAG's generator
         else:
             tokens, labels = sum(len(example.record) for example in placed.examples), len(placed.examples)
         largest = max(largest, Workload(tokens, labels, len(placed.examples)))

@@ -33,7 +33,7 @@ def run(plan: Plan) -> None:
     def converted(column: str, cell: str) -> str:
         if column in ("src", "knowledge"):
             return f" {TURN_SEPARATOR} ".join(map(tokenized, cell.split(TURN_SEPARATOR)))
-        return tokenized(cell) if column == "tgt" else " ".join(cell.split())
+        return tokenized(cell) if column in ("tgt", "topic") else " ".join(cell.split())
 
     source = open_format(plan.data.paths[0], plan.data.reading)
     if not isinstance(source, TableFormat):

@@ -166,6 +166,11 @@ class FileOptions:
         "lm_loss with do_generation=false.",
         jobs=INFER,
     )
+    save_name: str = option(
+        "",
+        "For an output_name that is one vector: a .npy file in save_path, written in place of inference_output.txt.",
+        jobs=INFER,
+    )
     input_file: str = option("", "The data to read.", required=True)
     output_file: str = option(
         "", "The file to write; compressed if it ends in .gz.", required=True, is_output_path=True

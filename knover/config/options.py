@@ -158,10 +158,7 @@ LIST_SEPARATORS |= dict.fromkeys(("train_file", "eval_file", "infer_file", "inpu
 INACTIVE_NAMES: dict[str, str] = {
     name: reason
     for reason, names in {
-        "for models and tasks that are not supported yet": (
-            "select_top_k max_knowledge_num do_dense_emb do_kag_training multi_eval max_topic_len embedding_type"
-        ),
-        "without effect in Knover too": "use_turn",
+        "without effect in Knover too": "use_turn multi_eval",
     }.items()
     for name in names.split()
 }

@@ -15,10 +15,6 @@ T = TypeVar("T")
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1", "on")
 FALSE_WORDS = ("false", "f", "no", "n", "0", "off")
-_NOT_SUPPORTED_YET = {
-    "model": ("PlatoKAG",),
-    "task": ("KnowledgeAugmentedGeneration", "DenseEmbedding"),
-}
 
 
 @dataclass(frozen=True)
@@ -92,8 +88,6 @@ class Spec:
         if text not in self.allowed and self.check_other:
             self.check_other(text)
         elif text not in self.allowed:
-            if text in _NOT_SUPPORTED_YET.get(self.name, ()):
-                raise ValueError(f"{text} is not supported yet. Choose from {', '.join(self.allowed)}.")
             hint = did_you_mean(text, self.allowed)
             if not hint and isinstance(self.choices, Registry):
                 hint = " For one of your own, set plugins."

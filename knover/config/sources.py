@@ -15,7 +15,8 @@ from knover.config.settings import COMMAND_LINE, Setting, YamlSettings
 _ARGS_VARIABLES = ("train_args", "eval_args", "infer_args", "save_args")
 _RERANKER_FLAGS = {"attention_style": "attention_style", "config_path": "nsp_config_path"}
 """Knover's confs describe the reranker with these flags in save_args. The values are our options for them."""
-_SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES)
+_SELECTION_VARIABLES = ("src_infer_file", "knowledge_infer_file", "src_save_name", "knowledge_save_name")
+_SHELL_VARIABLES = ("job_script", *_ARGS_VARIABLES, *_SELECTION_VARIABLES)
 _TYPO_SIMILARITY = 0.8
 _MAY_BE_SECRET = re.compile(r"(api[-_]?key|_TOKEN|secret|SECRET|password|PASSWORD|API[-_]?KEY)\b")
 

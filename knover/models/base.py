@@ -61,6 +61,10 @@ class DialogueModel(nn.Layer):
         """Apply the head that inference uses: [tokens, hidden_size] -> [tokens, outputs]."""
         raise NotImplementedError
 
+    def transformers(self) -> list[Transformer]:
+        """`transformer`, and any other that the model has, such as PlatoKAG's selector."""
+        return [layer for layer in self.sublayers() if isinstance(layer, Transformer)]
+
     def trainable(self) -> dict[str, Any]:
         return {name: weight for name, weight in self.named_parameters() if not weight.stop_gradient}
 

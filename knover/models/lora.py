@@ -39,7 +39,8 @@ class LoraLinear(Module):
 
 def add_adapters(model: DialogueModel, options: LoraOptions) -> None:
     """Wrap the matrices that lora_target_modules names, in every layer."""
-    for layer in model.transformer.layers:
+    layers = [layer for transformer in model.transformers() for layer in transformer.layers]
+    for layer in layers:
         for path in lora_targets(options.lora_target_modules, model.config):
             block, name = path.split(".")
             for owner in getattr(layer, block).sublayers(include_self=True):  # a mixture has one for each expert

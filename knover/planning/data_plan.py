@@ -91,14 +91,14 @@ def _data_set(
     options: Options, tokenizer: Tokenizer, config: ModelConfig | None, paths: list[Path], is_main: bool
 ) -> DataSet:
     task, step = task_spec(options), options.step
-    builder = task.make_builder(tokenizer, options.records)
+    builder = task.builder_factory(options)(tokenizer, options.records)
     reading = dataclasses.replace(reading_of(options), bos_id=tokenizer.bos_id, abilities=builder.abilities)
     is_learnt, is_chat = is_main and options.job.does(TRAIN), tokenizer.record_style == "chat"
     learns_every_reply = is_learnt and task.generated_fields and not task.needs_preferences
     if learns_every_reply and (step.train_on_inputs or (is_chat and not step.last_turn_only)):
         reading = dataclasses.replace(reading, teachable_replies=builder.teachable_replies, joins_table_rows=is_chat)
     most_rows = 0 if is_learnt or not options.job.does(SCORED_JOBS) else options.batches.max_eval_rows
-    needs_replies = options.job.does(MODEL_JOBS) and task.has_replies and not task.generates(options)
+    needs_replies = options.job.does(MODEL_JOBS) and task.has_replies and task.reads_replies(options)
     return DataSet(
         paths,
         reading,
@@ -107,7 +107,7 @@ def _data_set(
         config,
         needs_replies,
         most_rows,
-        make_builder=task.make_builder,
+        make_builder=task.builder_factory(options),
         label_of=task.label_reader(options),
     )
 
@@ -121,7 +121,7 @@ def reading_of(options: Options) -> Reading:
         use_role=options.records.use_role,
         reply_turns=batches.reply_turns,
         skip_bad_rows=batches.skip_bad_rows,
-        allows_open_end=task.generates(options),
+        allows_open_end=not task.reads_replies(options),
         needs_labels=task.uses_labels,
         skips_bad_replies=writes_replies and is_scored,
         takes_references=writes_replies and not options.job.does(TRAIN),
@@ -156,7 +156,7 @@ def _check_columns(
     needed = task.needed_columns(options) if task.name and job.does(MODEL_JOBS) else set()
     for column in sorted(needed - columns):
         findings.problems.append(f"{path} has no {column} column, which this job needs. Check its header.")
-    if "src" not in columns | needed:
+    if "src" not in columns | needed and not task.vector_fields:
         findings.warnings.append(f"{path} has no src column, so its replies have no context.")
 
     if "knowledge" not in columns:

@@ -171,7 +171,7 @@ def make_tool_plan(job: str, sources: Sources, findings: Findings) -> ToolPlan:
 
 
 def _try_a_chat(options: Options, tokenizer: Tokenizer, config: ModelConfig, findings: Findings) -> None:
-    builder = task_spec(options).make_builder(tokenizer, options.records)
+    builder = task_spec(options).builder_factory(options)(tokenizer, options.records)
     try:
         _, cuts = live_example(builder, config, chat_dialogue(["Hi!"], ""))
     except RowError as error:

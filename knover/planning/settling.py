@@ -70,6 +70,8 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
         derived |= _model_for_a_new_task(values)
     elif isinstance(checkpoint, HuggingFaceFolder) and not job.does(TRAIN):
         derived |= checkpoint.options_as_it_is
+    if values["task"] and (part := TASKS[values["task"]].model_parts.get(values["model"])):
+        from_job["model"] = part
     if values["model"]:
         model = MODELS[values["model"]]
         derived["task"] = model.task

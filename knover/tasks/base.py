@@ -139,7 +139,7 @@ class Task(ABC, Generic[Model, BatchType]):
     # What the jobs call.
 
     def new_builder(self) -> RecordBuilder:
-        return task_spec(self.options).make_builder(self.tokenizer, self.options.records)
+        return task_spec(self.options).builder_factory(self.options)(self.tokenizer, self.options.records)
 
     @property
     def batch_options(self) -> BatchOptions:

@@ -17,6 +17,8 @@ from knover.data.builders.choice import make_builder
 from knover.data.dialogue import Dialogue
 from knover.data.tokenizers.base import Tokenizer
 
+BuilderFactory = Callable[[Tokenizer, RecordOptions], RecordBuilder]
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -86,6 +88,10 @@ class ModelSpec(_Spec):
     def is_trained_in(self, checkpoint: Checkpoint) -> bool:
         return self.own_weight in checkpoint.shapes
 
+    def weights_from(self, checkpoint: Checkpoint, options: Options) -> Checkpoint:
+        """What the model is filled from, if it is only a part of the job's checkpoint or also takes from another."""
+        return checkpoint
+
 
 class Evidence(NamedTuple):
     """What a task may work out its defaults from."""
@@ -114,6 +120,10 @@ class TaskSpec(_Spec):
     """What `predict` returns, unless it generates. The first is the default of output_name."""
     generated_fields: tuple[str, ...] = ()
     """What `predict` returns when it generates. A task that cannot write replies has none."""
+    vector_fields: tuple[str, ...] = ()
+    """Those of the fields that are lists of numbers, which save_name can write as an array."""
+    model_parts: Mapping[str, str] = field(default_factory=dict)
+    """For a task that runs only a part of a model: the part's registered name, by the model's."""
     columns: tuple[str, ...] = ()
     """Columns beyond src, tgt and knowledge. Their text reaches the task as `Dialogue.fields`."""
     uses_labels: bool = False
@@ -144,6 +154,10 @@ class TaskSpec(_Spec):
         """Whether the job writes replies in place of reading them."""
         return False
 
+    def reads_replies(self, options: Options) -> bool:
+        """Whether every row must have a reply."""
+        return not self.generates(options)
+
     def decodes(self, options: Options) -> bool:
         """Whether the job writes replies at all. An evaluation may write some beside scoring the given ones."""
         return False
@@ -158,6 +172,10 @@ class TaskSpec(_Spec):
     def make_builder(self, tokenizer: Tokenizer, options: RecordOptions) -> RecordBuilder:
         """What turns a dialogue into token ids."""
         return make_builder(tokenizer, options)
+
+    def builder_factory(self, options: Options) -> BuilderFactory:
+        """`make_builder`, unless the task's builder also depends on options of its own."""
+        return self.make_builder
 
     def label_reader(self, options: Options) -> Callable[[Dialogue], int | None]:
         """What gives an example its label. The function may raise RowError."""

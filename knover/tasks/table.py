@@ -7,6 +7,7 @@ from knover.tasks.classification import spec as classification
 from knover.tasks.diamante import spec as diamante
 from knover.tasks.embedding import spec as embedding
 from knover.tasks.generation import spec as generation
+from knover.tasks.kag import spec as kag
 from knover.tasks.next_sentence import spec as next_sentence
 from knover.tasks.preference import spec as preference
 from knover.tasks.spec import ModelSpec, TaskSpec
@@ -18,6 +19,7 @@ for _module in (
     preference,
     diamante,
     embedding,
+    kag,
 ):
     for _task in _module.TASKS:
         TASKS.add(_task)

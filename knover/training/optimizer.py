@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from knover.checkpoint.base import Checkpoint
+from knover.checkpoint.base import SELECTOR, Checkpoint
 from knover.common.errors import UserError
 from knover.config.training_options import StepOptions
 from knover.models.base import DialogueModel
@@ -33,10 +33,11 @@ class Optimizer:
         self._rules: dict[str, AdamW | Muon] = {}
         unsharded, matrices = {}, {}
         for name, local in self.parameters.items():
-            lr_scale = decay ** _depth_from_top(name, len(model.transformer.layers))
-            trained = Trained(local, lr_scale, is_decayed=local.ndim > 1 or name in _DECAYED_BIASES)
+            plain_name = name.removeprefix(SELECTOR)  # a second transformer follows the rules of the first
+            lr_scale = decay ** _depth_from_top(plain_name, len(model.transformer.layers))
+            trained = Trained(local, lr_scale, is_decayed=local.ndim > 1 or plain_name in _DECAYED_BIASES)
             is_a_shard = ranks.degrees.shards_weights and is_sharded(self._weights[name])
-            if options.optimizer == "Muon" and local.ndim == 2 and name.startswith("transformer.layers."):
+            if options.optimizer == "Muon" and local.ndim == 2 and plain_name.startswith("transformer.layers."):
                 matrices[name] = trained
             elif shards > 1 and local.ndim > 1 and local.size % shards == 0 and not is_a_shard:
                 self._rules[name] = ShardedAdamW(name, trained, options, ranks.mesh("sharding"))

@@ -35,7 +35,8 @@ def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | Non
     """`resumed` is the checkpoint whose optimiser state and progress the run takes over."""
     options, data_ranks = task.options, task.ranks.degrees.data
     if options.step.use_recompute or options.step.recompute_attention:
-        enable_recompute(task.model.transformer, options.step)
+        for transformer in task.model.transformers():
+            enable_recompute(transformer, options.step)
     if options.monitor.print_struct:
         logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
     task.begin_training(data)

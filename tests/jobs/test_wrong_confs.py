@@ -31,9 +31,7 @@ def test_every_problem_is_named_at_once_and_paddle_is_never_imported(training, t
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"model": "PlatoKAG"}, ["PlatoKAG is not supported yet"]),
-        ({"model": "PlatoKAG", "task": "KnowledgeAugmentedGeneration"}, ["PlatoKAG is not supported yet"]),
-        ({"task": "DenseEmbedding"}, ["DenseEmbedding is not supported yet"]),
+        ({"model": "PlatoKAG", "task": "DenseEmbedding"}, ["DenseEmbedding only infers"]),
         ({"model": "plato"}, ["Did you mean Plato?"]),
         ({"model": ""}, ["model is required"]),
         ({"task": "NextSentencePrediction"}, ["does task=DialogGeneration"]),

@@ -111,10 +111,15 @@ class KnoverBuilder(RecordBuilder):
             return []
         ordered = reversed(items) if self.options.knowledge_style == "reversed" else items
         tokens = [self._bos, *(([token], item.role_id or 0) for item in ordered for token in self._ids(item))]
-        if (excess := len(tokens) - budget) > 0:
+        if len(tokens) > budget:
             self.tally[KNOWLEDGE_CUT] += 1
-            del tokens[slice(1, 1 + excess) if self.options.knowledge_truncate == "left" else slice(-1 - excess, -1)]
+            del tokens[self._knowledge_cut(len(tokens))]
         return tokens
+
+    def _knowledge_cut(self, length: int) -> slice:
+        """What a knowledge part of this length loses. Its first and last tokens stay."""
+        excess = max(length - self.options.max_knowledge_len, 0)
+        return slice(1, 1 + excess) if self.options.knowledge_truncate == "left" else slice(-1 - excess, -1)
 
     def _reply(self, turn: Message | None) -> tuple[list[int], int]:
         tokens = [self.tokenizer.bos_id, *(self._ids(turn) if turn else ())]
