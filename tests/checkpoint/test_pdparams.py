@@ -224,7 +224,7 @@ def test_loose_files_of_a_chinese_model(tmp_path):
 
     small = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": HEADS, "inner_hidden_size": 4 * WIDTH}
     write(tmp_path / "shapes" / "plato-mini.json", json.dumps(published | small | {"vocab_size": len(pieces)}))
-    with mock.patch("knover.checkpoint.pdparams.paddle_nlp._PUBLISHED_JSON", tmp_path / "shapes"):
+    with mock.patch("knover.checkpoint.pdparams.side_files._PUBLISHED_JSON", tmp_path / "shapes"):
         job = plan("infer", init_params="plato-mini", infer_file=write(Path("a.tsv"), "src\n[CHAT]你去过杭州吗\n"))
         reply = knover.load("plato-mini").reply("你去过杭州吗", max_dec_len=12, min_dec_len=11)
         run(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference, digest_of
-from knover.checkpoint.pdparams import paddle_nlp
+from knover.checkpoint.pdparams import side_files
 from knover.checkpoint.pdparams.architecture import POST_NORM, PRE_NORM
 from knover.checkpoint.pdparams.pickle_file import PickledArray, read_pickled_dict
 from knover.common.errors import Findings, UserError, some_of
@@ -73,7 +73,7 @@ class PdparamsFile(Checkpoint):
         self._sources = self._find_sources()
         self.shapes = {name: self._shape_of(source) for name, source in self._sources.items()}
         is_from_paddle_nlp = "embeddings.word_embeddings" in self._sources[_TOKEN_TABLE].name
-        self.options = paddle_nlp.options_beside(path, self.table_sizes()) if is_from_paddle_nlp else {}
+        self.options = side_files.options_beside(path, self.table_sizes()) if is_from_paddle_nlp else {}
         self.can_resume = isinstance(self._internal_names, dict) and path.with_suffix(".pdopt").is_file()
 
     def fit_to(self, config: ModelConfig, findings: Findings) -> ModelConfig:
