@@ -1,5 +1,6 @@
 """Giving a task its sentence encoder and its documents. Importing this loads Paddle."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ from typing import Any
 from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
 from knover.common.errors import UserError, counted
 from knover.config.document_options import ENGLISH_ENCODER, MULTILINGUAL_ENCODER, NO_ENCODER
-from knover.config.jobs import EVALUATE, INFER, TRAIN
+from knover.config.jobs import TRAIN
+from knover.data.builders.base import RecordBuilder
 from knover.data.dialogue import Dialogue
 from knover.data.message import Message
 from knover.decoding.reranker import Reranker
@@ -52,7 +54,13 @@ def add_documents(
             data.ground = partial(task.retriever.ground_row, is_learnt=tag == MAIN and options.job.does(TRAIN))
         else:
             data.keeps_text = True
-            data.ground = partial(task.retriever.with_sources_only, searches=options.job.does(INFER | EVALUATE))
+            data.ground = partial(_with_sources_only, task.retriever, not options.job.does(TRAIN))
+
+
+def _with_sources_only(retriever: Retriever, searches: bool, dialogue: Dialogue, _: RecordBuilder) -> Dialogue:
+    """A row for a model that takes no knowledge."""
+    retriever.wanted(dialogue)  # a wrong id is reported here, where its line is known
+    return dataclasses.replace(dialogue, sources=retriever.sources(dialogue)) if searches else dialogue
 
 
 def _index(plan: Plan, choose_encoder: Callable[[Sequence[Passage]], Encoder | None]) -> Index:

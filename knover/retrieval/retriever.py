@@ -71,15 +71,10 @@ class Retriever:
             hits = [right, *others]
         return self._with_passages(dialogue, hits, builder)
 
-    def with_sources_only(self, dialogue: Dialogue, builder: RecordBuilder, searches: bool) -> Dialogue:
-        """For a model that takes no knowledge. Raises RowError."""
-        self.wanted(dialogue)
-        if not searches:
-            return dialogue
+    def sources(self, dialogue: Dialogue) -> tuple[Source, ...]:
+        """The passages that fit, whatever their length."""
         hits = self._fitting(self.search(dialogue))
-        return dataclasses.replace(
-            dialogue, sources=tuple(_source(self.index.passages[h.passage], h.score) for h in hits)
-        )
+        return tuple(_source(self.index.passages[hit.passage], hit.score) for hit in hits)
 
     def search(self, dialogue: Dialogue) -> list[Hit]:
         with self._lock:

@@ -30,7 +30,7 @@ _BM25_WEIGHT, _BM25_WEIGHT_ALONE = 0.02, 0.08
 _EARLIER_QUESTIONS = 2
 _EARLIER_WEIGHT = 0.3
 # What the question's words and the conversation's subject count for in a passage's relevance.
-_COVERAGE_WEIGHT, _SUBJECT_WEIGHT = 0.6, 0.1
+_COVERAGE_WEIGHT, _COVERAGE_WEIGHT_ALONE, _SUBJECT_WEIGHT = 0.1, 0.6, 0.1
 _PAIRS_PER_STEP = 2
 
 
@@ -100,7 +100,8 @@ def rank_by_words(index: Index, turns: Sequence[Message], beside_vectors: bool) 
     bm25 = index.lexical.scores(terms) + earlier_weight * index.lexical.scores(set(terms_of(earlier)) - terms)
     scores = lift / np.float32(NATS_PER_SCORE) + (_BM25_WEIGHT if beside_vectors else _BM25_WEIGHT_ALONE) * bm25
     in_subject = _SUBJECT_WEIGHT * lift / max(lift.max(), np.float32(1))
-    return Ranking(scores, _COVERAGE_WEIGHT * index.lexical.coverage(terms), in_subject, subjects)
+    coverage_weight = _COVERAGE_WEIGHT if beside_vectors else _COVERAGE_WEIGHT_ALONE
+    return Ranking(scores, coverage_weight * index.lexical.coverage(terms), in_subject, subjects)
 
 
 def rank(index: Index, turns: Sequence[Message]) -> Steps[Ranking]:
@@ -118,7 +119,7 @@ def rank(index: Index, turns: Sequence[Message]) -> Steps[Ranking]:
     similarities = dense.similarities(query)
     scores = ranking.scores + similarities
     # A dot product does not say whether anything fits at all.
-    fit = np.maximum(ranking.fit, similarities if dense.encoder.uses_cosine else 1)
+    fit = ranking.fit + (similarities if dense.encoder.uses_cosine else 1)
     yield count_words(question)
     if earlier:
         scores += earlier_weight * dense.similarities(dense.encoder.embed([earlier], "query")[0])
@@ -129,6 +130,9 @@ def rank(index: Index, turns: Sequence[Message]) -> Steps[Ranking]:
 def _earlier_questions(turns: Sequence[Message], subjects: Sequence[Subject]) -> tuple[str, float]:
     """Their text and their weight. They stand in for a subject that no title names, and distract beside one."""
     questions = [turn.content for turn in turns[:-1] if turn.role == USER]
+    named_now = " ".join(subject.title for subject in subjects if not subject.age and subject.probability > 0.5)
+    if questions and named_now and set(terms_of(turns[-1].content)) <= set(terms_of(named_now)):
+        return questions[-1], 1.0  # "And the other one?" asks the same question again
     named = max((subject.probability for subject in subjects if subject.age), default=0.0)
     return " ".join(questions[-_EARLIER_QUESTIONS:]), _EARLIER_WEIGHT * (1 - named)
 

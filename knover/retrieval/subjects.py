@@ -3,6 +3,7 @@
 "Does it have a timer?" fits the FAQ of every product. Which one is meant was said some turns ago.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,12 +18,13 @@ from knover.retrieval.terms import name_grams, terms_of
 _TITLES_PER_TURN = 8
 # A turn with no more than the first share of a title does not name it, and one with the second surely does.
 _LEAST_SHARE, _SURE_SHARE = 0.3, 0.9
-# The odds of the named subject against all the rest, and what a subject keeps when another is named after it.
-_ODDS = 2.0
 _KEPT_AFTER_A_CHANGE = 0.02
-_DECAY_PER_TURN = 0.93
-# Without this limit, a subject in a large collection would outweigh any question about something else.
-_MOST_LIFT = 200.0
+"""What is left for the earlier subjects once another has been named."""
+_DECAY_PER_TURN = 0.95
+_ODDS = 10.0
+"""That a question is about the subject that was named, against all the rest."""
+_MOST_NARROWING = 200.0
+"""Without this limit, a subject in a large collection would outweigh any question about something else."""
 _REMEMBERED = 4096
 
 
@@ -67,12 +69,16 @@ class Subjects:
         return subjects
 
     def lift(self, subjects: Sequence[Subject]) -> Scores:
-        """For each passage, the log of how much likelier the subjects make it than a passage below none of them."""
-        odds = np.zeros(self._texts.size, np.float32)
+        """For each passage, in nats, how much likelier the subjects make it than a passage below none of them."""
+        probabilities: dict[str, float] = defaultdict(float)
         for title, probability, _ in subjects:
+            probabilities[title] += probability
+        lift = np.zeros(self._texts.size, np.float32)
+        for title, probability in probabilities.items():
             members = self._members[title]
-            odds[members] += _ODDS * probability * min(self._texts.size / len(members), _MOST_LIFT)
-        return np.log1p(odds)
+            narrowing = min(self._texts.size / len(members), _MOST_NARROWING)
+            lift[members] = np.maximum(lift[members], math.sqrt(probability) * math.log1p(_ODDS * narrowing))
+        return lift
 
     def _named_in(self, turn: str) -> dict[str, float]:
         """The titles that the turn may name, each with how sure that is, from 0 to 1."""
@@ -91,4 +97,4 @@ class Subjects:
     def _share_of_mentions(self, title: str) -> float:
         """Near 1 for a name. Near 0 for a title such as "Options", whose words are all over the documents."""
         mentions = self._texts.count_with_all(terms_of(title))
-        return float(min(len(self._members[title]) / max(mentions, 1), 1.0) ** 0.5)
+        return math.sqrt(min(len(self._members[title]) / max(mentions, 1), 1.0))

@@ -53,8 +53,7 @@ def retriever(path, encoder=None, reranker=None, **options):
 
 
 def found(retriever, *turns):
-    sources = retriever.with_sources_only(chat_dialogue(turns, ""), None, searches=True).sources
-    return [source["id"] for source in sources]
+    return [source["id"] for source in retriever.sources(chat_dialogue(turns, ""))]
 
 
 def embedded(path, **encoder):
