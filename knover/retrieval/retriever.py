@@ -6,6 +6,9 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from knover.common.errors import did_you_mean, excerpt
 from knover.common.steps import Steps, run_to_end
 from knover.config.document_options import DocumentOptions
@@ -24,7 +27,8 @@ logger = logging.getLogger(__name__)
 _MARGIN = 0.15
 """A passage that scores this much less than the best one would only distract the model."""
 _FEWEST_WORDS = 4
-_REMEMBERED_SEARCHES = 200_000
+_REMEMBERED_SEARCHES = 100_000
+_HIT_FIELDS = np.dtype("i4, f4, f4")
 _IDS_COMPARED = 2000
 
 
@@ -34,7 +38,7 @@ class Retriever:
         self._options = options
         self._reranker = reranker
         self._lock = threading.Lock()  # in training, a thread reads rows while validation does
-        self._remembered: dict[bytes, list[Hit]] = {}
+        self._remembered: dict[bytes, NDArray[np.void]] = {}
         self._has_warned = False
 
     def ground(self, dialogue: Dialogue, builder: RecordBuilder) -> Dialogue:
@@ -49,22 +53,18 @@ class Retriever:
         return self._with_passages(dataclasses.replace(dialogue, knowledge=knowledge), self._fitting(hits), builder)
 
     def ground_row(self, dialogue: Dialogue, builder: RecordBuilder, is_learnt: bool = False) -> Dialogue:
-        """For a row of a file, which is read again in every epoch. Raises RowError.
+        """For a row of a file. Raises RowError.
 
         A row that `is_learnt` always gets a passage that it names, or the model would learn to make facts up.
         """
         wanted = self.wanted(dialogue)
-        key = key_of(recent_turns(dialogue.context))
-        hits = self._remembered.get(key)
-        if hits is None:
-            hits = self._fitting(self.search(dialogue))
-            if len(self._remembered) < _REMEMBERED_SEARCHES:
-                self._remembered[key] = hits
+        found = self.search(dialogue)
+        hits = self._fitting(found)
         if is_learnt and wanted and not (hits and hits[0].passage in wanted):
-            found = (hit for hit in self.search(dialogue) if hit.passage in wanted)
-            right = next(found, Hit(wanted[0], 0.0, 0.0))
+            right = next((hit for hit in found if hit.passage in wanted), Hit(wanted[0], 0.0, 0.0))
             others = [hit for hit in hits if hit.passage != right.passage][: self._options.max_passages - 1]
-            place = key[0] % (len(others) + 1)  # or the model would learn to read the first passage only
+            # Its place varies, or the model would learn to read the first passage only.
+            place = key_of(recent_turns(dialogue.context))[0] % (len(others) + 1)
             grounded = self._with_passages(dialogue, [*others[:place], right, *others[place:]], builder)
             if any(source["id"] == self.index.passages[right.passage].id for source in grounded.sources or ()):
                 return grounded
@@ -77,8 +77,16 @@ class Retriever:
         return tuple(_source(self.index.passages[hit.passage], hit.score) for hit in hits)
 
     def search(self, dialogue: Dialogue) -> list[Hit]:
-        with self._lock:
-            return run_to_end(search(self.index, recent_turns(dialogue.context), self._reranker))
+        """For a row of a file. The result is remembered, since rows are read more than once."""
+        turns = recent_turns(dialogue.context)
+        key = key_of(turns)
+        table = self._remembered.get(key)
+        if table is None:
+            with self._lock:
+                table = np.array(run_to_end(search(self.index, turns, self._reranker)), _HIT_FIELDS)
+            if len(self._remembered) < _REMEMBERED_SEARCHES:
+                self._remembered[key] = table
+        return [Hit(*row) for row in table.tolist()]
 
     def wanted(self, dialogue: Dialogue) -> list[int]:
         """The passages that a row's document_ids name. Raises RowError for an id that is in no document."""

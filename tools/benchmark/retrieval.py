@@ -64,7 +64,7 @@ def write_entries(path: Path, entries: Sequence[dict[str, Any]]) -> Path:
 
 
 def generated_entries(count: int) -> list[dict[str, Any]]:
-    """Words follow Zipf's law. The commonest are those of the shop's FAQ, so the questions' words are in many passages."""
+    """Words follow Zipf's law. The commonest are those of the shop, so a question matches many passages."""
     rng = np.random.default_rng(count)
     shop = shop_entries()
     words = list(dict.fromkeys(word for entry in shop for word in entry["text"].lower().split() if word.isalpha()))
