@@ -19,23 +19,24 @@ from knover.tasks.table import model_in, task_spec
 @dataclass(frozen=True)
 class DocumentPlan:
     reranker: ModelPlan | None = None
-    encoder_is_a_task: bool = False
-    """embedding_model names a model that is more than a sentence encoder, and must be loaded as a job of its own."""
+    encoder_task: str = ""
+    """If embedding_model names a model that is more than a sentence encoder: the task of the job that loads it."""
 
 
 def plan_documents(options: Options, config: ModelConfig | None, findings: Findings) -> DocumentPlan:
-    own, reranker, encoder_is_a_task = options.retrieval, None, False
+    own, reranker, encoder_task = options.retrieval, None, ""
     if own.embedding_model not in ("", NO_ENCODER):
         with findings.collecting():
             checkpoint = open_checkpoint("embedding_model", own.embedding_model)
             stored = model_in(checkpoint)
-            encoder_is_a_task = bool(stored and stored.has_encoder and "config_path" in checkpoint.options)
+            if stored and stored.has_encoder and "config_path" in checkpoint.options:
+                encoder_task = stored.encoder_task or stored.task
     if own.documents:
         _check_documents(options, config, findings)
         if own.passage_reranker:
             with findings.collecting():
                 reranker = plan_reranker(options, findings, "passage_reranker")
-    return DocumentPlan(reranker, encoder_is_a_task)
+    return DocumentPlan(reranker, encoder_task)
 
 
 def _check_documents(options: Options, config: ModelConfig | None, findings: Findings) -> None:

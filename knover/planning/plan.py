@@ -128,8 +128,9 @@ def make_plan(job: str, sources: Sources, lock: FolderLock, findings: Findings) 
     report_unused(options, sources, findings)
     partner = _plan_partner(options, sources, lock, findings)
     encoder = None
-    if documents.encoder_is_a_task:
+    if documents.encoder_task:
         settings = [Setting("init_params", options.retrieval.embedding_model, "embedding_model")]
+        settings.append(Setting("task", documents.encoder_task, "embedding_model"))
         encoder = make_plan("load", Sources(settings), lock, Findings())
     return Plan(
         options,

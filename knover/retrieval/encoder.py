@@ -30,6 +30,7 @@ from knover.data.batch import Sequences
 from knover.data.batching import batches
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
+from knover.models.base import DialogueModel
 from knover.models.sentence_encoder import SentenceEncoder
 from knover.retrieval.base import TextKind, Vectors
 from knover.retrieval.text_records import TextRecords
@@ -138,7 +139,7 @@ def load_encoder(name: str, option: str = "embedding_model", backend: str = "aut
     with paddle.LazyGuard():
         model = SentenceEncoder(config, _group(EmbeddingOptions, values), None)
     model.eval()
-    return TextEncoder(model, _load_backend(model, checkpoint, backend), tokenizer, checkpoint.fingerprint())
+    return TextEncoder(model, load_backend(model, checkpoint, backend), tokenizer, checkpoint.fingerprint())
 
 
 def _group(kind: Any, values: dict[str, Any]) -> Any:
@@ -156,7 +157,7 @@ def _architecture(checkpoint: Checkpoint) -> ModelConfig:
     return config
 
 
-def _load_backend(model: SentenceEncoder, checkpoint: Checkpoint, backend: str) -> Backend:
+def load_backend(model: DialogueModel, checkpoint: Checkpoint, backend: str) -> Backend:
     """On a CPU, ONNX Runtime is the faster one."""
     needs_onnx = backend == "onnx" or isinstance(checkpoint, ExportedModel)
     if needs_onnx or (backend == "auto" and paddle.get_device() == "cpu"):

@@ -68,6 +68,8 @@ class ModelSpec(_Spec):
     is_reranker: bool = False
     has_encoder: bool = False
     """Its task has an `own_encoder`, which can search documents."""
+    encoder_task: str = ""
+    """The task to load it for as embedding_model, if that needs less of the model than its usual one."""
 
     def inherited(self) -> Entry:
         """The ONNX graph knows nothing of what a subclass changes."""

@@ -312,6 +312,34 @@ def test_a_chat_has_a_topic_and_a_persona():
     assert f"[Bot]: {output_rows('output')[0][0]}\n" in run("interact", **options, **chat, stdin="Hi\n").ok().out
 
 
+def test_the_selector_searches_documents(trained):
+    network = PlainKag()
+    options = network.options() | {"max_topic_len": 0}
+    texts, turns = ["It is new.", "It is red.", "A dog is here.", "At six.", "At ten."], ["Hello", "Well?"]
+    documents = write(Path("facts.jsonl"), "".join(json.dumps({"text": text}) + "\n" for text in texts))
+    query = query_part("", turns)[2:]  # without the topic's two tokens
+    matches = np.array([network.item_vector(text) for text in texts]) @ network.vector(
+        query, network.positions(len(query))
+    )
+    ranked = [texts[index] for index in np.argsort(-matches)]  # no text shares a word with the turns
+
+    def sources(**more):
+        asked = {"infer_file": write(Path("a.tsv"), "src\n" + " [SEP] ".join(turns)), "max_dec_len": 2}
+        outcome = run("infer", **asked, documents=documents, output_name="sources", **more).ok()
+        return [source["text"] for source in json.loads(output_rows("output")[0][0])], outcome.out
+
+    assert sources(**options)[0] == ranked[:1]
+    run(
+        "train",
+        **options,
+        **joint_training(lr=0, max_steps=1, train_file=write(Path("b.tsv"), "src\tknowledge\ttgt\na\tb\tc")),
+    ).ok()
+    other = {"init_params": trained["UnifiedTransformer"], "max_knowledge_len": 40, "min_relevance": 0}
+    found, log = sources(**other, embedding_model="out/latest")
+    assert found == ranked[:3] and "Model: KnowledgeSelector" in log and "Model: PlatoKAG" not in log
+    run("infer", **options, infer_file="a.tsv").refused("no knowledge column")
+
+
 @pytest.mark.parametrize(
     ("job", "changes", "words"),
     [
@@ -327,6 +355,7 @@ def test_a_chat_has_a_topic_and_a_persona():
             {"do_kag_training": True, "model": "Plato", "task": "KnowledgeAugmentedGeneration"},
             "model=PlatoKAG",
         ),
+        ("evaluate", {"do_kag_training": True, "documents": "rows.tsv"}, "Unset documents"),
         ("infer", {"save_name": "a.npy"}, "save_name holds vectors"),
         ("infer", {"task": "DenseEmbedding", "save_name": "../a.npy"}, "Remove its folder"),
         ("infer", {"task": "DenseEmbedding", "init_params": "generator"}, "has no selector"),

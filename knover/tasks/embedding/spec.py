@@ -106,6 +106,7 @@ TASK = EmbeddingSpec(
     implementation="knover.tasks.embedding.task:SentenceEmbedding",
     options=RetrievalOptions,
     scored_fields=("embedding",),
+    vector_fields=("embedding",),
     has_replies=False,
     reads_knowledge=False,
     metrics=(Metric("retrieval_loss", "lower"), Metric("retrieval_acc", "higher")),

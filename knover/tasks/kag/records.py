@@ -61,6 +61,8 @@ class KagBuilder(KnoverBuilder):
     def __init__(self, tokenizer: Tokenizer, options: RecordOptions, topic: TopicOptions) -> None:
         super().__init__(tokenizer, options)
         self._topic_options = topic
+        self.last_position = options.total_budget + topic.max_topic_len - 1
+        """Planning has checked that the position table goes this far."""
 
     def build(self, dialogue: Dialogue) -> Record:
         knowledge = Part.of(self._knowledge(dialogue.knowledge), KNOWLEDGE_TYPE)
@@ -77,9 +79,8 @@ class KagBuilder(KnoverBuilder):
         """For the selector. As in Knover, each item counts from 1, and tokens keep their positions after a cut."""
         options, part = self.options, Part.of(self._knowledge(items), KNOWLEDGE_TYPE)
         ordered = reversed(items) if options.knowledge_style == "reversed" else items
-        last_position = options.total_budget + self._topic_options.max_topic_len - 1
         counts = (range(1, len(self._ids(item)) + 1) for item in ordered)
-        positions = [0, *(min(position, last_position) for count in counts for position in count)]
+        positions = [0, *(min(position, self.last_position) for count in counts for position in count)]
         del positions[self._knowledge_cut(len(positions))]
         return Record(part.token_ids, part.type_ids, positions, part.role_ids if options.use_role else None, 0)
 

@@ -1,6 +1,7 @@
 """What planning knows of PlatoKAG and its two tasks."""
 
 from functools import partial
+from typing import Any
 
 from knover.checkpoint.adapter import plain_weights
 from knover.checkpoint.base import TABLES, Checkpoint
@@ -16,7 +17,7 @@ from knover.tasks.generation import spec as generation
 from knover.tasks.kag.options import EMBEDDING, GENERATION, DenseOptions, JointOptions, TopicOptions
 from knover.tasks.kag.records import TOPIC_TYPE, JointBuilder, KagBuilder, KnowledgeBuilder, QueryBuilder
 from knover.tasks.kag.weights import SELECTOR_TOKEN_TABLE, SelectorWeights, WithNewSelector
-from knover.tasks.spec import BuilderFactory, Metric, ModelSpec, TaskSpec
+from knover.tasks.spec import BuilderFactory, Evidence, Metric, ModelSpec, TaskSpec
 
 _MODEL, _SELECTOR_MODEL = "PlatoKAG", "KnowledgeSelector"
 _ALONE, _JOINT = {"do_kag_training": False}, {"do_kag_training": True}
@@ -26,6 +27,9 @@ declare_options(TopicOptions)
 
 
 class KagSpec(generation.GenerationSpec):
+    def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
+        return super().derive_options(evidence, findings) | {"max_passages": 1}  # the generator learnt from one item
+
     def check(
         self, options: Options, checkpoint: Checkpoint | None, config: ModelConfig | None, findings: Findings
     ) -> None:
@@ -47,6 +51,8 @@ class KagSpec(generation.GenerationSpec):
         needed = super().needed_columns(options) | _topic_column(options)
         if options.of(JointOptions).do_kag_training:
             return needed | {"src", "knowledge"}
+        if options.records.max_knowledge_len and not options.retrieval.documents:
+            needed.add("knowledge")
         return needed
 
     def builder_factory(self, options: Options) -> BuilderFactory:
@@ -66,6 +72,8 @@ class DenseEmbeddingSpec(TaskSpec):
                 f"task={EMBEDDING} only infers. To train or measure the selector, set task={GENERATION} and "
                 "do_kag_training=true."
             )
+        if options.retrieval.documents:
+            findings.problems.append(f"task={EMBEDDING} embeds the rows of infer_file. Unset documents, or task.")
         if not options.of(DenseOptions).do_dense_emb:
             findings.problems.append(f"do_dense_emb=false leaves task={EMBEDDING} nothing to do. Unset it.")
         if _embeds_knowledge(options) and not options.records.max_knowledge_len:
@@ -144,6 +152,8 @@ def _check_joint_job(options: Options, findings: Findings) -> None:
         findings.problems.append(f"do_kag_training needs a selector. Set model={_MODEL}.")
     if not options.records.max_knowledge_len:
         findings.problems.append("do_kag_training needs a budget for each candidate. Set max_knowledge_len.")
+    if options.retrieval.documents:
+        findings.problems.append("do_kag_training takes its candidates from the knowledge column. Unset documents.")
     for name in _NOT_WITH_CANDIDATES:
         if options[name] and not options.why_unused(name):
             findings.problems.append(f"{name} needs rows with their knowledge chosen. Unset it, or do_kag_training.")
@@ -207,6 +217,7 @@ TASKS = (
         scored_fields=("emb",),
         vector_fields=("emb",),
         columns=("topic",),
+        reads_knowledge=False,
         model_parts={_MODEL: _SELECTOR_MODEL},
     ),
 )
@@ -220,6 +231,8 @@ MODELS = (
         record_styles=("knover",),
         onnx_work=("generate", "score", "evaluate"),
         own_weight=SELECTOR_TOKEN_TABLE,
+        has_encoder=True,
+        encoder_task=EMBEDDING,
         trained_beside_lora=("selector.pooler.",),
         metrics=(
             *(Metric(name, "lower", _ALONE) for name in ("lm_loss", "ppl")),

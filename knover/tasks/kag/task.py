@@ -1,6 +1,7 @@
 """PlatoKAG's tasks: replies from knowledge, with or without the selector, and the selector's vectors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from knover.data.dataset import Example
@@ -8,10 +9,11 @@ from knover.data.dialogue import ROLE_MARK
 from knover.models.base import Term
 from knover.tasks.base import Task
 from knover.tasks.generation.task import DialogGeneration
-from knover.tasks.kag.encoder import selector_vectors
+from knover.tasks.kag.encoder import Selector, SelectorEncoder, load_selector, selector_vectors
 from knover.tasks.kag.model import JointBatch, KnowledgeSelector, PlatoKAG
-from knover.tasks.kag.options import JointOptions
-from knover.tasks.kag.records import JointRecord
+from knover.tasks.kag.options import JointOptions, TopicOptions
+from knover.tasks.kag.records import JointRecord, KagBuilder
+from knover.tasks.kag.weights import SELECTOR_TOKEN_TABLE
 from knover.tasks.totals import Totals
 
 
@@ -23,6 +25,13 @@ class KnowledgeAugmentedGeneration(DialogGeneration):
     @property
     def _is_joint(self) -> bool:
         return self.options.of(JointOptions).do_kag_training
+
+    @cached_property
+    def own_encoder(self) -> SelectorEncoder | None:
+        checkpoint, backend = self.checkpoint, self.options.backend.backend
+        if checkpoint is None or SELECTOR_TOKEN_TABLE not in checkpoint.shapes:
+            return None
+        return _encoder(self, lambda: load_selector(checkpoint, self.model.config, backend))
 
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Any:
         if not self._is_joint:
@@ -51,9 +60,21 @@ class KnowledgeAugmentedGeneration(DialogGeneration):
 
 
 class DenseEmbedding(Task[KnowledgeSelector, Any]):
+    @cached_property
+    def own_encoder(self) -> SelectorEncoder | None:
+        return _encoder(self, lambda: (self.model, self.backend))
+
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Any:
         raise NotImplementedError("DenseEmbedding has no loss, and its spec refuses the jobs that need one.")
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         vectors = selector_vectors(self.model, self.backend, [example.record for example in examples])
         return [{"emb": vector} for vector in vectors.tolist()]
+
+
+def _encoder(task: Task[Any, Any], load: Callable[[], Selector]) -> SelectorEncoder | None:
+    """None without a budget for knowledge, in which the selector reads a passage."""
+    if not (task.checkpoint and task.options.records.max_knowledge_len):
+        return None
+    builder = KagBuilder(task.tokenizer, task.options.records, task.options.of(TopicOptions))
+    return SelectorEncoder(load, task.model.config, builder, task.checkpoint)
