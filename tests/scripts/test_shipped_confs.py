@@ -1,6 +1,7 @@
 """Every shipped conf through job.sh, shortened by overrides."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -24,7 +25,8 @@ OTHER_DEMOS = (
 )
 LARGE = ("24L_train", "24L_evaluate", "24L_infer", "24L_interact", "self_chat")
 DAILYDIALOG = (
-    *("tokenizer", "pretrain", "train", "plato_train", "nsp_train", "lora_train"),
+    *("tokenizer", "pretrain", "train", "plato_train", "nsp_train", "lora_train", "dpo_train"),
+    *("plus_nsp_evaluate", "plus_evaluate", "dpo_evaluate"),
     *("evaluate", "plato_evaluate", "nsp_evaluate", "lora_evaluate", "rerank_evaluate", "self_chat", "report"),
 )
 
@@ -35,7 +37,11 @@ def answers(conf, folder, **overrides):
 
 
 def test_no_conf_is_left_out():
-    assert {path.stem for path in PACKAGE.glob("demo/*.conf")} == {"quickstart", "server", *QUICKSTART, *OTHER_DEMOS}
+    assert {path.stem for path in PACKAGE.glob("demo/*.conf")} == {
+        *("quickstart", "tokenizer", "server"),
+        *QUICKSTART,
+        *OTHER_DEMOS,
+    }
     assert {path.stem for path in PACKAGE.glob("dialog_en/*.conf")} == {*LARGE, "24L_server"}
     assert {path.stem for path in PACKAGE.glob("dailydialog/*.conf")} == set(DAILYDIALOG)
 
@@ -53,7 +59,16 @@ def test_the_demos(tmp_path):
     assert {len(output_rows(demo / name)) for name in ("inference", "plato_inference", "nsp_inference", "scores")} == {
         70
     }
-    assert "bow_loss" in evaluation(demo / "plato_evaluation")
+    assert "latents_in_use" in evaluation(demo / "plato_evaluation")
+
+
+@pytest.mark.slow
+def test_the_quickstart_speaks_in_the_words_of_its_data(tmp_path):
+    job_sh(PACKAGE / "demo" / "quickstart.conf", save_path="demo", max_steps=60).ok()
+    known = set(re.findall("[a-z]+", (EXAMPLE / "train.tsv").read_text().lower()))
+    said = re.findall("[a-z]+", (tmp_path / "demo" / "inference" / "inference_output.txt").read_text().lower())
+    assert len(said) > 70
+    assert sum(word not in known for word in said) <= 0.02 * len(said)
 
 
 def test_the_24_layer_confs_in_a_row_on_a_small_model(tmp_path):
@@ -78,9 +93,24 @@ def test_the_dailydialog_recipes_on_a_corpus_in_its_layout(tmp_path):
     ]
     for split, part in (("train", dialogues[:20]), ("validation", dialogues[20:21]), ("test", dialogues[19:22])):
         write(tmp_path / "my corpus" / split / f"dialogues_{split}.txt", "".join(part))
+    turns = [line.split(" __eou__ ") for line in dialogues[:22]]
+    listed = [
+        {
+            "context": own[:2],
+            "positive_responses": own[2:4],
+            "adversarial_negative_responses": own[:1],
+            "random_negative_responses": other[2:3],
+        }
+        for own, other in zip(turns, reversed(turns), strict=True)
+    ]
+    for name, records in (("dev.json", listed), ("test.json", listed[:3])):
+        write(tmp_path / "my corpus" / name, "".join(json.dumps(record) + "\n" for record in records))
+    bert, llama = oracle.save_tiny(tmp_path / "bert", "cross-encoder"), oracle.save_tiny(tmp_path / "llama", "llama")
     bases = {
-        "nsp_train": {"init_params": oracle.save_tiny(tmp_path / "bert", "cross-encoder")},
-        "lora_train": {"init_params": oracle.save_tiny(tmp_path / "llama", "llama")},
+        "nsp_train": {"init_params": bert},
+        "lora_train": {"init_params": llama},
+        "dpo_train": {"init_params": llama},
+        "plus_evaluate": {"similarity_model": bert},
     }
     run_conf(PACKAGE / "dailydialog" / "train.conf").refused("corpus=")
     for name in DAILYDIALOG:
