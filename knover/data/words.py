@@ -5,7 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
+from knover.common.steps import Steps, run_to_end
+
 T = TypeVar("T")
+
+_TEXTS_PER_STEP, _COMPARISONS_PER_TOKEN_OF_WORK = 8, 64
 
 # Thai, kana and Chinese characters: scripts that do not put spaces between words.
 _UNSPACED = ((0x0E00, 0x0E7F), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x2FA1F))
@@ -49,10 +53,15 @@ def unigram_f1(first: Counter[str], second: Counter[str]) -> float:
 
 def consensus(texts: Sequence[str]) -> list[float]:
     """Each text's mean F1 with the others. The highest has the minimum Bayes risk."""
+    return run_to_end(consensus_in_steps(texts))
+
+
+def consensus_in_steps(texts: Sequence[str]) -> Steps[list[float]]:
     copies = Counter(texts)
     bags = {text: Counter(words(text)) for text in copies}
-    sums = {
-        text: sum((copies[other] - (other == text)) * unigram_f1(bag, bags[other]) for other in bags)
-        for text, bag in bags.items()
-    }
+    sums = {}
+    for count, (text, bag) in enumerate(bags.items(), 1):
+        sums[text] = sum((copies[other] - (other == text)) * unigram_f1(bag, bags[other]) for other in bags)
+        if count % _TEXTS_PER_STEP == 0:
+            yield _TEXTS_PER_STEP * len(bags) / _COMPARISONS_PER_TOKEN_OF_WORK
     return [sums[text] / max(len(texts) - 1, 1) for text in texts]

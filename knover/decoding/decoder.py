@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from knover.backends.base import Logits
+from knover.common.steps import Steps, run_to_end
 from knover.data.batch import as_ints
 from knover.decoding.prompts import Encoded, PromptEncoder
 from knover.decoding.search import Search
@@ -14,6 +16,8 @@ class Decoder:
         self._session: Session | None = None
         self._searches: list[Search] = []
         self._new_prompts: list[Encoded] = []
+        self._first_sequences: dict[Search, int] = {}
+        """For each search of the current step, where its sequences start in the session."""
 
     @property
     def is_busy(self) -> bool:
@@ -25,30 +29,40 @@ class Decoder:
 
     def step(self) -> None:
         """Extend every live hypothesis by one token."""
-        session = self._admit()
-        parents, tokens, first = [], [], 0
-        for search in self._searches:
-            end = first + search.num_sequences
-            if search.live:
-                search.step(session.logits[first:end])
-            parents += [first + hypothesis.parent for hypothesis in search.live]
-            tokens += [hypothesis.token_ids[-1] for hypothesis in search.live]
-            first = end
-        self._searches = [search for search in self._searches if search.live]
-        if self._searches:
-            session.advance(as_ints(parents), as_ints(tokens))
-        else:
-            self._session = None
+        for search, logits in self.next_logits():
+            search.step(logits)
+        run_to_end(self.advance_in_steps())
 
     def run_to_the_end(self) -> None:
         while self.is_busy:
             self.step()
 
-    def _admit(self) -> Session:
-        """Add all the new prompts to the session at once, since each addition copies the cache."""
+    def next_logits(self) -> list[tuple[Search, Logits]]:
+        """The first half of `step`: each live search, with the logits that it must now be given."""
         prompts, self._new_prompts = self._new_prompts, []
         if self._session is None:
             self._session = Session(self._encoder, prompts)
         elif prompts:
             self._session.add(prompts)
-        return self._session
+        self._first_sequences, found, first = {}, [], 0
+        for search in self._searches:
+            self._first_sequences[search] = first
+            if search.live:
+                found.append((search, self._session.logits[first : first + search.num_sequences]))
+            first += search.num_sequences
+        return found
+
+    def advance_in_steps(self) -> Steps[None]:
+        """The second half: feed the chosen tokens to the model. It takes at least one step."""
+        assert self._session
+        parents, tokens = [], []
+        for search, first in self._first_sequences.items():
+            parents += [first + hypothesis.parent for hypothesis in search.live]
+            tokens += [hypothesis.token_ids[-1] for hypothesis in search.live]
+        self._searches = [search for search in self._searches if search.live]
+        if parents:
+            yield from self._session.advance_in_steps(as_ints(parents), as_ints(tokens))
+        else:
+            self._session.end()
+            self._session = None
+            yield 0

@@ -2,21 +2,28 @@
 
 import dataclasses
 import logging
+import sys
 from collections.abc import Callable, Sequence
 
+from knover.common.steps import Steps
+from knover.config.data_options import BatchOptions
 from knover.config.decoding_options import DecodingOptions, RankingOptions
+from knover.data.batching import batches, chunks
 from knover.data.dataset import Example, dialogue_of
 from knover.data.dialogue import Dialogue
 from knover.data.message import Message
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer
-from knover.data.words import consensus
+from knover.data.words import consensus_in_steps
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.ranking import DEMOTION, UNFINISHED, Candidate, RepetitionFilter, best_first, weighted_score
 from knover.decoding.reply_text import ReplyText
 from knover.decoding.reranker import Reranker
+from knover.decoding.tokenizing import tokenizing
 
 logger = logging.getLogger(__name__)
+
+_CANDIDATES_PER_STEP = 16
 
 Found = Sequence[tuple[int | None, Hypothesis]]
 """Finished hypotheses, each with its latent value, if the model has any."""
@@ -34,17 +41,30 @@ class Judge:
         self._ranking = ranking
         self._reranker = reranker
 
-    def candidates(
-        self, example: Example, found: Found, decoding: DecodingOptions, text: ReplyText, winner_only: bool
-    ) -> list[Candidate]:
+    def candidates_in_steps(
+        self,
+        example: Example,
+        found: Found,
+        decoding: DecodingOptions,
+        text: ReplyText,
+        winner_only: bool,
+        step_tokens: int = sys.maxsize,
+    ) -> Steps[list[Candidate]]:
         """In the order of `found`. With `winner_only`, whatever cannot change the winner is not scored."""
         weights = self._weights
         winner_only = winner_only and not logger.isEnabledFor(logging.DEBUG)
         dialogue = example.dialogue or dialogue_of(example.record, self._tokenizer)
-        repetition = RepetitionFilter([self._words(turn) for turn in dialogue.context], self._ranking)
-        candidates = [self._candidate(*item, decoding, text, repetition) for item in found]
+        turns = dialogue.context if self._ranking.filter_cross_repetition else ()
+        repetition = yield from tokenizing(
+            sum(len(turn.content) for turn in turns),
+            lambda: RepetitionFilter([self._words(turn) for turn in turns], self._ranking),
+        )
+        candidates = []
+        for some in chunks(found, _CANDIDATES_PER_STEP):
+            candidates += [self._candidate(*item, decoding, text, repetition) for item in some]
+            yield len(some)
         if "consensus_score" in weights or (len(candidates) > 1 and not winner_only):
-            agreement = consensus([candidate.text for candidate in candidates])
+            agreement = yield from consensus_in_steps([candidate.text for candidate in candidates])
             candidates = [
                 dataclasses.replace(item, consensus_score=score)
                 for item, score in zip(candidates, agreement, strict=True)
@@ -53,15 +73,20 @@ class Judge:
             candidates = [item for item in candidates if not item.demoted] or candidates
         if self._reranker and ("nsp_score" in weights or not winner_only):
             replies = [self._whole_reply(example.record, candidate) for candidate in candidates]
+            scores = yield from self._reranker.scores_in_steps(dialogue, replies, step_tokens)
             candidates = [
                 dataclasses.replace(candidate, nsp_score=score)
-                for candidate, score in zip(candidates, self._reranker.scores(dialogue, replies), strict=True)
+                for candidate, score in zip(candidates, scores, strict=True)
             ]
         if self._self_ranker and "ranking_score" in weights:
             records = [self._whole_record(example.record, candidate) for candidate in candidates]
+            scores = []
+            for batch in batches(records, BatchOptions(in_tokens=True, batch_size=step_tokens), len):
+                scores += self._self_ranker(batch)
+                yield sum(map(len, batch))
             candidates = [
                 dataclasses.replace(candidate, ranking_score=score)
-                for candidate, score in zip(candidates, self._self_ranker(records), strict=True)
+                for candidate, score in zip(candidates, scores, strict=True)
             ]
         candidates = [self._with_final_score(candidate) for candidate in candidates]
         if logger.isEnabledFor(logging.DEBUG):

@@ -1,19 +1,28 @@
 """Prefill: each prompt is encoded once, however many replies continue it."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import sys
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from knover.backends.base import Backend, Cache, CacheIndex, Logits, Pass
+from knover.common.steps import Steps, run_to_end
 from knover.config.data_options import BatchOptions
+from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences, as_ints
 from knover.data.batching import batches
 from knover.data.record import Record
+from knover.decoding.pass_cost import PassCost
+from knover.decoding.prefix_cache import PrefixCache
 from knover.models import rotary
 from knover.models.layout import Bools, Layout, index_within_group
 from knover.models.unified_transformer import UnifiedTransformer
+
+_COPIED_PER_ENCODED = 16
+"""A step may copy so many times more tokens from the prefix cache than it may encode."""
 
 
 class Prompt(NamedTuple):
@@ -35,17 +44,34 @@ class Encoded(NamedTuple):
     """[prompts, positions]: the positions of its slot that hold each prompt's tokens."""
     logits: Logits
     """[prompts, vocab_size], for the first token of a reply."""
+    cached_tokens: int = 0
+    """How many of the tokens came from the prefix cache."""
 
 
 class PromptEncoder:
-    def __init__(self, model: UnifiedTransformer, backend: Backend, is_chat: bool) -> None:
-        """With `is_chat`, the keys and values of the start that a prompt shares with the one before it are reused."""
+    def __init__(
+        self,
+        model: UnifiedTransformer,
+        backend: Backend,
+        prefix_cache: PrefixCache | None = None,
+        step_tokens: int = sys.maxsize,
+    ) -> None:
+        """A pass has at most `step_tokens`, or one context that attends both ways, since that cannot be divided."""
         self.config = model.config
         self.backend = backend
+        self.step_tokens = step_tokens
+        self.cost = PassCost(model.config, backend.is_on_gpu)
         self._model = model
         # Where a context attends both ways, a new turn changes the keys and values of all the others.
-        self._reuses_prefixes = is_chat and model.config.context_attention == "causal" and not model.has_latent_token
-        self._previous: tuple[Sequences, Cache] | None = None
+        can_reuse = model.config.context_attention == "causal" and not model.has_latent_token
+        self._prefix_cache = prefix_cache if can_reuse else None
+
+    @property
+    def remembers_replies(self) -> bool:
+        """Whether a reply's keys and values stay the same when it becomes a turn of the next prompt."""
+        config = self.config
+        marks_replies = self._model.has_latent or config.type_vocab_size
+        return self._prefix_cache is not None and not marks_replies and not rotary.depends_on_length(config)
 
     def shares_context(self, record: Record) -> bool:
         """Whether the latent values differ only in the prompt's last token, so that the rest is encoded once."""
@@ -53,29 +79,50 @@ class PromptEncoder:
         has_latent_at_end = model.has_latent and not model.has_latent_token and not record.reply_ids
         return has_latent_at_end and len(record) > 1 and not rotary.depends_on_length(self.config)
 
-    def encode(self, prompts: Sequence[Prompt]) -> Iterator[Encoded]:
-        batching = BatchOptions(in_tokens=True, batch_size=self.backend.tokens_per_pass)
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoded]:
+        return run_to_end(self.encode_in_steps(prompts))
+
+    def encode_in_steps(self, prompts: Sequence[Prompt]) -> Steps[list[Encoded]]:
+        batching = BatchOptions(in_tokens=True, batch_size=min(self.backend.tokens_per_pass, self.step_tokens))
+        encoded = []
         for is_shared, run in groupby(prompts, lambda prompt: self.shares_context(prompt.record)):
             if is_shared:
                 groups = [list(group) for _, group in groupby(run, lambda prompt: id(prompt.record))]
-                yield from map(self._encode_shared, batches(groups, batching, lambda group: len(group[0].record)))
+                for some_groups in batches(groups, batching, lambda group: len(group[0].record)):
+                    encoded.append((yield from self._encode_shared(some_groups)))
             else:
-                yield from map(self._encode, batches(run, batching, lambda prompt: len(prompt.record)))
+                for some_prompts in batches(run, batching, lambda prompt: len(prompt.record)):
+                    encoded.append((yield from self._encode(some_prompts)))
+        return encoded
 
-    def _encode(self, prompts: Sequence[Prompt]) -> Encoded:
+    def remember(self, record: Record, cache: Cache, entries: CacheIndex) -> None:
+        """Keep the keys and values of a prompt and its reply, which are at `entries`."""
+        if self._prefix_cache:
+            self._prefix_cache.store(self._digests(Sequences.of([record])), cache, entries)
+
+    def forget(self) -> None:
+        if self._prefix_cache:
+            self._prefix_cache.clear()
+
+    def _encode(self, prompts: Sequence[Prompt]) -> Steps[Encoded]:
         """Each prompt gets a slot of its own."""
         tokens = Sequences.of([prompt.record for prompt in prompts])
         latent_ids = as_ints(prompt.latent_id for prompt in prompts)
-        cache, logits = self._prefill(Pass.with_latents(self._model, tokens, tokens.ends - 1, latent_ids))
+        inputs = Pass.with_latents(self._model, tokens, tokens.ends - 1, latent_ids)
+        cache = self.backend.cache(len(prompts), inputs.layout.width, growth=0)
+        logits, cached_tokens = yield from self._prefill(inputs, cache)
         lengths = tokens.lengths + int(self._model.has_latent_token)
         visible = np.arange(lengths.max()) < lengths[:, None]
-        return Encoded(prompts, tokens.id_table()[tokens.ends - 1], cache, np.arange(len(prompts)), visible, logits)
+        last_ids = tokens.id_table()[tokens.ends - 1]
+        return Encoded(prompts, last_ids, cache, np.arange(len(prompts)), visible, logits, cached_tokens)
 
-    def _encode_shared(self, groups: Sequence[Sequence[Prompt]]) -> Encoded:
+    def _encode_shared(self, groups: Sequence[Sequence[Prompt]]) -> Steps[Encoded]:
         """A group is one record with several latent values. They share a slot, and each has its own last token."""
         records, sizes = [group[0].record for group in groups], as_ints(map(len, groups))
         contexts = Sequences.of(records, drop_last=True)
-        cache, _ = self._prefill(Pass(contexts, self._model.layout(contexts), contexts.ends - 1), int(sizes.max()))
+        layout = self._model.layout(contexts)
+        cache = self.backend.cache(len(groups), layout.width + int(sizes.max()), growth=0)
+        _, cached_tokens = yield from self._prefill(Pass(contexts, layout, contexts.ends - 1), cache)
 
         prompts = [prompt for group in groups for prompt in group]
         slots, indices = np.repeat(np.arange(len(groups)), sizes), np.arange(len(prompts))
@@ -86,30 +133,63 @@ class PromptEncoder:
         visible[indices, positions] = True
         last_tokens = Sequences.of_tokens(last_ids).with_reply_latents(as_ints(item.latent_id for item in prompts))
         inputs = Pass(last_tokens, Layout.of_decoding_step(slots, positions, visible, len(groups)), indices)
-        return Encoded(prompts, last_ids, cache, slots, visible, self.backend.next_token_logits(inputs, cache))
-
-    def _prefill(self, inputs: Pass, spare_positions: int = 0) -> tuple[Cache, Logits]:
-        tokens, layout = inputs.tokens, inputs.layout
-        cache = self.backend.cache(len(tokens), layout.width + spare_positions, growth=0)
-        is_kept = self._reuses_prefixes and len(tokens) == 1 and tokens.latent_ids is None
-        if is_kept and self._previous and (reused := self._reusable_length(self._previous[0], tokens)):
-            prefix = CacheIndex(np.zeros(reused, np.int64), np.arange(reused))
-            cache.copy(prefix, self._previous[1], prefix)
-            rest = np.arange(reused, layout.width)
-            inputs = Pass(tokens.at(rest), layout.only(rest), inputs.wanted - reused)
         logits = self.backend.next_token_logits(inputs, cache)
-        if is_kept:
-            self._previous = tokens, cache
-        return cache, logits
+        yield self.cost.of_prefill(len(prompts), inputs.layout.width)
+        return Encoded(prompts, last_ids, cache, slots, visible, logits, cached_tokens)
 
-    def _reusable_length(self, previous: Sequences, current: Sequences) -> int:
-        """The length of their common prefix. It never has the last token of `current`, which must give the logits."""
+    def _prefill(self, inputs: Pass, cache: Cache) -> Steps[tuple[Logits, int]]:
+        """Fill the cache. Returns the logits, and how many tokens came from the prefix cache."""
+        tokens, layout = inputs.tokens, inputs.layout
+        if len(tokens) == 1 and layout.is_causal and tokens.pos_ids[-1] == tokens.pos_ids.max():
+            return (yield from self._prefill_in_chunks(inputs, cache))
+        logits = self.backend.next_token_logits(inputs, cache)
+        yield self.cost.of_prefill(len(layout.slots), layout.width)
+        return logits, 0
+
+    def _prefill_in_chunks(self, inputs: Pass, cache: Cache) -> Steps[tuple[Logits, int]]:
+        """The prefix cache is asked before each chunk, so requests that arrive together share the work too."""
+        length, digests = inputs.layout.width, self._digests(inputs.tokens)
+        start = cached_tokens = 0
+        while True:
+            # The last token is always encoded, since it gives the logits.
+            stop = min(start + _COPIED_PER_ENCODED * self.step_tokens, length - 1)
+            if self._prefix_cache and (loaded := self._prefix_cache.load(digests, cache, start, stop)):
+                start += loaded
+                cached_tokens += loaded
+                yield self.cost.of_copy(loaded)
+                continue
+            stop = start + self.cost.chunk_length(self.step_tokens, start)
+            stop = min(max(stop, 1 + len(inputs.latent_ids)), length)  # a latent token cannot go alone
+            logits = self.backend.next_token_logits(chunk_of(inputs, self.config, start, stop), cache)
+            if self._prefix_cache:
+                self._prefix_cache.store(digests, cache, CacheIndex(np.zeros(stop, np.int64), np.arange(stop)))
+            yield self.cost.of_prefill(stop - start, stop)
+            if stop == length:
+                return logits, cached_tokens
+            start = stop
+
+    def _digests(self, tokens: Sequences) -> list[bytes]:
+        """The names of one sequence's blocks in the prefix cache."""
+        if not self._prefix_cache or tokens.latent_ids is not None:
+            return []
+        if not self.config.type_vocab_size:  # then a reply's tokens are the same as the context's
+            tokens = dataclasses.replace(tokens, type_ids=np.zeros_like(tokens.type_ids))
+        rotation = b""
         if rotary.depends_on_length(self.config):
-            before, now = (
-                rotary.frequencies(self.config, sequence_length=item.pos_ids.max() + 1) for item in (previous, current)
-            )
-            if not np.array_equal(before, now):  # the cached keys are rotated by other angles
-                return 0
-        length = min(len(previous.token_ids), len(current.token_ids) - 1)
-        differs = (previous.id_table()[:length] != current.id_table()[:length]).any(axis=1)
-        return int(differs.argmax()) if differs.any() else length
+            rotation = rotary.frequencies(self.config, sequence_length=tokens.pos_ids.max() + 1).tobytes()
+        return self._prefix_cache.digests(tokens.id_table(), rotation)
+
+
+def chunk_of(inputs: Pass, config: ModelConfig, start: int, stop: int) -> Pass:
+    """The part of a causal sequence's pass that fills these cache positions. It wants the logits of one token."""
+    layout = inputs.layout
+    # The rotation may depend on the whole sequence's length, which a back end reads from the highest position.
+    # So the next token comes along, at that position. The next chunk overwrites its key and value.
+    looks_ahead = stop < layout.width and rotary.depends_on_length(config)
+    rows = np.flatnonzero((layout.cache_positions >= start) & (layout.cache_positions < stop + looks_ahead))
+    token_rows = rows[rows < len(inputs.tokens.token_ids)]  # the latent token comes after them
+    tokens = inputs.tokens.at(token_rows)
+    if looks_ahead:
+        tokens.pos_ids[-1] = inputs.tokens.pos_ids[-1]
+    latent_ids = inputs.latent_ids[: len(rows) - len(token_rows)]
+    return Pass(tokens, layout.only(rows), as_ints([len(token_rows) - 1]), latent_ids)

@@ -5,19 +5,24 @@ and a sequence is a mask of the positions that hold its own tokens. So a prompt'
 copied as replies grow, and reordering beams moves only masks.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from knover.backends.base import Cache, CacheIndex, Logits, Pass
-from knover.data.batch import Ints, Sequences
+from knover.common.steps import Steps
+from knover.data.batch import Ints, Sequences, as_ints
 from knover.decoding.log_probs import concatenate
+from knover.decoding.pass_cost import StepShape
 from knover.decoding.prompts import Encoded, Prompt, PromptEncoder
 from knover.models.layout import Bools, Layout, index_within_group
 
 # Each sequence is scored against all the keys of its slot, so a slot's cost grows with the square of its sequences.
 _MAX_SEQUENCES_PER_SLOT = 32
+_STEPS_TO_WAIT_FOR_ARRIVALS = 32
+"""An empty slot costs a little in each step, and giving it up costs a copy of all the others."""
 _TOKEN, _POSITION = 0, 2
 """Columns of Sequences.id_table."""
 
@@ -51,17 +56,36 @@ class Session:
     _filled: Ints
     """[slots]: how many positions are in use."""
 
-    def __init__(self, encoder: PromptEncoder, prompts: Iterable[Encoded]) -> None:
+    def __init__(self, encoder: PromptEncoder, prompts: Sequence[Encoded]) -> None:
         self._encoder = encoder
         self._backend = encoder.backend
-        self._load(list(prompts), keep_current=False)
+        self._has_arrivals = False
+        self._half_empty_steps = 0
+        self._start(prompts)
 
-    def add(self, prompts: Iterable[Encoded]) -> None:
-        """Append a sequence for each of these prompts."""
-        self._load(list(prompts), keep_current=True)
+    def add(self, prompts: Sequence[Encoded]) -> None:
+        """Append a sequence for each of these prompts. They take free slots, so that nothing else is copied.
 
-    def advance(self, parents: Ints, token_ids: Ints) -> None:
+        Where there are too few, the cache grows by half, as a list does.
+        """
+        self._has_arrivals = True
+        self.logits = concatenate([self.logits, *(batch.logits for batch in prompts)])
+        self._last_ids = np.concatenate([self._last_ids, *(batch.last_ids for batch in prompts)])
+        self._histories += [_History(prompt) for batch in prompts for prompt in batch.prompts]
+
+        cache, moves = self._cached.cache, list(map(_Move.of_prompts, prompts))
+        filled = np.concatenate([move.filled for move in moves])
+        free_slots = np.setdiff1d(np.arange(cache.num_slots), self._cached.slots)
+        if len(filled) > len(free_slots):
+            self._compact([_Move(self._cached), *moves], math.ceil(1.5 * cache.num_slots))
+        elif filled.max() >= cache.capacity:
+            self._compact([_Move(self._cached), *moves], cache.num_slots)
+        else:
+            self._cached = _joined([self._cached, self._place(moves, cache, free_slots)])
+
+    def advance_in_steps(self, parents: Ints, token_ids: Ints) -> Steps[None]:
         """Sequence i becomes the former sequence parents[i] plus token_ids[i]. Those without a child are dropped."""
+        self._remember_ended(parents)
         self._last_ids = self._last_ids[parents]
         self._last_ids[:, _TOKEN] = token_ids
         self._last_ids[:, _POSITION] += 1
@@ -70,33 +94,48 @@ class Session:
             for parent, token_id in zip(parents.tolist(), token_ids.tolist(), strict=True)
         ]
         if self._crosses_longrope_limit():
-            prompts = [history.as_prompt() for history in self._histories]
-            self._load(list(self._encoder.encode(prompts)), keep_current=False)
+            self._start(
+                (yield from self._encoder.encode_in_steps([history.as_prompt() for history in self._histories]))
+            )
             return
 
         self._cached = _CachedSequences(self._cached.cache, self._cached.slots[parents], self._cached.visible[parents])
-        if self._needs_a_new_cache():
-            self._compact([self._cached])
+        self._make_room()
         cache, slots, visible = self._cached
         positions = self._filled[slots] + index_within_group(slots)
         self._filled += np.bincount(slots, minlength=cache.num_slots)
-        sequences = np.arange(len(parents))
-        visible[sequences, positions] = True
-        layout = Layout.of_decoding_step(slots, positions, visible, cache.num_slots)
-        inputs = Pass(Sequences.of_tokens(self._last_ids), layout, sequences)
-        self.logits = self._backend.next_token_logits(inputs, cache)
+        visible[np.arange(len(parents)), positions] = True
 
-    def _load(self, encoded: Sequence[Encoded], keep_current: bool) -> None:
-        logits, last_ids, histories, parts = [], [], [], []
-        if keep_current:
-            logits, last_ids, histories, parts = [self.logits], [self._last_ids], self._histories, [self._cached]
-        for batch in encoded:
-            logits.append(batch.logits)
-            last_ids.append(batch.last_ids)
-            histories += map(_History, batch.prompts)
-            parts.append(_CachedSequences(batch.cache, batch.slots, batch.visible))
-        self.logits, self._last_ids, self._histories = concatenate(logits), np.concatenate(last_ids), histories
-        self._compact(parts)
+        logits, size = [], self._encoder.step_tokens
+        for start in range(0, len(parents), size):
+            rows = np.arange(start, min(start + size, len(parents)))
+            layout = Layout.of_decoding_step(slots[rows], positions[rows], visible[rows], cache.num_slots)
+            inputs = Pass(Sequences.of_tokens(self._last_ids[rows]), layout, rows - start)
+            logits.append(self._backend.next_token_logits(inputs, cache))
+            shape = StepShape(len(rows), cache.num_slots, int(np.bincount(layout.slots).max()), layout.width)
+            yield self._encoder.cost.of_step(shape)
+        self.logits = logits[0] if len(logits) == 1 else concatenate(logits)
+
+    def end(self) -> None:
+        """Drop all the sequences."""
+        self._remember_ended(as_ints([]))
+
+    def _start(self, prompts: Sequence[Encoded]) -> None:
+        self.logits = concatenate([batch.logits for batch in prompts])
+        self._last_ids = np.concatenate([batch.last_ids for batch in prompts])
+        self._histories = [_History(prompt) for batch in prompts for prompt in batch.prompts]
+        self._compact(list(map(_Move.of_prompts, prompts)))
+
+    def _remember_ended(self, parents: Ints) -> None:
+        """Give the prefix cache each reply that has ended, unless it is one of several to the same prompt."""
+        if not self._encoder.remembers_replies:
+            return
+        cache, slots, visible = self._cached
+        is_alone = np.bincount(slots)[slots] == 1
+        for sequence in np.setdiff1d(np.flatnonzero(is_alone), parents):
+            positions = np.flatnonzero(visible[sequence])
+            entries = CacheIndex(np.full_like(positions, slots[sequence]), positions)
+            self._encoder.remember(self._histories[sequence].as_prompt().record, cache, entries)
 
     def _crosses_longrope_limit(self) -> bool:
         """At this point LongRoPE switches to its long factors, which makes every cached key of the sequence wrong."""
@@ -104,41 +143,56 @@ class Session:
         is_longrope = config.position_type == "rotary" and config.rope_type == "longrope"
         return is_longrope and bool((self._last_ids[:, _POSITION] == config.rope_original_positions).any())
 
-    def _needs_a_new_cache(self) -> bool:
+    def _make_room(self) -> None:
+        """Move to a new cache if this one is too large, too crowded or too short for another step."""
         cache = self._cached.cache
         sequences_per_slot = np.bincount(self._cached.slots, minlength=cache.num_slots)
         is_half_empty = 2 * np.count_nonzero(sequences_per_slot) <= cache.num_slots
+        self._half_empty_steps = self._half_empty_steps + 1 if is_half_empty else 0
         is_crowded = sequences_per_slot.max() > _MAX_SEQUENCES_PER_SLOT
         is_full = (self._filled + sequences_per_slot).max() > cache.capacity
-        return bool(is_half_empty or is_crowded or is_full)
+        if self._half_empty_steps > (_STEPS_TO_WAIT_FOR_ARRIVALS if self._has_arrivals else 0):
+            self._compact([_Move(self._cached)])
+        elif is_crowded or is_full:
+            self._compact([_Move(self._cached)], cache.num_slots if self._has_arrivals else 0)
 
-    def _compact(self, parts: Sequence[_CachedSequences]) -> None:
+    def _compact(self, moves: Sequence["_Move"], least_slots: int = 0) -> None:
         """Copy the entries that some sequence still sees into one new cache."""
-        moves = [_Move(part) for part in parts]
-        self._filled = np.concatenate([move.filled for move in moves])
+        filled = np.concatenate([move.filled for move in moves])
         growth = max(int(np.bincount(move.new_slots).max()) for move in moves)
-        cache = self._backend.cache(len(self._filled), int(self._filled.max()), growth)
+        cache = self._backend.cache(max(len(filled), least_slots), int(filled.max()), growth)
+        self._filled = np.zeros(cache.num_slots, np.int64)
+        self._half_empty_steps = 0
+        self._cached = self._place(moves, cache, np.arange(cache.num_slots))
 
-        slots, visible = [], []
-        first_slot = 0
-        for part, move in zip(parts, moves, strict=True):
+    def _place(self, moves: Sequence["_Move"], cache: Cache, free_slots: Ints) -> _CachedSequences:
+        """Copy sequences into the first of these slots. What a slot held before stays there, but nothing sees it."""
+        placed = []
+        for move in moves:
+            slots, free_slots = np.split(free_slots, [len(move.filled)])
+            self._filled[slots] = move.filled
             kept_slots, old_positions = np.nonzero(move.is_kept)
-            destination = CacheIndex(first_slot + kept_slots, move.new_positions[kept_slots, old_positions])
-            cache.copy(destination, part.cache, CacheIndex(move.old_slots[kept_slots], old_positions))
+            destination = CacheIndex(slots[kept_slots], move.new_positions[kept_slots, old_positions])
+            cache.copy(destination, move.source.cache, CacheIndex(move.old_slots[kept_slots], old_positions))
 
-            sequences, old_positions = np.nonzero(part.visible)
-            part_visible = np.zeros((len(part.slots), cache.capacity), np.bool_)
-            part_visible[sequences, move.new_positions[move.new_slots[sequences], old_positions]] = True
-            visible.append(part_visible)
-            slots.append(first_slot + move.new_slots)
-            first_slot += len(move.filled)
-        self._cached = _CachedSequences(cache, np.concatenate(slots), np.concatenate(visible))
+            sequences, old_positions = np.nonzero(move.source.visible)
+            visible = np.zeros((len(move.new_slots), cache.capacity), np.bool_)
+            visible[sequences, move.new_positions[move.new_slots[sequences], old_positions]] = True
+            placed.append(_CachedSequences(cache, slots[move.new_slots], visible))
+        return _joined(placed)
+
+
+def _joined(parts: Sequence[_CachedSequences]) -> _CachedSequences:
+    """They must be in the same cache."""
+    slots, visible = np.concatenate([part.slots for part in parts]), np.concatenate([part.visible for part in parts])
+    return _CachedSequences(parts[0].cache, slots, visible)
 
 
 class _Move:
     """Where some sequences go in a new cache. Empty slots are dropped, and crowded ones are split."""
 
     def __init__(self, sequences: _CachedSequences) -> None:
+        self.source = sequences
         count = len(sequences.slots)
         split_number = index_within_group(sequences.slots) // _MAX_SEQUENCES_PER_SLOT
         groups, new_slots = np.unique(sequences.slots * count + split_number, return_inverse=True)
@@ -152,3 +206,7 @@ class _Move:
         """[new slots, old positions]"""
         self.filled: Ints = self.is_kept.sum(axis=1)
         """[new slots]"""
+
+    @classmethod
+    def of_prompts(cls, batch: Encoded) -> "_Move":
+        return cls(_CachedSequences(batch.cache, batch.slots, batch.visible))

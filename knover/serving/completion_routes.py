@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from fastapi import APIRouter, Request, Response
@@ -15,6 +16,7 @@ from knover.decoding import draft
 from knover.decoding.prompt_scores import prompt_logprobs
 from knover.decoding.ranking import Candidate
 from knover.decoding.token_logprobs import TokenLogprob
+from knover.decoding.tokenizing import tokenizing
 from knover.serving.errors import APIError
 from knover.serving.event_stream import EventStream, compute
 from knover.serving.events import Delta, Finished, GenerationRequest, Started
@@ -74,8 +76,8 @@ class ReadPrompts:
             message = "This model only scores replies, so it has no logprobs for a prompt. Leave out echo or logprobs."
             raise APIError(400, "unsupported_parameter", message, "echo")
         for prompt in self.prompts:
-            record = raw_example(task.engine.builder, model.config, prompt)[0].record
-            yield 0
+            read = partial(raw_example, task.new_builder(), model.config, prompt)
+            record = (yield from tokenizing(len(prompt), read))[0].record
             logprobs = []
             if self.num_top is not None:
                 logprobs = yield from prompt_logprobs(

@@ -10,7 +10,8 @@ from knover.serving.errors import APIError, client_disconnected
 from knover.serving.events import Delta, Finished, GenerationRequest, Started
 from knover.serving.metrics import Usage
 from knover.serving.request_log import note_error, note_usage
-from knover.serving.scheduler import Computation, ScheduledRequest, Scheduler
+from knover.serving.running import Computation, ScheduledRequest
+from knover.serving.scheduler import Scheduler
 
 T = TypeVar("T")
 

@@ -51,11 +51,13 @@ class Usage:
             self.queue_seconds = time.monotonic() - self._submitted
             self.metrics.queue_seconds.observe(self.queue_seconds)
 
-    def add_prompt(self, tokens: int, cached: int = 0) -> None:
+    def add_prompt(self, tokens: int) -> None:
         self.prompt_tokens += tokens
-        self.cached_tokens += cached
         self.metrics.prompt_tokens.inc(tokens)
-        self.metrics.cached_tokens.inc(cached)
+
+    def add_cached(self, tokens: int) -> None:
+        self.cached_tokens += tokens
+        self.metrics.cached_tokens.inc(tokens)
 
     def add_generated(self, tokens: int) -> None:
         self.generated_tokens += tokens

@@ -33,4 +33,17 @@ class ServerOptions:
     max_request_tokens: int = option(1024, "The largest max_tokens that a request may ask for.", at_least=1)
     max_concurrent: int = option(16, "The most replies that are written at once. Further requests wait.", at_least=1)
     max_queue: int = option(64, "The most requests that may wait. The next one gets status 429.", at_least=1)
+    max_batch_tokens: int = option(
+        0,
+        "The most tokens in one forward pass: of a prompt, of the reranker, or one for each sequence. Fewer let a new "
+        "request start sooner, and more raise throughput. 0: 128 on a CPU, and 2,048 on a GPU.",
+        at_least=0,
+    )
+    block_size: int = option(16, "The tokens in a block of the prefix cache.", at_least=1)
+    num_blocks: int | None = option(
+        None,
+        "The blocks of the prefix cache, which spares encoding the same beginning again. 0 turns it off. "
+        "Unset: enough for max_cache_tokens.",
+        at_least=0,
+    )
     drain_seconds: float = option(30.0, "How long accepted requests may take after SIGTERM.", at_least=0)

@@ -1,172 +1,214 @@
-"""The loop that works on all the open requests together."""
+"""The loop that works on all the open requests, one bounded piece at a time."""
 
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from knover.common.errors import UserError
-from knover.common.steps import Steps
 from knover.data.dialogue import RowError
 from knover.decoding.draft import Draft
+from knover.serving.batches import Batches
 from knover.serving.errors import APIError, shutting_down
 from knover.serving.events import GenerationRequest, api_error
+from knover.serving.fair_share import FairQueue, Share
 from knover.serving.metrics import Metrics, Usage
 from knover.serving.options import ServerOptions
+from knover.serving.running import (
+    Computation,
+    DecodingError,
+    RunningComputation,
+    RunningGeneration,
+    RunningRequest,
+    ScheduledRequest,
+    ServedModel,
+)
 from knover.tasks.generation.task import DialogGeneration
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_Result = TypeVar("_Result", covariant=True)
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 128, 2048
 
 
-class Computation(Protocol[_Result]):
-    """Model work that is not a generation. It is pickled for the other ranks, and every rank runs it."""
+class _News(NamedTuple):
+    """What only rank 0 can know. Everything else follows from it, in the same way on every rank."""
 
-    def run(self, task: DialogGeneration) -> Steps[_Result]:
-        """An APIError, a RowError or a UserError refuses the request."""
-
-
-@dataclass(eq=False)
-class ScheduledRequest:
-    work: GenerationRequest | Computation[Any]
-    usage: Usage
-    send: Callable[[object], None] = lambda event: None
-    is_cancelled: bool = False
-    drafts: list[Draft] = field(default_factory=list)
+    should_stop: bool
+    arrived: GenerationRequest | Computation[Any] | None
+    cancelled: list[int]
+    resumed: list[int]
+    """The running requests whose background call has ended."""
 
 
 class Scheduler:
-    """Continuous batching: a new request joins the running ones between two decoding steps.
-
-    Any thread may call `submit`, `cancel` and `status`. On several ranks, rank 0 broadcasts what to do in each step.
-    """
+    """Any thread may call `submit`, `cancel` and `status`."""
 
     def __init__(self, task: DialogGeneration, partner: DialogGeneration | None, options: ServerOptions) -> None:
         self.task = task
         self.partner = partner
-        self.max_batch_tokens = 128
+        default_tokens = _GPU_BATCH_TOKENS if task.backend.is_on_gpu else _CPU_BATCH_TOKENS
+        self.max_batch_tokens = options.max_batch_tokens or default_tokens
         self.is_draining = False
-        self._ranks = task.ranks
-        self._options = options
-        self._engines = [side.engine for side in (task, partner) if side]
-        self._decoders = [engine.decoder() for engine in self._engines]
-        self._waiting: deque[ScheduledRequest] = deque()
-        self._active: dict[ScheduledRequest, Steps[None]] = {}
-        self._queue_changed = threading.Condition()
         self.metrics = Metrics()
         self.metrics.active.set_function(lambda: self.status()["active"])
         self.metrics.waiting.set_function(lambda: self.status()["waiting"])
+        self._ranks = task.ranks
+        self._options = options
+        self._models = [self._served(side) for side in (task, partner) if side]
+        self._cache_budget = min(model.engine.cache_budget for model in self._models)
+        self._turns = FairQueue(self.max_batch_tokens)
+        self._queue: deque[ScheduledRequest] = deque()
+        self._running: list[RunningRequest] = []
+        """In the order of their arrival."""
+        self._is_idle = True
+        self._changed = threading.Condition()
+        self._background = ThreadPoolExecutor(1, "tokenizer")
 
     def submit(self, request: ScheduledRequest) -> None:
-        with self._queue_changed:
+        with self._changed:
             if self.is_draining:
                 raise shutting_down()
-            if len(self._waiting) + len(self._active) >= self._options.max_concurrent + self._options.max_queue:
+            if len(self._queue) + len(self._running) >= self._options.max_concurrent + self._options.max_queue:
                 raise APIError(429, "queue_full", "The server's queue is full (max_queue). Try again shortly.")
-            self._waiting.append(request)
-            self._queue_changed.notify()
+            self._queue.append(request)
+            self._changed.notify()
 
     def cancel(self, request: ScheduledRequest) -> None:
-        with self._queue_changed:
+        with self._changed:
             request.is_cancelled = True
-            if request in self._waiting:
-                self._waiting.remove(request)
+            if request in self._queue:
+                self._queue.remove(request)
 
     def status(self) -> dict[str, int]:
-        return {"active": len(self._active), "waiting": len(self._waiting)}
+        with self._changed:
+            without_room = sum(map(_waits_for_first_reply, self._running))
+            return {"active": len(self._running) - without_room, "waiting": len(self._queue) + without_room}
 
     def run(self, is_over: Callable[[], bool]) -> None:
-        while True:
-            request = self._next_request() if self._ranks.is_first else None
-            work = request.work if request else None
-            cancelled = [other.is_cancelled for other in self._active]
-            should_stop, work, cancelled = self._ranks.broadcast((is_over(), work, cancelled))
-            for other, is_cancelled in zip(list(self._active), cancelled, strict=True):
-                if is_cancelled:
-                    self._drop(other)
-            if should_stop:
-                self._end(request)
-                return
-            try:
-                if work:  # no step yet, so that requests which arrive together start together
-                    request = request or ScheduledRequest(work, Usage(self.metrics))
-                    request.usage.leave_queue()
-                    self._active[request] = self._steps(request)
-                    self._advance(request)
-                else:
-                    self._step()
-            except Exception as error:
-                self._fail(error)
+        while self.step(is_over):
+            pass
 
-    def _next_request(self) -> ScheduledRequest | None:
-        drafts = [draft for request in self._active for draft in request.drafts]
-        cache_tokens = sum(draft.cache_tokens for draft in drafts)
-        places = sum(max(len(request.drafts), 1) for request in self._active)
-        has_room = places < self._options.max_concurrent and cache_tokens < self.task.engine.cache_budget
-        with self._queue_changed:
-            if not self._waiting and not self._active:
-                self._queue_changed.wait(_POLL_SECONDS)
-            return self._waiting.popleft() if self._waiting and has_room else None
+    def step(self, is_over: Callable[[], bool] = lambda: False) -> bool:
+        """Take in what has happened, and do one piece of work. Returns false once it has stopped."""
+        arrived = self._wait_for_work() if self._ranks.is_first else None
+        news = self._ranks.broadcast(self._news(arrived, is_over()))
+        for index in news.resumed:
+            self._running[index].background = None
+        for request in [self._running[index] for index in news.cancelled]:
+            self._remove(request)
+        if news.arrived is not None:
+            self._admit(arrived or ScheduledRequest(news.arrived, Usage(self.metrics)))
+        if news.should_stop:
+            self._stop()
+            return False
+        self._start_replies()
+        ready = [request for request in self._running if request.can_run]
+        self._is_idle = not ready
+        if ready:
+            self._advance(ready[self._turns.choose([request.share for request in ready])])
+        for model in self._models:
+            model.batches.free_finished()
+        return True
 
-    def _steps(self, request: ScheduledRequest) -> Steps[None]:
-        work = request.work
-        if not isinstance(work, GenerationRequest):
-            request.send((yield from work.run(self.task)))
-            return
-        engine, decoder = self._engines[work.uses_partner], self._decoders[work.uses_partner]
-        for choice_request in work.requests:
-            request.drafts.append(engine.begin(choice_request, decoder))
-        request.send(work.started(request.drafts))
-        request.usage.add_prompt(len(request.drafts[0].example.record))
-        unfinished = dict(enumerate(request.drafts))
-        while unfinished:
-            sequences = sum(len(draft.search.live) for draft in unfinished.values())
-            yield 0
-            request.usage.add_generated(sequences)
-            for choice, draft in list(unfinished.items()):
-                candidates = engine.finish(draft, not work.wants_candidates) if draft.is_done else []
-                for event in work.progress(choice, draft, candidates):
-                    request.send(event)
-                if candidates:
-                    del unfinished[choice]
+    def _served(self, task: DialogGeneration) -> ServedModel:
+        engine, block_size, num_blocks = task.engine, self._options.block_size, self._options.num_blocks
+        if num_blocks is None:
+            num_blocks = engine.cache_budget // block_size
+        encoder = engine.new_encoder(block_size, num_blocks, self.max_batch_tokens)
+        return ServedModel(engine, encoder, Batches(encoder))
 
-    def _step(self) -> None:
-        for decoder in self._decoders:
-            if decoder.is_busy:
-                decoder.step()
-        for request in list(self._active):
-            self._advance(request)
+    def _wait_for_work(self) -> ScheduledRequest | None:
+        """Returns the first request of the queue, if it has a place."""
 
-    def _advance(self, request: ScheduledRequest) -> None:
+        def can_admit() -> bool:
+            return bool(self._queue) and self._places_taken() < self._options.max_concurrent
+
+        with self._changed:
+            if self._is_idle:
+                self._changed.wait_for(lambda: can_admit() or any(map(_can_resume, self._running)), _POLL_SECONDS)
+            return self._queue.popleft() if can_admit() else None
+
+    def _news(self, arrived: ScheduledRequest | None, should_stop: bool) -> _News:
+        cancelled = [index for index, request in enumerate(self._running) if request.scheduled.is_cancelled]
+        resumed = [index for index, request in enumerate(self._running) if _can_resume(request)]
+        return _News(should_stop, arrived.work if arrived else None, cancelled, resumed)
+
+    def _admit(self, scheduled: ScheduledRequest) -> None:
+        work, share = scheduled.work, Share(self._turns)
+        if isinstance(work, GenerationRequest):
+            self._running.append(RunningGeneration(scheduled, share, work, self._models[work.uses_partner]))
+        else:
+            self._running.append(RunningComputation(scheduled, share, work.run(self.task)))
+
+    def _places_taken(self) -> int:
+        return sum(max(len(request.replies), 1) for request in self._running)
+
+    def _start_replies(self) -> None:
+        """A request may pass one that has no room yet, unless that is the oldest. So each gets its room in the end."""
+        for request in self._running:
+            if isinstance(request, RunningGeneration) and (draft := request.next_draft):
+                if self._has_room(request, draft):
+                    request.start_next()
+                elif request is self._running[0] and not request.replies:
+                    return
+
+    def _has_room(self, request: RunningRequest, draft: Draft) -> bool:
+        """However large a request is, it leaves room for others."""
+        own = request.cache_tokens + draft.cache_tokens
+        if request.replies:  # a further choice
+            most = self._options.max_concurrent
+            if self._places_taken() >= most or 2 * len(request.replies) >= most or 2 * own > self._cache_budget:
+                return False
+        sizes = [own, *(other.cache_tokens for other in self._running if other is not request)]
+        return sum(sizes) - max(sizes) <= self._cache_budget  # the largest may be more than the budget by itself
+
+    def _advance(self, request: RunningRequest) -> None:
         try:
-            next(self._active[request])
-        except StopIteration:
-            del self._active[request]
-        except (APIError, RowError, UserError) as error:
-            self._drop(request, api_error(error))
+            request.advance()
+        except Exception as error:
+            self._remove(request)
+            request.scheduled.send(self._explain(error))
+            return
+        if request.is_done:
+            self._remove(request)
+        elif call := request.background:
+            call.future = self._background.submit(call.function)
+            call.future.add_done_callback(lambda future: self._wake())
 
-    def _drop(self, request: ScheduledRequest, error: APIError | None = None) -> None:
-        del self._active[request]
-        for draft in request.drafts:
-            draft.search.cancel()
-        if error:
-            request.send(error)
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
-    def _fail(self, error: Exception) -> None:
-        """Answer every running request with an error, and keep serving."""
-        if self._ranks.degrees.ranks > 1:  # they may no longer be in step
+    def _remove(self, request: RunningRequest) -> None:
+        request.close()
+        with self._changed:
+            self._running.remove(request)
+
+    def _explain(self, error: Exception) -> APIError:
+        """What the client is told. A failure ends its own request, or those of its batch, and the others go on."""
+        cause = error.__cause__ if isinstance(error, DecodingError) else error
+        is_the_models = isinstance(error, DecodingError) and isinstance(cause, UserError)  # such as logits of NaN
+        if isinstance(cause, APIError | RowError | UserError) and not is_the_models:
+            return api_error(cause)
+        if self._ranks.degrees.ranks > 1 and not is_the_models:  # they may no longer be in step
             raise error
-        logger.error(f"Decoding failed: {error}", exc_info=None if isinstance(error, UserError) else error)
-        self._decoders = [engine.decoder() for engine in self._engines]
-        for request in list(self._active):
-            self._drop(request, APIError(500, "server_error", "Decoding failed. The server's log says why."))
+        logger.error(f"Decoding failed: {cause}", exc_info=None if is_the_models else cause)
+        return APIError(500, "server_error", "Decoding failed. The server's log says why.")
 
-    def _end(self, taken: ScheduledRequest | None) -> None:
-        with self._queue_changed:
+    def _stop(self) -> None:
+        self._background.shutdown(wait=False, cancel_futures=True)
+        with self._changed:
             self.is_draining = True
-            for request in filter(None, (taken, *self._waiting, *self._active)):
-                request.send(shutting_down())
+            for scheduled in (*self._queue, *(request.scheduled for request in self._running)):
+                scheduled.send(shutting_down())
+
+
+def _can_resume(request: RunningRequest) -> bool:
+    return bool(request.background and request.background.future and request.background.future.done())
+
+
+def _waits_for_first_reply(request: RunningRequest) -> bool:
+    return isinstance(request, RunningGeneration) and not request.has_started

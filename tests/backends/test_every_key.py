@@ -12,9 +12,11 @@ from knover.backends.base import Pass
 from knover.backends.onnx_backend import OnnxBackend
 from knover.backends.onnx_graph import write_graph
 from knover.backends.paddle_backend import PaddleBackend
+from knover.common.steps import run_to_end
 from knover.config.model_config import KEYS, ModelConfig
 from knover.data.batch import Sequences, as_ints
 from knover.data.record import Record
+from knover.decoding.prefix_cache import PrefixCache
 from knover.decoding.prompts import Prompt, PromptEncoder
 from knover.decoding.session import Session
 from knover.models.layers import Linear
@@ -168,12 +170,12 @@ def logits_of_whole_sequences(model, backend):
     return uncached(model, backend, PROMPTS + replied)
 
 
-def logits_with_a_cache(model, backend):
-    encoder = PromptEncoder(model, backend, is_chat=False)
+def logits_with_a_cache(model, backend, **limits):
+    encoder = PromptEncoder(model, backend, **limits)
     session = Session(encoder, encoder.encode(PROMPTS))
     first = np.array(session.logits)
     for step in range(STEPS):
-        session.advance(np.arange(4) if step else PARENTS, REPLIES[:, step])
+        run_to_end(session.advance_in_steps(np.arange(4) if step else PARENTS, REPLIES[:, step]))
     return np.concatenate([first, np.array(session.logits)])
 
 
@@ -200,6 +202,9 @@ def test_the_key_has_the_same_effect_on_every_back_end(key, value, others, monke
         assert_close(logits_of_whole_sequences(model, backend), expected, err_msg=name)
         if decodes:
             assert_close(logits_with_a_cache(model, backend), expected_with_cache, err_msg=f"{name}, cached")
+        if decodes and name != "plain kernels":
+            in_pieces = logits_with_a_cache(model, backend, step_tokens=3, prefix_cache=PrefixCache(backend, 2, 99))
+            assert_close(in_pieces, expected_with_cache, err_msg=f"{name}, in pieces")
 
 
 def test_training_keys_have_no_effect_on_inference():
@@ -230,7 +235,7 @@ def test_onnx_encodes_a_long_causal_prompt_in_chunks(keys, monkeypatch):
 def test_a_chat_does_not_reuse_keys_that_were_rotated_for_a_shorter_sequence(keys):
     model = build(**keys)
     backend = PaddleBackend(model, Precision())
-    encoder = PromptEncoder(model, backend, is_chat=True)
+    encoder = PromptEncoder(model, backend, PrefixCache(backend, block_size=1, num_blocks=99))
     for length in (1, 5, 7):
         turn = Prompt(PROMPTS[0].record.with_reply([3] * length), 0)
         (encoded,) = encoder.encode([turn])

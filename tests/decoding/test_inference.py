@@ -58,9 +58,11 @@ def test_samples_follow_the_seed_and_the_row(infer, tmp_path):
 
 def test_a_context_is_encoded_once_and_finished_rows_leave(infer, monkeypatch):
     encoded, advanced = [], []
-    encode, advance = PromptEncoder._encode, session.Session.advance
+    encode, advance = PromptEncoder._encode, session.Session.advance_in_steps
     monkeypatch.setattr(PromptEncoder, "_encode", lambda s, p: encoded.append(len(p)) or encode(s, p))
-    monkeypatch.setattr(session.Session, "advance", lambda s, p, t: advanced.append(len(p)) or advance(s, p, t))
+    monkeypatch.setattr(
+        session.Session, "advance_in_steps", lambda s, p, t: advanced.append(len(p)) or advance(s, p, t)
+    )
     lengths = [len(sample) for row in tokens(infer(num_samples=6)) for sample in row]
     assert sum(encoded) == 7
     assert len(set(lengths)) > 3

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knover.commands.building import build_task
+from knover.common.steps import run_to_end
 from knover.config.decoding_options import DecodingOptions
 from knover.data.live import chat_dialogue
 from knover.decoding.draft import Request
@@ -23,7 +24,7 @@ def task(request, trained):
 
 
 def start(task, records, latents):
-    encoder = PromptEncoder(task.model, task.backend, is_chat=False)
+    encoder = PromptEncoder(task.model, task.backend)
     return Session(encoder, encoder.encode(list(map(Prompt, records, latents))))
 
 
@@ -35,7 +36,7 @@ def test_any_family_tree_of_rows(task, seed, row_counts):
     session = start(task, *zip(*rows, strict=True))
     for count in row_counts:
         parents, tokens = rng.integers(len(rows), size=count), rng.integers(3, 999, count)
-        session.advance(parents, tokens)
+        run_to_end(session.advance_in_steps(parents, tokens))
         rows = [
             (rows[parent][0].with_reply([*rows[parent][0].reply_ids, int(token)]), rows[parent][1])
             for parent, token in zip(parents, tokens, strict=True)
@@ -46,10 +47,10 @@ def test_any_family_tree_of_rows(task, seed, row_counts):
 def test_steps_and_reordered_beams_copy_nothing(task, monkeypatch):
     session = start(task, [task.engine.builder.build(chat_dialogue(["Hi!"], ""))], [0])
     for _ in range(2):
-        session.advance(np.zeros(20, int), np.arange(20))
+        run_to_end(session.advance_in_steps(np.zeros(20, int), np.arange(20)))
     monkeypatch.setattr(task.backend, "cache", None)
     for step in range(5):
-        session.advance(np.roll(np.arange(20), step), np.arange(20))
+        run_to_end(session.advance_in_steps(np.roll(np.arange(20), step), np.arange(20)))
     assert len(session.logits) == 20
 
 

@@ -123,6 +123,10 @@ class RecordBuilder(ABC):
         self._counts["tokens"] += len(record)
         self._counts["unknown"] += record.token_ids.count(self.tokenizer.unk_id)
 
+    def add_counts(self, other: "RecordBuilder") -> None:
+        self.tally.update(other.tally)
+        self._counts.update(other._counts)
+
     def clear_counts(self) -> None:
         self.tally.clear()
         self._counts.clear()

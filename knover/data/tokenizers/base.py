@@ -12,6 +12,8 @@ from knover.config.data_options import TokenizerOptions
 from knover.data.message import ASSISTANT, Message
 
 NO_ID = -1
+LONG_TEXT = 8192
+"""So many characters take milliseconds to tokenize. The server gives longer texts to another thread."""
 
 _CHINESE = (
     "[\u3000-\u303f\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002ceaf\U0002f800-\U0002fa1f]"

@@ -3,9 +3,10 @@
 import copy
 import json
 import re
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from knover.data.templates.choice import (
 )
 from knover.data.templates.named import PLAIN_NEXT_TURN
 from knover.data.tokenizers.added_tokens import add_tokens, end_of_turn_tokens, named_tokens
-from knover.data.tokenizers.base import Tokenizer, TokenizerFile
+from knover.data.tokenizers.base import LONG_TEXT, Tokenizer, TokenizerFile
 from knover.data.tokenizers.token_bytes import token_bytes
 from knover.data.tokenizers.tokenizer_json import read_tokenizer_json
 
@@ -60,6 +61,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, options: TokenizerOptions) -> None:
         self._path = Path(options.vocab_path)
+        self._short_text_lock, self._long_text_lock = threading.Lock(), threading.Lock()
+        self._long_text_tokenizer = cache(self._copy_of_tokenizer)
         self._content = read_tokenizer_json(self._path)
         try:
             definition = json.loads(self._content)
@@ -215,8 +218,19 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.tokens[token_id] in ("\u0120", "\u2581")
 
     def _encoding(self, text: str, as_text: bool) -> Any:
-        self._tokenizer.encode_special_tokens = as_text
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        """Any thread may call it. A long text has a tokenizer of its own, so that short ones do not wait for it."""
+        if len(text) < LONG_TEXT:
+            with self._short_text_lock:
+                self._tokenizer.encode_special_tokens = as_text
+                return self._tokenizer.encode(text, add_special_tokens=False)
+        with self._long_text_lock:
+            tokenizer = self._long_text_tokenizer()
+            tokenizer.encode_special_tokens = as_text
+            return tokenizer.encode_batch([text], add_special_tokens=False)[0]  # unlike `encode`, it releases the GIL
+
+    def _copy_of_tokenizer(self) -> Any:
+        with self._short_text_lock:
+            return copy.deepcopy(self._tokenizer)
 
     def _runs(self, text: str, literals: set[int]) -> list[tuple[range, bool]]:
         """Stretches to encode, each with whether control tokens in it are text. `literals` is where those start."""

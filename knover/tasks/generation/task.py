@@ -38,7 +38,7 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         return ReplyEngine(
             self.model,
             self.backend,
-            self.new_builder(),
+            self.new_builder,
             options.decoding,
             options.ranking,
             self.reranker,

@@ -1,0 +1,55 @@
+"""An estimate of what a forward pass costs, from its shape alone, so that every rank comes to the same figure.
+
+The unit is what one more token adds to a pass over short sequences.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from knover.config.model_config import ModelConfig
+
+_CPU_PASS, _GPU_PASS = 16, 256
+"""Reading the weights takes about as long as computing with so many tokens."""
+_COPIES_PER_READ = 8
+"""A copy also writes, often to new pages."""
+
+
+class StepShape(NamedTuple):
+    """The size of a decoding step."""
+
+    sequences: int
+    slots: int
+    sequences_per_slot: int
+    width: int
+    """The cache positions in use in the fullest slot."""
+
+    @classmethod
+    def together(cls, shapes: Iterable["StepShape"]) -> "StepShape":
+        """Attention pads every slot to the largest."""
+        sequences, slots, sequences_per_slot, widths = zip(*shapes, strict=True)
+        return cls(sum(sequences), sum(slots), max(sequences_per_slot), max(widths))
+
+
+class PassCost:
+    def __init__(self, config: ModelConfig, is_on_gpu: bool) -> None:
+        weights_per_layer = 12 * config.hidden_size**2
+        head_size = config.key_size + config.value_size
+        self.fixed = _GPU_PASS if is_on_gpu else _CPU_PASS
+        # Attention's small products and its softmax run at about half the speed of the large products.
+        self._per_score = 2 * config.num_attention_heads * head_size / weights_per_layer
+        self._per_read = self.fixed * config.num_key_value_heads * head_size / weights_per_layer
+
+    def of_prefill(self, tokens: int, width: int) -> float:
+        """For tokens that each see up to `width` positions."""
+        return self.fixed + tokens * (1 + self._per_score * width)
+
+    def of_step(self, shape: StepShape) -> float:
+        per_position = self._per_read + self._per_score * shape.sequences_per_slot
+        return self.fixed + shape.sequences + shape.slots * shape.width * per_position
+
+    def of_copy(self, positions: int) -> float:
+        return _COPIES_PER_READ * self._per_read * positions
+
+    def chunk_length(self, budget: int, start: int) -> int:
+        """How many tokens from position `start` on cost as much as `budget` at a prompt's beginning."""
+        return max(int(budget / (1 + self._per_score * start)), min(budget, self.fixed))

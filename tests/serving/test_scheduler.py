@@ -1,0 +1,233 @@
+"""Fairness and admission. The scheduler is stepped by hand, and work is counted in passes and tokens, not timed."""
+
+import dataclasses
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from knover.commands.building import build_generator
+from knover.data.live import chat_dialogue
+from knover.decoding.draft import Request
+from knover.decoding.preparation import Preparer
+from knover.serving.errors import APIError
+from knover.serving.events import Finished, GenerationRequest
+from knover.serving.metrics import Usage
+from knover.serving.options import ServerOptions
+from knover.serving.running import ScheduledRequest
+from knover.serving.scheduler import Scheduler
+from tests.support import EXAMPLE, TOKENIZER, plan, run, write_architecture
+
+PASS = 16
+"""What a pass counts for, besides its tokens."""
+SMALL = {"max_dec_len": 8, "num_samples": 1}
+LONG_TEXT = "is it raining in the park today ? " * 150
+
+
+class Client(NamedTuple):
+    request: ScheduledRequest
+    events: list
+
+    @property
+    def error(self):
+        return next((event for event in self.events if isinstance(event, APIError)), None)
+
+    @property
+    def replies(self):
+        finished = sorted(event for event in self.events if isinstance(event, Finished))
+        return [[candidate.token_ids for candidate in event.candidates] for event in finished]
+
+    @property
+    def is_done(self):
+        return bool(self.error) or len(self.replies) == len(self.request.work.requests)
+
+    def leave(self):
+        self.request.is_cancelled = True
+
+
+class Service:
+    def __init__(self, **options):
+        job = plan("run_server", **{"min_dec_len": 900, "max_dec_len": 901} | options)
+        self.task = build_generator(job)
+        self.scheduler = Scheduler(self.task, None, job.options.of(ServerOptions))
+        self.passes = []
+        """The tokens in each."""
+        self._count(self.task.backend, "next_token_logits")
+        if self.task.reranker:
+            self._count(self.task.reranker._backend, "logits")
+
+    def _count(self, backend, name):
+        forward = getattr(backend, name)
+        setattr(
+            backend, name, lambda inputs, *rest: self.passes.append(len(inputs.layout.slots)) or forward(inputs, *rest)
+        )
+
+    def send(self, turns=("Hi!",), n=1, **decoding):
+        options = dataclasses.replace(self.task.options.decoding, **decoding)
+        choices = [Request(chat_dialogue(turns, ""), options, data_id=choice) for choice in range(n)]
+        events = []
+        request = ScheduledRequest(
+            GenerationRequest(choices, wants_candidates=True), Usage(self.scheduler.metrics), events.append
+        )
+        self.scheduler.submit(request)
+        return Client(request, events)
+
+    def steps(self, count):
+        for _ in range(count):
+            self.scheduler.step()
+
+    def work_until_done(self, *clients):
+        first = len(self.passes)
+        for _ in range(20_000):
+            if all(client.is_done for client in clients):
+                return sum(PASS + tokens for tokens in self.passes[first:])
+            self.scheduler.step()
+        raise AssertionError("It is never served.")
+
+
+@pytest.fixture(scope="module")
+def causal(tmp_path_factory):
+    """A model with long contexts, and wide enough that attention is not all its work."""
+    folder = tmp_path_factory.mktemp("causal")
+    keys = {"position_type": "rotary", "max_position_embeddings": 4096, "type_vocab_size": 0, "hidden_size": 96}
+    shape = write_architecture(folder / "a.json", **keys, num_hidden_layers=1, context_attention="causal")
+    files = {"train_file": EXAMPLE / "test.tsv", "config_path": shape, "save_path": folder}
+    run("train", model="UnifiedTransformer", **TOKENIZER, **files, do_eval=False, max_steps=1).ok()
+    return {"init_params": folder / "latest", "max_src_len": 1000, "max_tgt_len": 1000}
+
+
+def check_fairness(service, **large):
+    """Small requests follow each other through the whole life of a large one. Returns that one."""
+    alone = service.send(**SMALL)
+    work_alone = service.work_until_done(alone)
+    client, works = service.send(**large), []
+    while not client.is_done:
+        service.steps(3)
+        under_way = PASS + service.passes[-1]  # a real arrival waits for this pass
+        small = service.send(**SMALL)
+        works.append(under_way + service.work_until_done(small))
+        assert small.replies == alone.replies
+    assert len(works) > 3 and not client.error
+    assert max(works) <= 4 * work_alone
+    assert max(service.passes) <= 128
+    return client
+
+
+def test_beside_a_long_prompt(causal):
+    service = Service(**causal, num_blocks=0)
+    large = check_fairness(service, turns=[LONG_TEXT], max_dec_len=4)
+    assert large.request.usage.prompt_tokens > 990
+
+
+@pytest.mark.parametrize(("n", "num_samples"), [(8, 80), (1, 300), (8, 3)])
+def test_beside_many_sequences(causal, n, num_samples):
+    large = check_fairness(Service(**causal), n=n, num_samples=num_samples, max_dec_len=4 if num_samples > 3 else 60)
+    assert [len(candidates) for candidates in large.replies] == [num_samples] * n
+
+
+def test_beside_latent_values_and_reranking(trained):
+    service = Service(init_params=trained["Plato"], nsp_init_params=trained["NSPModel"], ranking_score="nsp_score")
+    check_fairness(service, turns=["is it raining in the park today ? " * 5], n=2, num_samples=10, max_dec_len=6)
+
+
+def test_pieces_and_neighbours_change_no_reply(causal):
+    requests = [
+        {"turns": [LONG_TEXT[:300], "Yes.", "Why?"], "n": 3, "num_samples": 2},
+        {"turns": [LONG_TEXT[:300], "Yes.", "Where?"], "num_samples": 20},
+        {"turns": ["Tea?"], "decoding_strategy": "beam_search", "beam_size": 3},
+        {"turns": [LONG_TEXT[:300]], "n": 2},
+    ]
+    found = []
+    for limits, are_together in (({"num_blocks": 0, "max_batch_tokens": 9999}, False), ({"max_batch_tokens": 7}, True)):
+        service, clients = Service(**causal, **limits, block_size=4), []
+        for request in requests:
+            clients.append(service.send(**request, max_dec_len=9))
+            service.steps(5) if are_together else service.work_until_done(clients[-1])
+        service.work_until_done(*clients)
+        found.append([client.replies for client in clients])
+    assert found[0] == found[1] and all(found[0])
+    assert max(service.passes) == 7 and sum(client.request.usage.cached_tokens for client in clients) > 50
+
+
+def test_small_requests_share_their_steps_and_choices_their_prompt(causal):
+    service = Service(**causal, num_blocks=0)
+    service.work_until_done(*(service.send(max_dec_len=40) for _ in range(8)))
+    assert len(service.passes) < 8 + 1.25 * 40
+
+    service.passes.clear()
+    client = service.send([LONG_TEXT[:400]], n=8, max_dec_len=1)
+    service.work_until_done(client)
+    assert sum(service.passes) == client.request.usage.prompt_tokens
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_large_one(causal):
+    service = Service(**causal, max_cache_tokens=200)
+    blocker = service.send([LONG_TEXT])
+    service.steps(5)
+    large, smalls = service.send([LONG_TEXT[3:]], max_dec_len=2), []
+    service.steps(50)
+    assert service.scheduler.status() == {"active": 1, "waiting": 1}  # two large ones do not fit
+    service.work_until_done(service.send(**SMALL))  # a small one may pass
+    blocker.leave()
+    for _ in range(5000):
+        smalls = [small for small in smalls if not small.is_done]
+        if large.is_done:
+            break
+        if len(smalls) < 8:
+            smalls.append(service.send(**SMALL))
+        service.steps(1)
+    assert large.replies
+
+
+def test_one_request_takes_at_most_half_of_the_places(causal):
+    service = Service(**causal, max_concurrent=4)
+    large = service.send(n=8)
+    service.steps(40)
+    assert service.passes[-1] == 2
+    service.work_until_done(service.send(**SMALL))
+    assert not large.is_done
+
+
+def test_others_are_served_while_a_long_text_is_tokenized(causal, monkeypatch):
+    may_go_on, live = threading.Event(), Preparer.live
+
+    def held_up(self, request):
+        if len(request.dialogue.context) > 1:
+            assert may_go_on.wait(60)
+        return live(self, request)
+
+    monkeypatch.setattr(Preparer, "live", held_up)
+    service = Service(**causal | {"max_src_len": 40})
+    large, leaver = (service.send([LONG_TEXT * 20, "Yes.", "Why?"], **SMALL) for _ in range(2))
+    service.work_until_done(service.send(**SMALL))
+    leaver.leave()
+    assert not large.events
+    may_go_on.set()
+    service.work_until_done(large)
+    assert "oldest turns" in large.events[0].notes[0] and not leaver.events
+    assert service.task.engine.builder.tally.total() == 1
+
+
+def test_a_failure_ends_only_the_requests_that_it_touches(causal, monkeypatch):
+    service = Service(**causal)
+    forward = service.task.backend.next_token_logits
+
+    def faulty(inputs, cache):
+        if len(inputs.layout.slots) == 50:
+            raise MemoryError
+        logits = forward(inputs, cache)
+        return logits * np.nan if inputs.layout.visible is None and inputs.layout.width > 20 else logits
+
+    monkeypatch.setattr(service.task.backend, "next_token_logits", faulty)
+    sound, too_many, not_finite = (
+        service.send(max_dec_len=30),
+        service.send(num_samples=50),
+        service.send([LONG_TEXT[:90]]),
+    )
+    service.work_until_done(sound, too_many, not_finite)
+    assert (sound.error, too_many.error.status, not_finite.error.status) == (None, 500, 500)
+    again = service.send(max_dec_len=30)
+    service.work_until_done(again)
+    assert again.replies == sound.replies
+    assert service.scheduler.status() == {"active": 0, "waiting": 0}
