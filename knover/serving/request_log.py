@@ -74,12 +74,22 @@ class RequestLog:
             seconds = time.monotonic() - began
             if outcome.error:
                 status = outcome.error.status
-            route = getattr(scope.get("route"), "path_format", "other")  # not the path, which a client chooses
+            route = _route(scope)
             self._metrics.requests.labels(route, status).inc()
             self._metrics.request_seconds.labels(route).observe(seconds)
             if self._writes_lines:
                 level = logging.DEBUG if status == 200 and scope["path"] in _POLLED_PATHS else logging.INFO
                 logger.log(level, _line(scope, status, request_id, seconds, outcome))
+
+
+def _route(scope: Scope) -> str:
+    """The path without the parts that a client chooses, so that the metrics have few labels."""
+    template: str | None = getattr(scope.get("route"), "path_format", None)
+    if template is None:
+        return "other"
+    path: str = scope["path"]
+    own_part = template.format(**scope["path_params"])  # a router may have put a prefix before it
+    return path.removesuffix(own_part) + template if path.endswith(own_part) else template
 
 
 def _line(scope: Scope, status: int, request_id: str, seconds: float, outcome: _Outcome) -> str:

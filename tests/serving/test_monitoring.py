@@ -54,9 +54,14 @@ def test_metrics(endless, lines):
         usage = server.post(json={"messages": messages("Hi!"), "max_tokens": 5}).json()["usage"]
         for number in range(3):
             server.get(f"/{number}")
+            server.get(f"/v1/models/{number}")
         found = samples(server)
         assert found["knover_requests_total", "/v1/chat/completions", "200"] == 1
-        assert found["knover_requests_total", "other", "404"] == 3
+        assert (
+            found["knover_requests_total", "other", "404"]
+            == found["knover_requests_total", "/v1/models/{asked}", "404"]
+            == 3
+        )
         assert found["knover_prompt_tokens_total",] == usage["prompt_tokens"]
         assert found["knover_generated_tokens_total",] == 5
         assert found["knover_time_to_first_token_seconds_count",] == found["knover_queue_duration_seconds_count",] == 1

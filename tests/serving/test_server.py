@@ -51,7 +51,9 @@ def text(completion):
 
 
 def test_every_way_in_gives_the_same_reply(server, options, bot, tmp_path):
-    run("infer", **options, infer_file=write(Path("a.tsv"), f"src\n{' [SEP] '.join(CHAT)}\n"), generate_seed=5).ok()
+    run(
+        "infer", **options | {"generate_seed": 5}, infer_file=write(Path("a.tsv"), f"src\n{' [SEP] '.join(CHAT)}\n")
+    ).ok()
     (expected,) = output_rows("output")[0]
     assert text(ask(server, seed=5)) == bot.reply(CHAT, seed=5) == expected != text(ask(server))
     assert server.post("/api/chitchat", json={"context": CHAT}).json()["reply"] == text(ask(server))
