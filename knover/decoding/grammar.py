@@ -7,8 +7,10 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits
 
 from knover.data.message import END_OF_THOUGHT, START_OF_THOUGHT
-from knover.decoding.controls import ControlError, Schema
+from knover.data.templates.tool_calls import ArgumentTags
+from knover.decoding.controls import ControlError, Schema, Tool
 from knover.decoding.reply_format import ReplyFormat
+from knover.decoding.tagged_arguments import listed_arguments, with_definitions
 
 LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -16,7 +18,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _COMBINING_KEYWORDS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
-# The lexer takes the longest match and never goes back. Where a call and JSON start alike, both need the same lexemes.
+# The lexer takes the longest match and never goes back. Alternatives that start alike need the same lexemes.
 _LEXEME = re.compile(r'"[^"]*"|[,:] |.', re.DOTALL)
 _ANYTHING = "/(?s:.*)/"
 
@@ -28,7 +30,10 @@ def grammar_of(form: ReplyFormat) -> tuple[str, list[str]]:
     if form.schema:
         rules["json"] = _json_rule(form.schema, "response_format", "the schema", notes)
     for index, tool in enumerate(form.tool_use.tools):
-        rules[f"arguments_{index}"] = _json_rule(tool.parameters, "tools", f"the schema of {tool.name[:60]}", notes)
+        if form.call_format.tags:
+            rules |= _tagged_rules(f"arguments_{index}", tool, form.call_format.tags, notes)
+        else:
+            rules[f"arguments_{index}"] = _json_rule(tool.parameters, "tools", f"the schema of {tool.name[:60]}", notes)
     if form.tool_use.tools:
         rules |= _call_rules(form)
     rules |= _rules_with_text(form) if form.allows_text else _rules_without_text(form)
@@ -45,7 +50,7 @@ def _rules_without_text(form: ReplyFormat) -> dict[str, str]:
     if form.starts_in_thought:
         thought = "thought SPACE?"
     elif form.may_think:
-        thought = f"({_string(START_OF_THOUGHT)} thought SPACE?)?"
+        thought = f"({_lexemes(START_OF_THOUGHT)} thought SPACE?)?"
     space = "" if form.starts_in_thought else "SPACE?"
     return {"start": f"{space} {thought} ({' | '.join(answers)})"}
 
@@ -92,6 +97,25 @@ def _call_rules(form: ReplyFormat) -> dict[str, str]:
     return rules
 
 
+def _tagged_rules(name: str, tool: Tool, tags: ArgumentTags, notes: list[str]) -> dict[str, str]:
+    """The rule `name`: the tool's arguments in their order, each between tags."""
+    rules, parts = {}, []
+    for index, argument in enumerate(listed_arguments(tool) or ()):
+        value, ending = f"{name}_{index}", _lexemes(tags.after_value)
+        if not argument.is_bare_text:
+            schema = Schema(with_definitions(argument, tool), tool.parameters.is_strict)
+            rules[value] = _json_rule(schema, "tools", f"the schema of {tool.name[:60]}", notes)
+        elif "enum" in argument.schema:
+            rules[value] = " | ".join(_string(choice + tags.after_value) for choice in argument.schema["enum"])
+            ending = ""
+        else:
+            rules[f"{value}[lazy]"] = f"{_ANYTHING} {_string(tags.after_value)}"
+            ending = ""
+        part = f"{_lexemes(tags.before_name + argument.name + tags.before_value)} {value} {ending}"
+        parts.append(part if argument.is_required else f"({part})?")
+    return rules | {name: " ".join(parts) or '""'}
+
+
 def _json_rule(schema: Schema, option: str, subject: str, notes: list[str]) -> str:
     try:
         definition = _without_unlisted_keys(schema.definition)
@@ -135,4 +159,4 @@ def _lexemes(text: str) -> str:
 
 
 def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False)

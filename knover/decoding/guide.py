@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import llguidance
 import numpy as np
 
-from knover.data.message import END_OF_THOUGHT
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.grammar import LIMITS
 from knover.decoding.reply_format import ReplyFormat
@@ -16,11 +15,12 @@ from knover.models.layout import Bools
 
 _SPECIAL = b"\xff"
 """llguidance's mark for a token that matches no text."""
-_LONGEST_CLOSING = 512
+_MOST_CLOSING_STEPS = 256
+_STEPS_BETWEEN_RETRIES = 16
 # The characters to try when closing unfinished JSON, in the order that ends it soonest.
 _OTHERS = (string.ascii_letters + string.digits + string.punctuation + " \n").encode() + bytes(range(0x80, 0xF5))
 _INSIDE_A_STRING = b'"x' + _OTHERS
-_ELSEWHERE = b'}],:"@.1nf' + _OTHERS
+_ELSEWHERE = b'}],:"\n<@.1/nf' + _OTHERS
 
 
 class Vocabulary:
@@ -103,7 +103,7 @@ class Guide:
 
     def with_room(self, room: int) -> "Guide":
         """For the start of a reply that may have `room` tokens."""
-        closing = self._find_closing(room)
+        closing = self._find_closing()
         return dataclasses.replace(self, closing=closing if closing is not None and len(closing) <= room else None)
 
     def allowed(self) -> Bools:
@@ -117,7 +117,9 @@ class Guide:
         """The token to write where the model chose `token_id`, and the place after it. `room` more may follow."""
         if not self.is_cut_short:
             after = self._after(token_id)
-            closing = after._find_closing(room)
+            # A search that fails is the slowest kind, and will mostly fail again at the next token.
+            is_worth_trying = self.closing is not None or room % _STEPS_BETWEEN_RETRIES == 0
+            closing = after._find_closing() if is_worth_trying else None
             if closing is None or len(closing) <= room:
                 return token_id, dataclasses.replace(after, closing=closing)
             if self.closing is None:
@@ -132,21 +134,25 @@ class Guide:
         matcher.consume_token(token_id)
         return Guide(self.vocabulary, self.form, matcher, self.written + self.vocabulary.tokens[token_id])
 
-    def _find_closing(self, room: int) -> tuple[int, ...] | None:
-        """A short way to finish: write what the grammar forces, and else the character that closes most."""
-        if self.form.allows_text or room > 2 * _LONGEST_CLOSING:
+    def _find_closing(self) -> tuple[int, ...] | None:
+        """A short way to finish: write what the grammar forces, and else the tag or character that closes most."""
+        if self.form.allows_text:
             return None
         vocabulary, matcher, text = self.vocabulary, self.matcher.deep_copy(), b""
-        while not matcher.is_accepting():
-            step = matcher.compute_ff_bytes()
-            if not step and self.form.is_thinking((self.written + text).decode(errors="replace")):
-                step = END_OF_THOUGHT.encode()
-            ids = vocabulary.longest_tokens(step or self._closing_character(matcher))
-            if not ids or not matcher.consume_tokens(ids) or len(text) > _LONGEST_CLOSING:
+        for _ in range(_MOST_CLOSING_STEPS):
+            if matcher.is_accepting():
+                ids = vocabulary.longest_tokens(text)
+                return tuple(ids) if vocabulary.spell(ids) == text else None
+            ids = vocabulary.longest_tokens(matcher.compute_ff_bytes())
+            if not ids:
+                tag = self.form.missing_tag((self.written + text).decode(errors="replace"))
+                ids = vocabulary.longest_tokens(tag.encode())
+            if not ids or matcher.validate_tokens(ids) < len(ids):
+                ids = vocabulary.longest_tokens(self._closing_character(matcher))
+            if not ids or not matcher.consume_tokens(ids):
                 return None
             text += vocabulary.spell(ids)
-        ids = vocabulary.longest_tokens(text)
-        return tuple(ids) if vocabulary.spell(ids) == text else None
+        return None
 
     def _closing_character(self, matcher: llguidance.LLMatcher) -> bytes:
         def is_allowed(character: bytes) -> bool:

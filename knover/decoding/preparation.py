@@ -123,7 +123,7 @@ class Preparer:
             notes.append("This model cannot choose to call a tool. It calls one only if tool_choice says that it must.")
             use = ToolUse()
         if use.tools:
-            form = dataclasses.replace(form, tool_use=use, call_format=self._tool_prompts.call_format)
+            form = dataclasses.replace(form, tool_use=use, call_format=self._tool_prompts.call_format(use))
 
         example, cuts = self._example(builder, dialogue, use, request.data_id, notes)
         if request.needs_whole_turn and LAST_TURN_CUT in cuts:
@@ -142,11 +142,11 @@ class Preparer:
         try:
             return live_example(builder, self._config, self._tool_prompts.placed(dialogue, use), data_id)
         except NoRoomError:
-            if not use.is_required or self._tool_prompts.template_defines_tools:
+            if not use.is_required or self._tool_prompts.template_defines(use):
                 raise
         # The grammar still gives a call that fits.
         notes.append("The tools' descriptions do not fit max_src_len, so the model does not see them.")
-        return live_example(builder, self._config, self._tool_prompts.placed(dialogue, ToolUse()), data_id)
+        return live_example(builder, self._config, self._tool_prompts.as_text(dialogue), data_id)
 
     def _as_continuation(
         self, example: Example, start: Message, cuts: list[str], form: ReplyFormat
@@ -221,8 +221,7 @@ class Preparer:
 
     @cached_property
     def _all_markers(self) -> list[int]:
-        call_format = self._tool_prompts.call_format
-        return self._thought_markers + self._control_tokens_in(" ".join(filter(None, call_format)))
+        return self._thought_markers + self._control_tokens_in(self._tool_prompts.fixed_text)
 
     def _control_tokens_in(self, text: str) -> list[int]:
         tokens = self._tokenizer.tokens

@@ -1,13 +1,13 @@
 """The layout of a reply, and how its text divides into a thought, the answer and tool calls."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from knover.data.message import END_OF_THOUGHT, START_OF_THOUGHT, ToolCall
 from knover.data.templates.tool_calls import BARE, CallFormat
-from knover.decoding.controls import Schema, ToolUse
+from knover.decoding.controls import Schema, Tool, ToolUse
+from knover.decoding.matching import end_of_json, overlap
+from knover.decoding.tagged_arguments import read_arguments
 
 
 class Sections(NamedTuple):
@@ -47,8 +47,14 @@ class ReplyFormat:
     def allows_text(self) -> bool:
         return not (self.schema or self.tool_use.is_required)
 
-    def is_thinking(self, text: str) -> bool:
-        return self._thought_start(text) is not None and END_OF_THOUGHT not in text
+    def missing_tag(self, text: str) -> str:
+        """If the text stops in a thought or in an argument without quotes: the rest of the tag that would end it."""
+        tag, tags = "", self.call_format.tags
+        if self._thought_start(text) is not None and END_OF_THOUGHT not in text:
+            tag = END_OF_THOUGHT
+        elif tags and self._calls(text, self.sections(text, is_whole=True).end)[1]:
+            tag = tags.after_value
+        return tag[overlap(text, tag) :]
 
     def sections(self, text: str, is_whole: bool) -> Sections:
         """Of an unfinished text, only what no later token can change."""
@@ -63,7 +69,7 @@ class ReplyFormat:
         if not self.tool_use.tools:
             return Sections(reasoning, start, len(text))
         end = self._start_of_calls(text, start, is_whole)
-        return Sections(reasoning, start, end, self._calls(text, end))
+        return Sections(reasoning, start, end, self._calls(text, end)[0])
 
     def _thought_start(self, text: str) -> int | None:
         if self.starts_in_thought:
@@ -92,35 +98,33 @@ class ReplyFormat:
             return first
         return len(text)
 
-    def _calls(self, text: str, position: int) -> tuple[ToolCall, ...]:
-        """The grammar has made the text fit the format. The last call's arguments may be unfinished."""
-        form, calls = self.call_format, []
+    def _calls(self, text: str, position: int) -> tuple[tuple[ToolCall, ...], bool]:
+        """The calls, of which the last may be unfinished, and whether the text stops in an argument without quotes.
+
+        The grammar has made the text fit the format.
+        """
+        form, calls, is_in_bare_text = self.call_format, [], False
         before: str | None = form.opening
-        while before is not None:
-            heads = {tool.name: before + tool.name + form.middle for tool in self.tool_use.tools}
-            name = next((name for name, head in heads.items() if text.startswith(head, position)), None)
-            if name is None:
-                break
-            start = position + len(heads[name])
-            position = _end_of_json(text, start)
-            calls.append(ToolCall(name, text[start:position]))
+        while before is not None and (tool := self._tool_at(text, position, before)):
+            start = position + len(before + tool.name + form.middle)
+            if form.tags:
+                arguments, position, is_in_bare_text = read_arguments(text, start, tool, form.tags, form.closing)
+            else:
+                position = end_of_json(text, start)
+                arguments = text[start:position]
+            calls.append(ToolCall(tool.name, arguments))
             before = form.separator
-        return tuple(calls)
+        return tuple(calls), is_in_bare_text
 
-
-def overlap(items: Sequence[object], pattern: Sequence[object]) -> int:
-    """The length of the longest suffix of `items` that is a proper prefix of `pattern`."""
-    sizes = range(min(len(items), len(pattern) - 1), 0, -1)
-    return next((size for size in sizes if items[-size:] == pattern[:size]), 0)
+    def _tool_at(self, text: str, position: int, before: str) -> Tool | None:
+        """One tool's name may start another's, so a name counts only with what follows it."""
+        form = self.call_format
+        followers = [form.tags.before_name, form.closing] if form.tags else [""]
+        for tool in self.tool_use.tools:
+            if text.startswith(tuple(before + tool.name + form.middle + item for item in followers), position):
+                return tool
+        return None
 
 
 def _after_spaces(text: str, start: int) -> int:
     return len(text) - len(text[start:].lstrip())
-
-
-def _end_of_json(text: str, start: int) -> int:
-    """The text's end if the value is unfinished."""
-    try:
-        return json.JSONDecoder(parse_int=str).raw_decode(text, start)[1]
-    except (ValueError, RecursionError):
-        return len(text)

@@ -10,8 +10,9 @@ from knover.common.errors import UserError
 from knover.data.message import ToolCall
 from knover.data.tokenizers.base import Tokenizer, without_chinese_spaces
 from knover.decoding.hypothesis import Hypothesis
+from knover.decoding.matching import overlap
 from knover.decoding.ranking import Candidate
-from knover.decoding.reply_format import ReplyFormat, Sections, overlap
+from knover.decoding.reply_format import ReplyFormat, Sections
 from knover.decoding.token_logprobs import TokenLogprob
 
 Ids = tuple[int, ...]

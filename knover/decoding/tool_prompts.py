@@ -19,6 +19,7 @@ from knover.data.templates.tool_calls import (
     with_tool_use_as_text,
 )
 from knover.decoding.controls import ToolUse
+from knover.decoding.tagged_arguments import listed_arguments
 
 if TYPE_CHECKING:
     from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -29,34 +30,46 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 class ToolPrompts:
     def __init__(self, builder: RecordBuilder) -> None:
         self._builder = builder
-        self.is_chat_model = builder.tokenizer.record_style == "chat"
+        self._is_chat_model = builder.tokenizer.record_style == "chat"
 
-    @cached_property
-    def call_format(self) -> CallFormat:
-        if not self.is_chat_model:
+    @property
+    def fixed_text(self) -> str:
+        """Every marker that a call of this model's may have."""
+        return HERMES.fixed_text + (self._own_format.fixed_text if self._own_format else "")
+
+    def call_format(self, use: ToolUse) -> CallFormat:
+        if not self._is_chat_model:
             return BARE
-        if self._own_format:
+        if self._own_format and self._can_use_own_format(use):
             return self._own_format
         if self._template_asks_for_hermes:
             return HERMES._replace(separator=f"{HERMES.closing}\n{HERMES.opening}")
         return HERMES
 
-    @property
-    def template_defines_tools(self) -> bool:
-        return self.is_chat_model and bool(self._own_format or self._template_asks_for_hermes)
+    def template_defines(self, use: ToolUse) -> bool:
+        return self._can_use_own_format(use) or self._template_asks_for_hermes
 
     def placed(self, dialogue: Dialogue, use: ToolUse) -> Dialogue:
         """The dialogue in a form that the model's builder can take."""
-        if self.is_chat_model and self._own_format:
+        if self._can_use_own_format(use):
             return dataclasses.replace(dialogue, context=tuple(map(self._with_usable_ids, dialogue.context)))
-        dialogue = with_tool_use_as_text(dialogue, self.call_format)
-        if self.template_defines_tools:
-            return dialogue
-        system = dialogue.system
-        if self.is_chat_model and use.tools:
+        if self._template_asks_for_hermes:
+            return with_tool_use_as_text(dialogue, HERMES)
+        if self._is_chat_model and use.tools:
             instructions = tool_instructions(dialogue.tools, [tool.name for tool in use.tools], use.is_required)
-            system = "\n\n".join(filter(None, (system or self._builder.options.system_prompt, instructions)))
-        return dataclasses.replace(dialogue, system=system, tools="")
+            lines = (dialogue.system or self._builder.options.system_prompt, instructions)
+            dialogue = dataclasses.replace(dialogue, system="\n\n".join(filter(None, lines)))
+        return self.as_text(dialogue)
+
+    def as_text(self, dialogue: Dialogue) -> Dialogue:
+        """Without the tools' definitions, and with earlier calls and results as ordinary turns."""
+        dialogue = with_tool_use_as_text(dialogue, HERMES if self._is_chat_model else BARE)
+        return dataclasses.replace(dialogue, tools="")
+
+    def _can_use_own_format(self, use: ToolUse) -> bool:
+        if self._own_format and self._own_format.tags:
+            return all(listed_arguments(tool) is not None for tool in use.tools)
+        return self._own_format is not None
 
     @property
     def _tokenizer(self) -> "HuggingFaceTokenizer":
@@ -77,7 +90,7 @@ class ToolPrompts:
 
     def _with_usable_ids(self, message: Message) -> Message:
         """Mistral's templates write each call's id, and refuse any that is not nine letters and digits."""
-        if "call00000" not in self.call_format.middle + self.call_format.closing:
+        if not self._own_format or "call00000" not in self._own_format.fixed_text:
             return message
         calls = tuple(call._replace(id=_short_id(call.id)) for call in message.tool_calls)
         return message._replace(tool_calls=calls, tool_call_id=_short_id(message.tool_call_id))

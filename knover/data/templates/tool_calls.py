@@ -13,14 +13,28 @@ from knover.data.message import ASSISTANT, END_OF_THOUGHT, START_OF_THOUGHT, TOO
 _FIRST_MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
+class ArgumentTags(NamedTuple):
+    """What stands around each argument's name and value."""
+
+    before_name: str
+    before_value: str
+    after_value: str
+
+
 class CallFormat(NamedTuple):
-    """A call is `opening`, the tool's name, `middle`, the arguments as a JSON object, and `closing`."""
+    """A call is `opening`, the tool's name, `middle`, the arguments, and `closing`."""
 
     opening: str
     middle: str
     closing: str
     separator: str | None = None
     """What stands between one call's arguments and the next one's name. None if a reply has only one call."""
+    tags: ArgumentTags | None = None
+    """None where the arguments are one JSON object."""
+
+    @property
+    def fixed_text(self) -> str:
+        return " ".join((self.opening, self.middle, self.closing, self.separator or "", *(self.tags or ())))
 
     @property
     def marker(self) -> str:
@@ -43,26 +57,45 @@ BARE = CallFormat("", " ", "")
 """For Knover's own models, which know no format and have few positions to spare."""
 
 _QUESTION = Message(USER, "Hi")
-_CALLS = (ToolCall("find_berth", '{"pier": "Quayside"}'), ToolCall("book_berth", '{"pier": "Dockside"}'))
-_PARAMETERS = {"type": "object", "properties": {"pier": {"type": "string", "description": "Where."}}, "required": []}
+_ARGUMENTS = {"pier": "Quayside", "vessel": {"knots": 9}, "crew": "Skipper"}
+_CALLS = (ToolCall("find_berth", json.dumps(_ARGUMENTS)), ToolCall("book_berth", json.dumps(_ARGUMENTS)))
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        name: {"type": "string" if isinstance(value, str) else "object", "description": "A detail."}
+        for name, value in _ARGUMENTS.items()
+    },
+    "required": [],
+}
 _TOOLS = json.dumps(
     [
         {"type": "function", "function": {"name": call.name, "description": "Berths.", "parameters": _PARAMETERS}}
         for call in _CALLS
     ]
 )
-_ARGUMENTS = r'\{\s*"pier":\s*"\w+"\s*\}'
-_ONE_CALL = re.compile(rf"(.+?)find_berth(.+?){_ARGUMENTS}(.*)", re.DOTALL)
-_TWO_CALLS = re.compile(rf".+?find_berth.+?{_ARGUMENTS}(.+?)book_berth.+?{_ARGUMENTS}.*", re.DOTALL)
+_AS_JSON = r'\{\s*"pier":\s*"Quayside",[^<>]*?"crew":\s*"Skipper"\s*\}'
+_TAGGED = re.compile(
+    r"pier(?P<before_value>.+?)Quayside(?P<after_value>\s*</[^<>]+>)(?P<before_name>.+?)"
+    r'vessel(?P=before_value)\{"knots": ?9\}(?P=after_value)(?P=before_name)'
+    r"crew(?P=before_value)Skipper(?P=after_value)",
+    re.DOTALL,
+)
 
 
 def find_call_format(template: ChatTemplate, end_tokens: Collection[str]) -> CallFormat | None:
-    """Learn the format from the template's own text for sample calls. None unless it writes arguments as JSON."""
-    one = _ONE_CALL.fullmatch(_written_reply(template, _CALLS[:1], end_tokens))
-    if not one:
+    """Learn the format from the template's own text for sample calls. None unless arguments are JSON or in tags."""
+    one, two = (_written_reply(template, _CALLS[:count], end_tokens) for count in (1, 2))
+    arguments, tags = _AS_JSON, None
+    if tagged := _TAGGED.search(one):
+        tags = ArgumentTags(**tagged.groupdict())
+        arguments = re.escape(tags.before_name + tagged[0])
+    first = re.fullmatch(rf"(.+?)find_berth(.*?){arguments}(.*)", one, re.DOTALL)
+    if not first or not (first[3] if tags else first[2]):  # something must end the last argument, or the name
         return None
-    two = _TWO_CALLS.fullmatch(_written_reply(template, _CALLS, end_tokens))
-    return CallFormat(one[1], one[2], one[3], two[1] if two else None)
+    if "find_berth" in first[2] + first[3]:  # the name is written twice
+        return None
+    both = re.fullmatch(rf".+?find_berth.*?{arguments}(.+?)book_berth.*?{arguments}.*", two, re.DOTALL)
+    return CallFormat(first[1], first[2], first[3], both[1] if both else None, tags)
 
 
 def _written_reply(template: ChatTemplate, calls: tuple[ToolCall, ...], end_tokens: Collection[str]) -> str:
