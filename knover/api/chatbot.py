@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from knover.api.arguments import Turns, dialogue_of, request_of
 from knover.common.errors import UserError
@@ -16,6 +16,7 @@ from knover.data.live import dialogue_of_messages, live_example
 from knover.data.message import ASSISTANT, Message
 from knover.decoding.controls import ControlError
 from knover.decoding.ranking import Candidate
+from knover.retrieval.base import TextKind, Vectors
 from knover.tasks.table import task_spec
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class Chatbot:
         draft, decoder = self._begin_one(turns, persona, seed, stop, decoding)
         with self._lock:
             decoder.run_to_the_end()
-            return self._engine.finish(draft)
+            return self._finish(draft)
 
     def respond(
         self,
@@ -99,7 +100,7 @@ class Chatbot:
         draft, decoder = self._begin_one(turns, persona, seed, stop, self._parsing(decoding))
         with self._lock:
             decoder.run_to_the_end()
-            return self._engine.finish(draft, winner_only=True)[0]
+            return self._finish(draft, winner_only=True)[0]
 
     def reply_batch(
         self,
@@ -147,13 +148,33 @@ class Chatbot:
         likeliest_first = sorted(fields["probabilities"].items(), key=lambda item: -item[1])
         return Prediction(fields["label"], dict(likeliest_first))
 
+    def embed(self, texts: str | Iterable[str], *, kind: TextKind = "text") -> Vectors:
+        """A float32 array with a row for each text, or for one string its vector. `kind` may be query or passage."""
+        encoder = self._task.encoder
+        if encoder is None:
+            raise UserError(
+                "This model cannot embed texts. Load an encoder, such as sentence-transformers/all-MiniLM-L6-v2, "
+                "or name one in embedding_model."
+            )
+        given = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+        if not all(isinstance(text, str) for text in given):
+            raise UserError("texts must be a string or a list of strings.")
+        if kind not in get_args(TextKind):
+            raise UserError(f"kind must be one of {', '.join(get_args(TextKind))}.")
+        with self._lock:
+            vectors = encoder.embed(given, kind)
+        return vectors.reshape(-1) if isinstance(texts, str) else vectors
+
     @property
     def _is_classifier(self) -> bool:
         return "probabilities" in task_spec(self._task.options).scored_fields
 
     def _example(self, dialogue: Dialogue) -> Example:
+        task, builder = self._task, self._task.new_builder()
         try:
-            example, cuts = live_example(self._task.new_builder(), self._task.model.config, dialogue)
+            if task.retriever and task_spec(task.options).reads_knowledge:
+                dialogue = task.retriever.ground(dialogue, builder)
+            example, cuts = live_example(builder, task.model.config, dialogue)
         except RowError as error:
             raise UserError(f"The model cannot take this input: {error}") from None
         _report(cuts)
@@ -164,6 +185,8 @@ class Chatbot:
         engine: ReplyEngine | None = getattr(self._task, "engine", None)
         if self._is_classifier:
             raise UserError("A classifier cannot write replies. Use classify.")
+        if engine is None and self._task.own_encoder:
+            raise UserError("An encoder cannot write replies. Use embed.")
         if engine is None:
             raise UserError("A reranker cannot write replies. Use score, or name it in nsp_init_params.")
         return engine
@@ -189,6 +212,10 @@ class Chatbot:
         for note in draft.notes:
             logger.warning(note)
         return draft
+
+    def _finish(self, draft: "Draft", winner_only: bool = False) -> list[Candidate]:
+        candidates = self._engine.finish(draft, winner_only)
+        return [dataclasses.replace(candidate, sources=draft.sources or []) for candidate in candidates]
 
     def _pieces(self, draft: "Draft", decoder: "Decoder") -> Iterator[str]:
         while decoder.is_busy:
@@ -218,7 +245,7 @@ class Chatbot:
             with self._lock:
                 decoder.step()
                 for index in [index for index, draft in running.items() if draft.is_done]:
-                    winners[index] = engine.finish(running.pop(index), winner_only=True)[0]
+                    winners[index] = self._finish(running.pop(index), winner_only=True)[0]
 
         for index, turns in enumerate(conversations):
             while sum(draft.cache_tokens for draft in running.values()) >= engine.cache_budget:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from knover.config.decoding_options import DecodingOptions
 from knover.data.dataset import Example
-from knover.data.dialogue import Dialogue
+from knover.data.dialogue import Dialogue, Source
 from knover.decoding.ranking import Candidate
 from knover.decoding.reply_text import Reply, ReplyText
 from knover.decoding.search import Search
@@ -65,6 +65,12 @@ class Draft:
     @property
     def is_done(self) -> bool:
         return not self.search.live
+
+    @property
+    def sources(self) -> list[Source] | None:
+        """The passages that the model was given, best first. None without documents."""
+        dialogue = self.example.dialogue
+        return None if dialogue is None or dialogue.sources is None else list(dialogue.sources)
 
     def fresh_text(self, winner: Candidate | None = None) -> str:
         """The text since the last call. Once the winner is known, that is the rest of the reply."""

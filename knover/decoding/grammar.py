@@ -90,10 +90,12 @@ def _call_rules(form: ReplyFormat) -> dict[str, str]:
         return " | ".join(alternatives)
 
     opening = call_format.opening.removeprefix(call_format.trigger) if form.allows_text else call_format.opening
-    rules = {"first_call": call_after(opening), "calls": f"first_call {_lexemes(call_format.closing)}"}
+    # Some templates end the last call with a line break too. That must not commit the model to another call.
+    closing = f'{_lexemes(call_format.closing)} "\\n"?'
+    rules = {"first_call": call_after(opening), "calls": f"first_call {closing}"}
     if form.tool_use.allows_several and call_format.separator is not None:
         rules["next_call"] = call_after(call_format.separator)
-        rules["calls"] = f"first_call next_call* {_lexemes(call_format.closing)}"
+        rules["calls"] = f"first_call next_call* {closing}"
     return rules
 
 

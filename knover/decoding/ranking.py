@@ -1,10 +1,11 @@
 """Which candidate wins, and why some are demoted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from knover.config.decoding_options import RankingOptions
+from knover.data.dialogue import Source
 from knover.data.message import ToolCall
 from knover.data.words import ngrams
 from knover.decoding.token_logprobs import TokenLogprob
@@ -38,6 +39,8 @@ class Candidate:
     """With the option logprobs: the tokens of the text."""
     finish_reason: str = "stop"
     """stop, tool_calls, or length if a length limit cut it short."""
+    sources: list[Source] = field(default_factory=list, hash=False)
+    """With documents: the passages that the model was given, best first."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {

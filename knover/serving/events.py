@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from knover.common.errors import UserError
 from knover.data.builders.base import explain_cut
-from knover.data.dialogue import NoRoomError, RowError, UnusableError
+from knover.data.dialogue import NoRoomError, RowError, Source, UnusableError
 from knover.decoding.controls import ControlError
 from knover.decoding.draft import Draft, ReplyDelta, Request
 from knover.decoding.ranking import Candidate
@@ -20,10 +20,15 @@ class Started(NamedTuple):
     prompt_tokens: int
     """Of all the prompts, each counted once however many choices it has."""
     notes: list[str]
+    sources: list[Source] | None = None
+    """None without documents."""
 
     def extra_fields(self) -> dict[str, Any]:
-        """What OpenAI's routes add to their answers, beyond OpenAI's own fields."""
-        return {"notes": self.notes} if self.notes else {}
+        """What the routes add to their answers, beyond the fields of the API that they follow."""
+        fields: dict[str, Any] = {"notes": self.notes} if self.notes else {}
+        if self.sources is not None:
+            fields["sources"] = self.sources
+        return fields
 
 
 class Delta(NamedTuple):
@@ -52,7 +57,8 @@ class GenerationRequest:
         """The first event, from every choice's draft, before any is decoded."""
         prompts = [draft for draft in drafts if draft.request.data_id == 0]
         notes = [note for draft in prompts for note in (*map(explain_cut, draft.cuts), *draft.notes)]
-        return Started(sum(len(draft.example.record) for draft in prompts), list(dict.fromkeys(notes)))
+        prompt_tokens = sum(len(draft.example.record) for draft in prompts)
+        return Started(prompt_tokens, list(dict.fromkeys(notes)), drafts[0].sources)
 
     def progress(self, choice: int, draft: Draft, candidates: list[Candidate]) -> list[Event]:
         """The events after a decoding step. `candidates` is empty until the last call, where it has the best first."""

@@ -53,7 +53,7 @@ def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             decoding = dataclasses.replace(decoding, latent_id=body.latent_id)
         asked = draft.Request(Dialogue(alternating(context), knowledge=knowledge or None), decoding)
         events = EventStream(scheduler, request, GenerationRequest([asked], wants_candidates=True))
-        notes = (await events.started()).notes
+        started = await events.started()
         (candidates,) = [event.candidates async for event in events.rest() if isinstance(event, Finished)]
         unused = [name for name, value in (body.model_extra or {}).items() if value]
         unused += [
@@ -67,7 +67,8 @@ def knover_routes(scheduler: Scheduler, options: Options) -> APIRouter:
                 "reply": candidates[0].text,
                 "extra_info": "candidates\n" + "\n".join(f"{item.text} -- {item.score}" for item in candidates),
                 "candidates": [candidate.to_json() for candidate in candidates],
-                "notes": notes + [f"{name[:60]!a} has no effect here." for name in unused],
+                **started.extra_fields(),
+                "notes": started.notes + [f"{name[:60]!a} has no effect here." for name in unused],
             }
         )
 

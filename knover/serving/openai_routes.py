@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 from knover.config.options import Options
 from knover.serving.chat_routes import chat_routes
 from knover.serving.completion_routes import completion_routes
+from knover.serving.embedding_routes import embedding_routes
 from knover.serving.errors import APIError
 from knover.serving.options import ServerOptions
 from knover.serving.scheduler import Scheduler
@@ -28,6 +29,6 @@ def openai_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             raise APIError(404, "model_not_found", f"The one model here is {name}.", "model")
         return JSONResponse(model)
 
-    for routes in (chat_routes, completion_routes):
+    for routes in (chat_routes, completion_routes, embedding_routes):
         router.include_router(routes(scheduler, options))
     return router

@@ -18,6 +18,11 @@ class GenerationSpec(TaskSpec):
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         fields = self.generated_fields if evidence.values["do_generation"] else self.scored_fields
         derived: dict[str, Any] = {"output_name": fields[0]}
+        outputs = {name.strip() for name in evidence.values["output_name"].split(",")}
+        if outputs & {"reasoning", "tool_calls"}:
+            derived["parse_reply"] = True
+        if "logprobs" in outputs:
+            derived["logprobs"] = True
         if evidence.job.does(TRAIN) and evidence.values["train_on_inputs"] and not evidence.checkpoint:
             derived["context_attention"] = "causal"
         if evidence.is_chat_model or evidence.values["max_knowledge_len"]:
@@ -51,7 +56,7 @@ TASK = GenerationSpec(
     name="DialogGeneration",
     implementation="knover.tasks.generation.task:DialogGeneration",
     options=GenerationOptions,
-    generated_fields=("response", "score", "candidates"),
+    generated_fields=("response", "score", "candidates", "reasoning", "tool_calls", "logprobs"),
     scored_fields=("lm_loss", "ppl", "tokens_num"),
 )
 

@@ -16,7 +16,7 @@ from knover.data.negatives import draw_wrong_replies, with_wrong_reply
 from knover.data.stream import Augment
 from knover.decoding.engine import ReplyEngine
 from knover.decoding.judge import SelfRanker
-from knover.decoding.ranking import best_first
+from knover.decoding.ranking import Candidate, best_first
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import perplexity
 from knover.models.base import Term
@@ -159,9 +159,9 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
 
     def _generate(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         if "candidates" not in self.options.files.output_name:
-            return [{"response": winner.text, "score": winner.score} for winner in self.engine.winners(examples)]
+            return [_fields_of(winner) for winner in self.engine.winners(examples)]
         return [
-            {"response": ranked[0].text, "score": ranked[0].score, "candidates": [item.to_json() for item in ranked]}
+            _fields_of(ranked[0]) | {"candidates": [item.to_json() for item in ranked]}
             for ranked in map(best_first, self.engine.candidates(examples))
         ]
 
@@ -177,3 +177,14 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
             {"lm_loss": loss, "ppl": perplexity(loss / count), "tokens_num": count}
             for loss, count in zip(self.reply_losses(examples), counts, strict=True)
         ]
+
+
+def _fields_of(winner: Candidate) -> dict[str, Any]:
+    details = winner.to_json()
+    return {
+        "response": winner.text,
+        "score": winner.score,
+        "reasoning": winner.reasoning,
+        "tool_calls": details.get("tool_calls", []),
+        "logprobs": details.get("logprobs", []),
+    }
