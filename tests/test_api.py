@@ -21,7 +21,17 @@ def test_the_public_names_and_an_import_that_loads_nothing():
     assert knover.__all__ == ["Candidate", "Chatbot", "Prediction", "UserError", "load", "run"]
     assert all(getattr(knover, name).__doc__ for name in knover.__all__)
     methods = [name for name in dir(knover.Chatbot) if name[0] != "_"]
-    assert methods == ["candidates", "classify", "embed", "reply", "reply_batch", "respond", "respond_batch", "score", "stream"]
+    assert methods == [
+        "candidates",
+        "classify",
+        "embed",
+        "reply",
+        "reply_batch",
+        "respond",
+        "respond_batch",
+        "score",
+        "stream",
+    ]
     code = "import sys; before = set(sys.modules); import knover; print(*set(sys.modules) - before)"
     assert set(shell(sys.executable, "-c", code, cwd=ROOT).ok().out.split()) <= {
         "knover",

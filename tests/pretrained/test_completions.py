@@ -12,6 +12,8 @@ from tests.pretrained.oracle import load, save_tiny, slow_except, torch, transfo
 from tests.serving.servers import messages, serving_in_process
 from tests.support import write
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this route
+
 PROMPT = "Is it raining at the café? 你好"
 
 
@@ -37,19 +39,22 @@ def their_log_probs(folder, ids):
 
 
 def their_continuation(folder, ids, length):
-    generated = load(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=length, pad_token_id=0)
+    ends = {"pad_token_id": 0, "eos_token_id": [0, 2]}  # the template's end of a turn ends a completion too
+    generated = load(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=length, **ends)
     return generated[0, len(ids) :].tolist()
 
 
 def test_greedy_text_is_that_of_transformers(client, folder, tokenizer):
     prompts = [PROMPT, "<|im_start|>user\n"]
     ids = [tokenizer.encode(prompt) for prompt in prompts]
-    expected = [tokenizer.decode(their_continuation(folder, item, 16), skip_special_tokens=True) for item in ids]
+    continuations = [their_continuation(folder, item, 16) for item in ids]
+    expected = [tokenizer.decode(item, skip_special_tokens=True) for item in continuations]
     for given in (prompts, ids):
         found = client.completions.create(model="any", prompt=given, temperature=0, n=2)
         assert [choice.text for choice in found.choices] == [expected[0]] * 2 + [expected[1]] * 2
         assert [choice.index for choice in found.choices] == [0, 1, 2, 3]
-        assert (found.usage.prompt_tokens, found.usage.completion_tokens) == (sum(map(len, ids)), 64)
+        assert found.usage.prompt_tokens == sum(map(len, ids))
+        assert found.usage.completion_tokens == 2 * sum(map(len, continuations))
     assert client.completions.create(model="any", prompt=ids[0], temperature=0).choices[0].text == expected[0]
     stop = expected[0][5:8]
     [choice] = client.completions.create(model="any", prompt=PROMPT, temperature=0, stop=stop).choices

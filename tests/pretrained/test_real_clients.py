@@ -83,10 +83,10 @@ def test_lm_evaluation_harness_scores_as_it_does_on_transformers(server, tmp_pat
     for task in tasks:
         write(tmp_path / "tasks" / f"{task['task']}.yaml", json.dumps(shared | task))
 
-    def evaluate(model, **arguments):
+    def evaluate(kind, **arguments):
         manager = TaskManager(include_path=str(tmp_path / "tasks"), include_defaults=False)
         return lm_eval.simple_evaluate(
-            model, arguments, tasks=["choose", "write"], task_manager=manager, batch_size=4, bootstrap_iters=0
+            kind, arguments, tasks=["choose", "write"], task_manager=manager, batch_size=4, bootstrap_iters=0
         )
 
     ours = evaluate("local-completions", model=SMOL, base_url=f"{server.url}/v1/completions", max_retries=1)
@@ -95,8 +95,16 @@ def test_lm_evaluation_harness_scores_as_it_does_on_transformers(server, tmp_pat
     def responses(found, task):
         return [response for sample in found["samples"][task] for [response] in sample["resps"]]
 
-    (scores, greedy), (expected, expected_greedy) = (zip(*responses(item, "choose"), strict=True) for item in (ours, theirs))
-    print("largest difference", max(abs(a - b) for a, b in zip(scores, expected)), greedy, responses(ours, "write"), ours["results"])
+    (scores, greedy), (expected, expected_greedy) = (
+        zip(*responses(item, "choose"), strict=True) for item in (ours, theirs)
+    )
+    print(
+        "largest difference",
+        max(abs(a - b) for a, b in zip(scores, expected, strict=True)),
+        greedy,
+        responses(ours, "write"),
+        ours["results"],
+    )
     assert len(scores) == 9 and scores == pytest.approx(expected, abs=1e-3) and greedy == expected_greedy
     assert responses(ours, "write") == responses(theirs, "write")
     assert ours["results"] == theirs["results"]

@@ -29,8 +29,15 @@ def test_embeddings(trained):
         assert isinstance(embed(model="any", input="a", encoding_format="base64").data[0].embedding, str)
         [short] = embed(model="any", input=TEXTS[0], dimensions=4).data
         np.testing.assert_allclose(short.embedding, expected[0, :4] / np.linalg.norm(expected[0, :4]), atol=1e-5)
-        assert "300 tokens, and saw only the start of 1 text: at index 1" in embed(model="a", input=["a", "a " * 400]).notes[0]
-        for wrong, words in (({"input": []}, "none empty"), ({"input": [[5]]}, "token ids"), ({"dimensions": 17}, "16")):
+        assert (
+            "300 tokens, and saw only the start of 1 text: at index 1"
+            in embed(model="a", input=["a", "a " * 400]).notes[0]
+        )
+        for wrong, words in (
+            ({"input": []}, "none empty"),
+            ({"input": [[5]]}, "token ids"),
+            ({"dimensions": 17}, "16"),
+        ):
             with pytest.raises(openai.BadRequestError, match=words):
                 embed(**{"model": "any", "input": "a"} | wrong)
     with pytest.raises(knover.UserError, match="list of strings"):
