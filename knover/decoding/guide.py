@@ -117,6 +117,8 @@ class Guide:
         """The token to write where the model chose `token_id`, and the place after it. `room` more may follow."""
         if not self.is_cut_short:
             after = self._after(token_id)
+            if self.closing is not None and len(self.closing) <= room and after._is_closed_by(self.closing):
+                return token_id, dataclasses.replace(after, closing=self.closing)  # as inside a string
             # A search that fails is the slowest kind, and will mostly fail again at the next token.
             is_worth_trying = self.closing is not None or room % _STEPS_BETWEEN_RETRIES == 0
             closing = after._find_closing() if is_worth_trying else None
@@ -133,6 +135,10 @@ class Guide:
         matcher = self.matcher.deep_copy()
         matcher.consume_token(token_id)
         return Guide(self.vocabulary, self.form, matcher, self.written + self.vocabulary.tokens[token_id])
+
+    def _is_closed_by(self, ids: tuple[int, ...]) -> bool:
+        matcher = self.matcher.deep_copy()
+        return matcher.try_consume_tokens(list(ids)) == len(ids) and matcher.is_accepting()
 
     def _find_closing(self) -> tuple[int, ...] | None:
         """A short way to finish: write what the grammar forces, and else the tag or character that closes most."""

@@ -1,16 +1,26 @@
 """What a search needs of a model that turns texts into vectors."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from knover.common.steps import Steps
 
 Vectors = NDArray[np.float32]
 """[texts, embedding size]"""
 
 TextKind = Literal["query", "passage", "text"]
 """An encoder may put a different prompt in front of each kind."""
+
+
+class Embedded(NamedTuple):
+    vectors: Vectors
+    num_tokens: int
+    """Of all the texts, as the model read them."""
+    cut: list[int]
+    """The indices of the texts that were longer than the encoder reads."""
 
 
 class Encoder(Protocol):
@@ -26,7 +36,14 @@ class Encoder(Protocol):
     def reads_conversations(self) -> bool:
         """Whether it was trained on whole conversations. Otherwise a search gives it one turn at a time."""
 
+    @property
+    def max_tokens(self) -> int:
+        """How much of a text it reads."""
+
     def embed(self, texts: Sequence[str], kind: TextKind = "text") -> Vectors: ...
+
+    def embed_in_steps(self, texts: Sequence[str], kind: TextKind = "text", step_tokens: int = 0) -> Steps[Embedded]:
+        """For the server: each step is a forward pass of about `step_tokens`."""
 
     def embed_conversations(self, conversations: Sequence[Sequence[str]]) -> Vectors:
         """A query vector for each list of turns. Called only if `reads_conversations`."""

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
@@ -32,20 +32,12 @@ from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
 from knover.models.base import DialogueModel
 from knover.models.sentence_encoder import SentenceEncoder
-from knover.retrieval.base import TextKind, Vectors
+from knover.retrieval.base import Embedded, TextKind, Vectors
 from knover.retrieval.text_records import TextRecords
 from knover.runtime.precision import Precision
 from knover.runtime.tensors import tensor, to_floats
 
 logger = logging.getLogger(__name__)
-
-
-class Embedded(NamedTuple):
-    vectors: Vectors
-    num_tokens: int
-    """Of all the texts, as the model read them."""
-    cut: list[int]
-    """The indices of the texts that were longer than the encoder reads."""
 
 
 class TextEncoder:
@@ -75,6 +67,10 @@ class TextEncoder:
         options = self._model.heads
         whole = self._model.config.hidden_size * len(options.pooling.split(","))
         return min(options.embedding_size or whole, whole)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.records.max_tokens
 
     def embed(self, texts: Sequence[str], kind: TextKind = "text") -> Vectors:
         """[texts, size]. A text that is too long loses its end, with a warning the first time."""

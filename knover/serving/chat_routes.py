@@ -4,7 +4,7 @@ import json
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from knover.config.options import Options
 from knover.data.dialogue import Dialogue, RowError
@@ -19,6 +19,11 @@ from knover.serving.openai_responses import event_response, json_response
 from knover.serving.options import ServerOptions
 from knover.serving.request_body import check_limit, read_body
 from knover.serving.scheduler import Scheduler
+
+_MOST_TOOLS = 128
+"""OpenAI's limit."""
+# What clients send for "none" where their language cannot tell an empty list from an empty map, or false from 0.
+_OTHER_WORDS_FOR_NONE: dict[str, object] = {"logit_bias": [], "tools": {}, "functions": {}, "logprobs": 0}
 
 
 class ChatRequest(SamplingRequest):
@@ -47,6 +52,15 @@ class ChatRequest(SamplingRequest):
     add_generation_prompt: bool | None = None
     num_samples: int | None = Field(None, ge=1)
     candidates: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_fields(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {
+            name: value for name, value in body.items() if value is False or value != _OTHER_WORDS_FOR_NONE.get(name)
+        }
 
     @property
     def uses_functions(self) -> bool:
@@ -81,6 +95,7 @@ def _choices(body: ChatRequest, options: Options) -> list[draft.Request]:
     limits, num_choices = options.of(ServerOptions), body.n or 1
     check_limit("messages", len(body.messages), "max_request_turns", limits.max_request_turns)
     check_limit("n", num_choices, "max_request_choices", limits.max_request_choices)
+    check_limit("tools", len(body.tools or body.functions or ()), "tools", _MOST_TOOLS)
     if body.num_samples:
         most = limits.max_request_choices * options.decoding.num_samples // num_choices
         check_limit("num_samples", body.num_samples, "max_request_choices times the conf's num_samples, over n", most)

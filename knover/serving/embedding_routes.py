@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from knover.common.errors import counted, some_of
 from knover.common.steps import Steps
 from knover.config.options import Options
-from knover.retrieval.base import TextKind, Vectors, unit_vectors
-from knover.retrieval.encoder import Embedded, TextEncoder
+from knover.retrieval.base import Embedded, TextKind, Vectors, unit_vectors
 from knover.serving.errors import APIError
 from knover.serving.event_stream import compute
 from knover.serving.openai_requests import OpenAIRequest
@@ -55,17 +53,8 @@ class Embed:
     step_tokens: int
 
     def run(self, task: DialogGeneration) -> Steps[Embedded]:
-        encoder = task.encoder
-        assert encoder
-        if isinstance(encoder, TextEncoder):
-            return (yield from encoder.embed_in_steps(self.texts, self.kind, self.step_tokens))
-        rows, num_tokens = [], 0  # the generator's own encoder, such as PlatoKAG's selector
-        for text in self.texts:
-            rows.append(encoder.embed([text], self.kind))
-            size = len(task.tokenizer.encode(text.encode(errors="replace").decode()))
-            num_tokens += size
-            yield size
-        return Embedded(np.concatenate(rows), num_tokens, [])
+        assert task.encoder
+        return task.encoder.embed_in_steps(self.texts, self.kind, self.step_tokens)
 
 
 def embedding_routes(scheduler: Scheduler, options: Options) -> APIRouter:
@@ -89,9 +78,9 @@ def embedding_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             "model": server.bot_name,
             "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
         }
-        if cut and isinstance(encoder, TextEncoder):
+        if cut:
             answer["notes"] = [
-                f"The encoder reads {encoder.records.max_tokens:,} tokens, and saw only the start of "
+                f"The encoder reads {encoder.max_tokens:,} tokens, and saw only the start of "
                 f"{counted(len(cut), 'text')}: at index {some_of(map(str, cut))}."
             ]
         return json_response(answer)

@@ -16,6 +16,7 @@ from knover.serving.options import ServerOptions
 from knover.serving.request_body import check_limit
 
 _LONGEST_STOP = 256
+_MOST_BIASES = 1024
 _RESPONSE_FORMATS = ("text", "json_object", "json_schema")
 # Fields about the client, billing, storage or speed. They ask nothing of the model.
 _WITHOUT_EFFECT = frozenset(
@@ -82,6 +83,7 @@ class SamplingRequest(OpenAIRequest):
         if self.response_format and self.response_format.get("type") not in _RESPONSE_FORMATS:
             message = f'response_format: expected its "type" to be one of {", ".join(_RESPONSE_FORMATS)}.'
             raise APIError(400, "invalid_value", message, "response_format")
+        check_limit("logit_bias", len(self.logit_bias or ()), "tokens", _MOST_BIASES)
         seed = self.seed
         if seed is None and not options.is_given("generate_seed"):
             seed = secrets.randbits(63)

@@ -30,7 +30,7 @@ class ServerOptions:
     max_request_bytes: int = option(262144, "The largest body of a request.", at_least=1)
     max_request_turns: int = option(256, "The most messages, turns or knowledge items in one request.", at_least=1)
     max_request_choices: int = option(8, "The most replies that one request may ask for with n.", at_least=1)
-    max_request_tokens: int = option(1024, "The largest max_tokens that a request may ask for.", at_least=1)
+    max_request_tokens: int = option(1024, "A request's max_tokens is lowered to this.", at_least=1)
     max_concurrent: int = option(16, "The most replies that are written at once. Further requests wait.", at_least=1)
     max_queue: int = option(64, "The most requests that may wait. The next one gets status 429.", at_least=1)
     max_batch_tokens: int = option(

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
-    {"question": "What is the capital of France?", "choices": ["Paris", "Rome", "a crème brûlée"], "answer": 0},
+    {"question": "What is the capital of France?", "choices": ["Paris", "The capital", "a crème brûlée"], "answer": 0},
     {"question": "What is 2 + 2?", "choices": ["22", "4", "five"], "answer": 1},
     {"question": "What do bees make?", "choices": ["Steel", "Milk", "Honey"], "answer": 2},
 ]
@@ -98,13 +98,7 @@ def test_lm_evaluation_harness_scores_as_it_does_on_transformers(server, tmp_pat
     (scores, greedy), (expected, expected_greedy) = (
         zip(*responses(item, "choose"), strict=True) for item in (ours, theirs)
     )
-    print(
-        "largest difference",
-        max(abs(a - b) for a, b in zip(scores, expected, strict=True)),
-        greedy,
-        responses(ours, "write"),
-        ours["results"],
-    )
-    assert len(scores) == 9 and scores == pytest.approx(expected, abs=1e-3) and greedy == expected_greedy
+    assert len(scores) == 9 and any(greedy) and not all(greedy)
+    assert scores == pytest.approx(expected, abs=1e-3) and greedy == expected_greedy
     assert responses(ours, "write") == responses(theirs, "write")
     assert ours["results"] == theirs["results"]

@@ -114,7 +114,7 @@ def test_fields_that_ask_nothing_of_the_model(client):
     idle = {"store": True, "user": "u", "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
     idle |= {"prediction": {"type": "content", "content": "a"}, "modalities": ["text"], "logit_bias": {}, "tools": []}
     idle |= {"tool_choice": "auto", "response_format": {"type": "text"}, "stop": None, "logprobs": False}
-    assert text(ask(client, **idle)) == text(ask(client))
+    assert text(ask(client, **idle)) == text(ask(client, logit_bias=[], tools={}, logprobs=0)) == text(ask(client))
     assert "reasoning_effort" in ask(client, reasoning_effort="low").notes[0]
 
 

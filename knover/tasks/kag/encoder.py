@@ -21,8 +21,8 @@ from knover.data.builders.base import KNOWLEDGE_CUT, LAST_TURN_CUT
 from knover.data.dialogue import Dialogue, RowError, knowledge_items
 from knover.data.message import messages_of_texts
 from knover.data.record import Record
-from knover.retrieval.base import TextKind, Vectors
-from knover.retrieval.encoder import Embedded, load_backend
+from knover.retrieval.base import Embedded, TextKind, Vectors
+from knover.retrieval.encoder import load_backend
 from knover.tasks.kag.model import KnowledgeSelector
 from knover.tasks.kag.records import KagBuilder
 from knover.tasks.kag.weights import SelectorWeights
