@@ -1,6 +1,7 @@
 """The openai client and lm-evaluation-harness against SmolLM2. They skip where the hub cannot be reached."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -9,7 +10,7 @@ import pytest
 
 from tests.pretrained.oracle import need
 from tests.serving.servers import messages, serving_in_process
-from tests.support import write
+from tests.support import ROOT, write
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,20 @@ def test_structured_outputs(server):
     assert found.choices[0].message.parsed == Person(name="Mara", age=34)
     found = chat.create(model=SMOL, messages=turns, response_format={"type": "json_object"}, seed=1, max_tokens=30)
     assert isinstance(json.loads(found.choices[0].message.content), dict)
+
+
+def test_a_huge_max_tokens_and_a_prefill(server):
+    assert server.post(json={"messages": messages("Say hello."), "max_tokens": 15000, "stop": " "}).status_code == 200
+    turns = [*messages("Name a colour."), {"role": "assistant", "content": "My favourite is"}]
+    [choice] = server.post(json={"messages": turns, "max_tokens": 2, "temperature": 0}).json()["choices"]
+    assert re.match(r" (the )?(blue|red|green|purple|colour|color)", choice["message"]["content"])
+
+
+def test_the_examples_of_the_page_on_decoding(capsys):
+    need(SMOL)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "decoding.md").read_text(), re.DOTALL)), {})
+    person, call, *_ = capsys.readouterr().out.splitlines()
+    assert json.loads(person) == {"name": "Mara", "age": 34} and call.startswith('weather {"city":')
 
 
 def test_lm_evaluation_harness_scores_as_it_does_on_transformers(server, tmp_path):
