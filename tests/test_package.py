@@ -53,6 +53,8 @@ def test_other_ways_to_install(sources, kind, tmp_path):
 
 def test_the_wheel(sources, tmp_path):
     knover, work = install(sources["wheel"], tmp_path / "my venv"), tmp_path / "my work"
+    (page,) = (tmp_path / "my venv").glob("lib/*/site-packages/knover/serving/page/static")
+    assert {path.name for path in page.iterdir()} == {path.name for path in ROOT.glob("knover/serving/page/static/*")}
     assert "build_tokenizer" in shell(knover, "--help", **ALONE).ok().out
     shell(knover, "chta", **ALONE).refused("Did you mean chat?")
     for _ in range(2):

@@ -41,7 +41,7 @@ def _read_votes(path: Path) -> Iterator[Vote]:
     def records() -> Records:
         return read_records(file, is_feedback, remarks) if path.stat().st_size else iter(())
 
-    for line, entry in FeedbackIndex(records()).standing(records(), remarks):
+    for line, entry in FeedbackIndex(path, records()).standing(records(), remarks):
         if isinstance(entry, RowError):
             raise UserError(f"{path}, {file.place(line)}: {entry}")
         if isinstance(entry, Vote):
@@ -82,7 +82,8 @@ def _table(votes: Sequence[Vote]) -> Table:
     )
     if len(numbers) < 2:
         caption += " An interval needs votes from at least two conversations."
-    return win_rate_table(f"Do people prefer {second} to {first}?", caption, second, points, win_rate)
+    name = "the partner" if first == second else second
+    return win_rate_table(f"Do people prefer {name} to {first}?", caption, name, points, win_rate)
 
 
 def _widened(estimate: Estimate, count: int) -> Estimate:

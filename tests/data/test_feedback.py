@@ -76,6 +76,8 @@ def test_each_kind_of_line():
 
 def test_one_line_is_a_file():
     assert read(saved(rating("1", "good", True)))[0] == [("good", 1)]
+    write(FILE, FILE.read_text().replace('version": 1', 'version": 1.0'))
+    assert read()[0] == [("good", 1)]
 
 
 def test_only_the_newest_word_on_a_reply_counts_wherever_it_stands():
@@ -140,7 +142,7 @@ def test_earlier_replies_are_context_and_the_knowledge_is_kept(trained):
 
 def test_a_line_that_a_crash_cut_off_anywhere():
     first, second, third = rating("1", "a", True), rating("2", "你好", True), rating("3", "c", True)
-    for length in range(1, len(line(second)) - 1, 7):
+    for length in range(1, len(line(second)) - 1):
         write(FILE, line(first) + line(second)[:length])
         assert read() == ([("a", 1)], ["1 lines at the end of the file are cut off, as by a crash, and are left out"])
     for torn in (line(second)[:5], line(second)[:-2], line(second)[:50] + "\0" * 9, "\0" * 9):
@@ -149,11 +151,17 @@ def test_a_line_that_a_crash_cut_off_anywhere():
             assert FILE.read_text() == before + line(third)
 
 
-@pytest.mark.parametrize("last", [line(rating("1", "a", True)).strip(), "not ours"])
+@pytest.mark.parametrize("last", [line(rating("1", "a", True)).strip(), '{"feedback_version": 1,}', "not ours"])
 def test_a_whole_last_line_without_a_line_break_is_kept(last):
     entry = rating("2", "b", True)
     FeedbackLog(write(FILE, last)).append(entry)
     assert FILE.read_text() == f"{last}\n{line(entry)}"
+
+
+def test_a_mistake_in_the_last_line_is_not_taken_for_a_crash():
+    write(FILE, line(rating("1", "a", True)) + line(rating("1", "a", False))[:-2] + ",}")
+    with pytest.raises(UserError, match="line 2: expected JSON"):
+        read()
 
 
 def test_a_full_disk_leaves_no_part_of_a_line():

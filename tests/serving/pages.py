@@ -33,8 +33,7 @@ def say(page, text):
 
 
 def retry(page):
-    with page.expect_request(lambda request: request.method == "POST"):
-        button(page, "Retry").click()
+    button(page, "Retry").click()  # it is gone until the reply has ended
     expect(button(page, "Retry")).to_be_visible()
 
 

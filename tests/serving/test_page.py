@@ -29,9 +29,15 @@ HOSTILE = """<img src=x onerror="document.title='hacked'"> &amp; **bold**"""
 RANKED = {"ranking_score": "nsp_score", "max_dec_len": 20, "generate_seed": 11}
 FLOOD = r"""() => {
     const event = new TextEncoder().encode('data: {"choices": [{"delta": {}}]}\n\n');
-    window.fetch = async (_, { signal }) => new Response(new ReadableStream({
-        pull: (stream) => (signal.aborted ? stream.error(signal.reason) : stream.enqueue(event)),
-    }), { headers: { "Content-Type": "text/event-stream" } });
+    const pull = (stream, signal) => {
+        window.pieces = (window.pieces ?? 0) + 1;
+        signal.aborted ? stream.error(signal.reason) : stream.enqueue(event);
+    };
+    const realFetch = window.fetch;
+    const headers = { "Content-Type": "text/event-stream" };
+    window.fetch = async (path, { signal }) => path.startsWith("page/")
+        ? realFetch(path)
+        : new Response(new ReadableStream({ pull: (stream) => pull(stream, signal) }), { headers });
 }"""
 DISTANCE_TO_THE_END = "(view) => view.scrollHeight - view.clientHeight - view.scrollTop"
 
@@ -128,8 +134,9 @@ def test_a_full_storage_is_reported_and_loses_nothing(server, page):
 def test_settings_and_limits_shape_the_request(server, page):
     visit(page, server)
     button(page, "Settings").click()
-    expect(page.get_by_label("Max tokens")).to_have_attribute("placeholder", "20")
+    expect(page.get_by_label("Max tokens")).to_have_attribute("placeholder", "default 20")
     page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Candidates").fill("2")
     for name, value in {"Temperature": 0.5, "Top p": 0.8, "Top k": 4, "Max tokens": 3, "Repetition": 1.2}.items():
         page.get_by_label(name).fill(str(value))
     button(page, "Save").click()
@@ -141,7 +148,7 @@ def test_settings_and_limits_shape_the_request(server, page):
     body = sent.value.post_data_json
     assert [message["content"] for message in body.pop("messages")] == ["Be brief.", *turns(page)[2:7]]
     settings = {"temperature": 0.5, "top_p": 0.8, "top_k": 4, "max_tokens": 3, "repetition_penalty": 1.2}
-    assert body == {**settings, "stream": True, "candidates": True}
+    assert body == {**settings, "num_samples": 2, "stream": True, "candidates": True}
     expect(page.get_by_text("The oldest messages were not sent")).to_have_count(1)
     expect(page.locator(".assistant .error")).to_have_count(0)
 
@@ -287,5 +294,6 @@ def test_a_stream_that_is_never_empty_can_be_stopped(server, page):
     visit(page, server)
     page.evaluate(FLOOD)
     send(page, "Hi!")
+    until(lambda: page.evaluate("window.pieces > 1000"))
     page.keyboard.press("Escape")
     expect(page.locator(".assistant .note")).to_have_text("Stopped.")

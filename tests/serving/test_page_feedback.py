@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from knover.data.live import chat_dialogue
 from tests.serving.pages import box, button, downloaded, lines_of, retry, say, send, turns, visit
 from tests.serving.servers import serving_in_process
-from tests.support import losses, plan, run
+from tests.support import EXAMPLE, losses, plan, run
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ def test_from_chatting_and_rating_to_training(trained, page):
     page.add_init_script("Math.random = () => 0.5")  # the seed of Retry
     with serving_in_process(init_params=model, min_dec_len=4, **options) as server:
         visit(page, server)
-        expect(page.locator("#privacy")).to_contain_text("the server stores the conversation")
+        expect(page.locator("#privacy")).to_contain_text("saves the conversation on the server")
         say(page, "Hi!")
         bad = turns(page)[-1]
         press(button(page, "Good reply"))
@@ -101,6 +102,26 @@ def test_feedback_that_is_not_stored_is_not_shown_as_stored(trained, page):
     assert (correction["better"]["content"], withdrawal["label"]) == ("Hello!", None)
 
 
+def test_sources_are_shown_and_stored_as_the_model_got_them(trained, page):
+    options = {"init_params": trained["UnifiedTransformer"], "max_knowledge_len": 100, "max_src_len": 100}
+    options |= {"max_tgt_len": 64}
+    documents = {"documents": EXAMPLE / "faq.csv", "embedding_model": "none"}
+    question = "What is the price of the Brisk Blender?"
+    with serving_in_process(**options, **documents, feedback_file=FILE, generate_seed=1) as server:
+        visit(page, server)
+        say(page, question)
+        page.locator(".sources summary").click()
+        expect(page.locator(".sources li").first).to_contain_text("brisk-price")
+        write_better(page, "Not much.")
+        expect(page.get_by_text("You wrote this reply.")).to_be_visible()
+        conversation = downloaded(page, button(page, "Download all"))
+        task = server.scheduler.task
+        served, _ = task.engine.example(task.retriever.ground(chat_dialogue([question], ""), task.engine.builder))
+    for file in (FILE, conversation):
+        (example,) = plan("train", **options, train_file=file, do_eval=False).data
+        assert example.record.prompt_ids == served.record.prompt_ids
+
+
 def test_blind_votes_give_a_win_rate(trained, page):
     models = {"init_params": trained["UnifiedTransformer"], "partner_init_params": trained["Plato"]}
     with serving_in_process(**models, feedback_file=FILE, partner_name="Challenger", generate_seed=1) as server:
@@ -116,6 +137,7 @@ def test_blind_votes_give_a_win_rate(trained, page):
         expect(page.get_by_text("Your vote: B is better")).to_contain_text("Challenger")
         expect(box(page)).to_be_focused()
         assert (turns(page), box(page).input_value()) == (["Hi!", shown[1]], "And then?")
+        press(button(page, "Good reply"))
 
         button(page, "New chat").click()
         say(page, "Good morning!")
@@ -128,6 +150,7 @@ def test_blind_votes_give_a_win_rate(trained, page):
         button(page, "A is better").click()  # as after a restart
         expect(page.locator(".assistant .error")).to_contain_text("no longer has this comparison")
 
-    first, second = lines_of(FILE)
+    first, rating, second = lines_of(FILE)
+    assert rating["reply"] == first["b"]  # with the model that wrote it
     assert [first["a"]["content"], first["b"]["content"], second["choice"]] == [*shown, "both_bad"]
     assert f"win_rate  {0.75 if first['partner'] == 'b' else 0.25:.3f} [" in run("compare", feedback_file=FILE).ok().out

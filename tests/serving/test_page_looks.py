@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.serving.pages import CHAT, button, chunk, say, script, visit
+from tests.serving.pages import CHAT, box, button, chunk, say, script, send, visit
 from tests.serving.servers import serving_in_process
 
 pytestmark = pytest.mark.slow
@@ -100,6 +100,7 @@ def test_everything_can_be_read_on_a_phone(server, page, scheme):
         {"response": "word " * 30, "nsp_score": 0.9, "demoted": "repeats itself", **scores},
     ]
     sources = [{"text": HOSTILE, "title": f"Title {HOSTILE}", "file": "a" * 80, "id": "faq-7", "score": 0.25}]
+    sources[0]["url"] = "javascript:alert(1)"
     script(page, chunk(reasoning_content=HOSTILE, sources=sources), chunk(content=text, candidates=candidates))
     visit(page, server)
     requested = []
@@ -111,7 +112,11 @@ def test_everything_can_be_read_on_a_phone(server, page, scheme):
     expect(page.locator(".sources li")).to_contain_text("faq-7 · score 0.250")
     expect(page.locator("caption")).to_contain_text("highest score = nsp_score − 0.01 × length. Demoted candidates")
     assert page.locator("td.deciding").all_inner_texts() == ["0.400", "0.800"]
-    assert page.locator("img").count() == 0 and requested and all(url.startswith(server.url) for url in requested)
+    assert (
+        page.locator("img, .sources a").count() == 0
+        and requested
+        and all(url.startswith(server.url) for url in requested)
+    )
 
     page.route(CHAT, lambda route: route.fulfill(status=502))
     say(page, "Again")
@@ -123,3 +128,19 @@ def test_everything_can_be_read_on_a_phone(server, page, scheme):
     assert page.evaluate(LOWEST_CONTRAST) >= 4.5
     page.get_by_role("navigation").get_by_role("link").click()
     expect(page.locator(".assistant .error")).to_be_visible()
+
+
+def test_a_touch_screen(server, browser):
+    with browser.new_context(viewport={"width": 375, "height": 600}, is_mobile=True, has_touch=True) as phone:
+        page = phone.new_page()
+        text = "word " * 400
+        candidate = {"response": text, "decode_score": 0, "nsp_score": 0, "response_token_ids": []}
+        script(page, chunk(content=text, candidates=[candidate, candidate]))
+        visit(page, server)
+        send(page, "One line")
+        expect(box(page)).to_have_value("One line\n")
+        button(page, "Send").tap()
+        expect(button(page, "Retry")).to_be_attached()
+        expect(page.locator(".user .plain")).to_be_in_viewport()  # a reply that came whole is read from its start
+        button(page, "Retry").tap()
+        expect(page.locator("#scroller")).to_be_focused()  # and not the box, which would raise the keyboard

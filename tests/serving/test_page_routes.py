@@ -49,14 +49,15 @@ def test_the_files_need_no_key_and_name_nothing_elsewhere(running):
     assert [server.post(f"/page/{route}", json={}).status_code for route in ("feedback", "votes")] == [401, 401]
 
 
-def test_a_line_has_what_the_model_was_given(post, file, trained):
+def test_a_line_has_what_the_model_was_given(running, post, file, trained):
     sources = [{"title": "Rice", "text": "It freezes well.", "score": 1}]
-    post("feedback", **RATING, sources=sources).raise_for_status()
-    post("feedback", **RATING | {"label": None}, better={"content": "Hi."}, by_partner=True).raise_for_status()
+    checksum = running[0].get("/page/settings", headers=KEY).json()["checksum"]
+    post("feedback", **RATING, sources=sources, checksum=checksum).raise_for_status()
+    post("feedback", **RATING | {"label": None}, better={"content": "Hi."}, checksum="0123abcd").raise_for_status()
     rating, correction = lines_of(file)
     assert rating["knowledge"] == ["I cook.", "I sail.", "Rice: It freezes well."]
     assert re.fullmatch(rf"{trained['UnifiedTransformer']}@[0-9a-f]{{8}}", rating["reply"]["model"])
-    assert correction["reply"]["model"].startswith(str(trained["Plato"])) and correction["better"]["model"] is None
+    assert (correction["reply"]["model"], correction["better"]["model"]) == ("@0123abcd", None)  # served earlier
 
 
 def test_a_line_has_the_servers_system_prompt_unless_the_page_has_its_own():

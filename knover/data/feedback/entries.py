@@ -86,7 +86,7 @@ _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="k
 
 def parse_entry(record: dict[str, Any]) -> Entry:
     """Raises RowError."""
-    if str(record[VERSION_KEY]) != str(VERSION):
+    if str(record[VERSION_KEY]).removesuffix(".0") != str(VERSION):  # pandas makes floats of a column with gaps
         found = excerpt(str(record[VERSION_KEY]))
         raise RowError(f"expected {VERSION_KEY} {VERSION}, found {found}. If a newer knover wrote it, upgrade.")
     if "time" not in record:  # the default is for new entries, and would make this line the newest

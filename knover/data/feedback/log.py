@@ -54,28 +54,38 @@ class FeedbackLog:
 
     def _mend_last_line(self, file: FileIO) -> None:
         """A last line without a line break is one that a crash cut off, or one that an editor saved so."""
-        if not file.seek(0, os.SEEK_END):
-            return
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start = content.rfind(b"\n") + 1
-            last_line = content[start:]
-        if not last_line:
-            return
+        last_line = _after_last_line_break(file)
         if _is_cut_off(last_line):  # nobody was told that it had been saved
-            file.truncate(start)
+            file.truncate(file.seek(0, os.SEEK_END) - len(last_line))
             logger.warning(f"{self.path}: its last line was cut off by a crash, and is removed.")
-        else:
+        elif last_line:
             file.write(b"\n")
 
 
+def ends_cut_off(path: Path) -> bool:
+    with path.open("rb", buffering=0) as file:
+        return _is_cut_off(_after_last_line_break(file))
+
+
+def _after_last_line_break(file: FileIO) -> bytes:
+    if not file.seek(0, os.SEEK_END):
+        return b""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content[content.rfind(b"\n") + 1 :]
+
+
 def _is_cut_off(line: bytes) -> bool:
+    """Whether it is the start of a line of ours, and not a whole one, even one with a mistake from editing."""
     written = line.rstrip(b"\0")  # after a power cut, zeros may stand for what had not reached the disk
-    if not (written.startswith(_START_OF_A_LINE) or _START_OF_A_LINE.startswith(written)) or b"\r" in line:
+    is_ours = written.startswith(_START_OF_A_LINE) or _START_OF_A_LINE.startswith(written)
+    if not line or not is_ours or b"\r" in line:
         return False
-    try:
-        json.loads(line)
-    except ValueError:
+    if written != line or not written.rstrip().endswith(b"}"):
         return True
+    try:
+        json.loads(written.decode(errors="replace"))
+    except json.JSONDecodeError as error:
+        return error.pos >= len(error.doc) or error.msg.startswith("Unterminated string")
     return False
 
 
@@ -87,4 +97,4 @@ def can_take_feedback(path: Path) -> bool:
         start = file.read(1 << 16).strip()
     first_line = start.partition(b"\n")[0]
     is_json_lines = first_line.removeprefix(b"\xef\xbb\xbf").startswith(b"{")
-    return (is_json_lines and f'"{VERSION_KEY}"'.encode() in first_line) or _is_cut_off(start)
+    return not start or (is_json_lines and f'"{VERSION_KEY}"'.encode() in first_line) or _is_cut_off(start)

@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Iterator
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from knover.data.dialogue import RowError
 from knover.data.feedback import is_feedback
 from knover.data.feedback.entries import Correction, Entry, Rating, Reply, parse_entry
+from knover.data.feedback.log import ends_cut_off
 from knover.data.message import ASSISTANT
 from knover.data.remarks import Remarks
 
@@ -33,9 +35,10 @@ class _Newest(NamedTuple):
 class FeedbackIndex:
     """Made in a first pass over a whole file. It holds a few numbers for each id, and no text."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, path: Path, records: Records) -> None:
         self._newest: dict[str, _Newest] = {}
         self._last_line = 0
+        self._ends_cut_off = ends_cut_off(path)
         for self._last_line, record in records:
             if not is_feedback(record):
                 continue
@@ -54,7 +57,7 @@ class FeedbackIndex:
         for line, record in records:
             if line > self._last_line:
                 remarks["lines were added while the file was read, and are left out"] += 1
-            elif line == self._last_line and isinstance(record, RowError):
+            elif line == self._last_line and self._ends_cut_off and isinstance(record, RowError):
                 remarks.warn("lines at the end of the file are cut off, as by a crash, and are left out")
             elif not is_feedback(record):
                 yield line, record

@@ -35,7 +35,8 @@ class RecordFormat(ConversationFormat):
                 from knover.data.feedback.reading import FeedbackIndex  # it imports pydantic, which is slow to load
 
                 whole_file = read_records(self.file.sibling(self.file.path), self._is_record, Remarks())
-                yield from FeedbackIndex(whole_file).conversations(chain([(line, record)], records), self.remarks)
+                index = FeedbackIndex(self.file.path, whole_file)
+                yield from index.conversations(chain([(line, record)], records), self.remarks)
                 return
             yield line, record
 

@@ -34,6 +34,7 @@ class VoteRequest(BaseModel):
 class _Side:
     reply: Reply
     name: str
+    checksum: str
     sources: list[dict[str, Any]]
     notes: list[str]
 
@@ -42,8 +43,8 @@ class _Side:
         return {"content": self.reply.content, "is_unfinished": self.reply.is_unfinished}
 
     def after_the_vote(self) -> dict[str, Any]:
-        reasoning = self.reply.reasoning_content
-        return {"name": self.name, "reasoning": reasoning, "sources": self.sources, "notes": self.notes}
+        model = {"name": self.name, "checksum": self.checksum}
+        return model | {"reasoning": self.reply.reasoning_content, "sources": self.sources, "notes": self.notes}
 
 
 @dataclass
@@ -72,7 +73,8 @@ def comparison_routes(scheduler: Scheduler, options: Options, recorder: Recorder
             model=authors[uses_partner].name,
             is_unfinished=choice["finish_reason"] == "length",
         )
-        return _Side(reply, names[uses_partner], answer.get("sources") or [], answer.get("notes", []))
+        sources, notes = answer.get("sources") or [], answer.get("notes", [])
+        return _Side(reply, names[uses_partner], authors[uses_partner].checksum, sources, notes)
 
     @router.post("/comparisons")
     async def compare(request: Request) -> Response:

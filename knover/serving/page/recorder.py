@@ -11,6 +11,7 @@ from fastapi import Request
 from pydantic import BaseModel
 
 from knover.common.writing import explaining_write_errors
+from knover.data.dialogue import knowledge_text
 from knover.data.feedback.entries import Entry, Turn
 from knover.data.feedback.log import FeedbackLog
 from knover.data.live import persona_items
@@ -50,8 +51,8 @@ class Author:
         assert task.checkpoint
         options = task.options
         # A path such as output/latest holds other weights from day to day, whose votes must not be added up.
-        checksum = hashlib.sha256(" ".join(task.checkpoint.fingerprint()).encode()).hexdigest()
-        self.name = f"{options.model.init_params or task.checkpoint}@{checksum[:8]}"
+        self.checksum = hashlib.sha256(" ".join(task.checkpoint.fingerprint()).encode()).hexdigest()[:8]
+        self.name = f"{options.model.init_params or task.checkpoint}@{self.checksum}"
         self._system_prompt = "" if options.why_unused("system_prompt") else options.records.system_prompt
         self._persona = [item.content for item in persona_items(options.records.persona) or ()]
 
@@ -62,7 +63,7 @@ class Author:
         return [Turn(role="system", content=self._system_prompt), *turns]
 
     def knowledge(self, sources: Sequence[Mapping[str, Any]]) -> list[str]:
-        return self._persona + [": ".join(filter(None, (source["title"], source["text"]))) for source in sources]
+        return self._persona + [knowledge_text(source["title"], source["text"]) for source in sources]
 
 
 async def read_json(request: Request, kind: type[Body], most_bytes: int) -> Body:

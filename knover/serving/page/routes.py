@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from knover.config.options import Options
 from knover.data.feedback.entries import Correction, Id, Prompt, Rating, Reply
@@ -30,7 +30,8 @@ class FeedbackRequest(BaseModel):
     prompt: Prompt
     sources: list[_Source] = []
     reply: Reply
-    by_partner: bool = False
+    checksum: str | None = Field(None, max_length=64)
+    """Of the model that wrote the reply, which may have been served before a restart."""
     label: bool | None = None
     better: Reply | None = None
     better_is_candidate: bool = False
@@ -38,24 +39,23 @@ class FeedbackRequest(BaseModel):
 
 def page_routes(scheduler: Scheduler, options: Options) -> APIRouter:
     router = APIRouter(prefix="/page")
-    settings = _settings(scheduler, options)
-
-    @router.get("/settings")
-    async def show_settings() -> Response:
-        return JSONResponse(settings, headers={"Cache-Control": "no-store"})
-
     feedback_file = options.of(PageOptions).feedback_file
     recorder = Recorder(Path(feedback_file)) if feedback_file else None
     authors = [Author(task) for task in (scheduler.task, scheduler.partner) if task and recorder]
     # Beside a prompt of the largest size, there must be room for the replies and the sources.
     most_bytes = 2 * options.of(ServerOptions).max_request_bytes
+    settings = _settings(scheduler, options) | {"checksum": authors[0].checksum if authors else None}
+
+    @router.get("/settings")
+    async def show_settings() -> Response:
+        return JSONResponse(settings, headers={"Cache-Control": "no-store"})
 
     @router.post("/feedback")
     async def store_feedback(request: Request) -> Response:
         if not recorder:
             raise APIError(404, "no_feedback_file", "This server stores no feedback. Start it with feedback_file.")
         body = await read_json(request, FeedbackRequest, most_bytes)
-        entry = _entry(body, authors[-1] if body.by_partner else authors[0])
+        entry = _entry(body, authors)
         await recorder.record(entry)
         return JSONResponse({"id": entry.id})
 
@@ -85,19 +85,21 @@ def _settings(scheduler: Scheduler, options: Options) -> dict[str, Any]:
     }
 
 
-def _entry(body: FeedbackRequest, author: Author) -> Rating | Correction:
+def _entry(body: FeedbackRequest, authors: list[Author]) -> Rating | Correction:
     if not body.reply.content.strip() or (body.better and not body.better.content.strip()):
         raise APIError(400, "invalid_value", "A reply that is rated or preferred must not be empty.")
     if body.better and body.label is not None:
         raise APIError(400, "invalid_value", "Send either label or better, and not both.")
+    author = next((author for author in authors if author.checksum == body.checksum), authors[0])
+    model = author.name if author.checksum == body.checksum else f"@{body.checksum or 'unknown'}"
     shared: dict[str, Any] = {
         "id": body.id,
         "conversation_id": body.conversation_id,
         "prompt": author.prompt(body.prompt),
         "knowledge": author.knowledge([source.model_dump() for source in body.sources]),
-        "reply": body.reply.model_copy(update={"model": author.name}),
+        "reply": body.reply.model_copy(update={"model": model}),
     }
     if not body.better:
         return Rating(**shared, label=body.label)
-    writer = author.name if body.better_is_candidate else None
+    writer = model if body.better_is_candidate else None
     return Correction(**shared, better=body.better.model_copy(update={"model": writer}))

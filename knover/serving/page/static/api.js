@@ -25,8 +25,8 @@ export function setKey(text) {
   tabStorage.set("key", key);
 }
 
-export async function getJson(path) {
-  return readJson(await request(path));
+export async function getJson(path, signal) {
+  return readJson(await request(path, undefined, signal));
 }
 
 export async function postJson(path, body, signal) {

@@ -42,7 +42,7 @@ export function newReply(system) {
     label: null, // thumbs up or down
     better: null, // { content, reasoning, isUnfinished, candidate: its index, or null if the user wrote it }
     comparison: null, // { id, a, b }, and after the vote also { choice, names }
-    byPartner: false,
+    checksum: null, // of the model that wrote it
   };
 }
 

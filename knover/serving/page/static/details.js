@@ -1,6 +1,7 @@
 // The folded sections of a reply: its reasoning, its sources and its candidates.
 
 import { button, element, note } from "./dom.js";
+import { link } from "./markdown.js";
 
 const SCORES = ["decode_score", "nsp_score", "consensus_score", "ranking_score"];
 
@@ -12,25 +13,22 @@ export function plainText(text) {
   return element("p", { class: "plain", dir: "auto" }, text);
 }
 
-function counted(count, noun) {
-  return count === 1 ? `1 ${noun}` : `${count} ${noun}s`;
-}
-
 export function sourcesView(sources) {
   if (!sources.length) return null;
   const items = sources.map((source) => {
     const names = [source.title, source.file, source.id].filter((name) => name || name === 0).map(String);
     const [heading, ...others] = new Set(names);
     const facts = note([...others, `score ${source.score.toFixed(3)}`].join(" · "));
-    return element("li", {}, element("strong", { dir: "auto" }, heading), facts, plainText(source.text));
+    const title = element("strong", { dir: "auto" }, link(source.url ?? "", heading) ?? heading);
+    return element("li", {}, title, facts, plainText(source.text));
   });
-  return section("sources", counted(sources.length, "source"), element("ol", {}, items));
+  return section("sources", sources.length === 1 ? "1 source" : `${sources.length} sources`, element("ol", {}, items));
 }
 
 /** `onPick` gets the index of a candidate that the user prefers. Without it, none can be picked. */
 export function candidatesView(reply, onPick) {
   const { candidates, scoreWeights } = reply;
-  if (!candidates.length) return null;
+  if (candidates.length < 2) return null;
   const terms = Object.entries(scoreWeights);
   const isOneScore = terms.length === 1 && terms[0][1] === 1;
   const deciding = isOneScore ? terms[0][0] : "score";
@@ -58,7 +56,7 @@ export function candidatesView(reply, onPick) {
     head,
     element("tbody", {}, rows),
   );
-  return section("candidates", counted(candidates.length, "candidate"), table);
+  return section("candidates", `${candidates.length} candidates`, table);
 }
 
 /** The server's own `score` has the demotion in it, which the table says in words. */

@@ -19,7 +19,8 @@ export function editSettings(settings, onSave) {
   const fields = [...form.querySelectorAll("[name]")];
   for (const field of fields) {
     field.value = settings[field.name] ?? "";
-    field.placeholder = server.defaults[field.name] ?? "";
+    const usual = server.defaults[field.name] ?? null;
+    field.placeholder = usual === null ? "" : `default ${usual}`;
   }
   if (server.has_system_prompt) form.elements.system.placeholder = "The server's own";
   form.onsubmit = () => {

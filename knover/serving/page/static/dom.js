@@ -23,6 +23,15 @@ export function byId(id) {
   return document.getElementById(id);
 }
 
+export function isTouchScreen() {
+  return matchMedia("(pointer: coarse)").matches;
+}
+
+/** Where the focus goes when its control has gone. On a touch screen, the box would raise the keyboard over the chat. */
+export function homeOfFocus() {
+  return byId(isTouchScreen() ? "scroller" : "message");
+}
+
 /** An attribute named onclick, or the like, is a listener. Attributes and children that are null are left out. */
 export function element(tag, attributes = {}, ...children) {
   const made = document.createElement(tag);

@@ -48,13 +48,14 @@ function growingParts(reply) {
 function finishedParts(exchange, reply, isLast, actions) {
   const hasOpenComparison = reply.comparison && !reply.comparison.choice;
   const onPick = server.keeps_feedback ? (index) => actions.pick(exchange, reply, index) : null;
+  const buttons = [...replyButtons(exchange, reply, actions), isLast && lastButtons(exchange, actions)];
   return [
     reasoningView((reply.better ?? reply).reasoning),
     hasOpenComparison ? pairView(reply.comparison) : markdown(textOf(reply)),
     awaitsVote(reply) && ballot(exchange, reply, actions),
     reply.error && element("p", { class: "error" }, reply.error),
     ...notesOn(exchange, reply).map(note),
-    element("div", { class: "row actions" }, replyButtons(exchange, reply, actions), isLast && lastButtons(exchange, actions)),
+    element("div", { class: "row actions" }, buttons),
     reply.better && section("original", "The original reply", markdown(reply.content)),
     reply.comparison?.choice && section("compared", "Both replies", pairView(reply.comparison)),
     sourcesView(reply.sources),

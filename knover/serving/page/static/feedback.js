@@ -19,7 +19,7 @@ function send(conversation, exchange, reply, { label = null, better = null }) {
     prompt: promptOf(conversation, exchange, reply),
     sources: reply.sources,
     reply: { content: reply.content, reasoning_content: reply.reasoning, is_unfinished: reply.ending !== "stop" },
-    by_partner: reply.byPartner,
+    checksum: reply.checksum,
     label,
   };
   if (better) {
@@ -66,7 +66,7 @@ export function vote(conversation, reply, choice) {
       content: comparison[side].content,
       reasoning: result[side].reasoning,
       ending: comparison[side].is_unfinished ? "length" : "stop",
-      byPartner: result.partner === side,
+      checksum: result[side].checksum,
       sources: result[side].sources,
       notes: [...reply.notes, ...result[side].notes],
     });

@@ -3,7 +3,7 @@
 import { ServerError, serverEvents } from "./api.js";
 import { awaitsVote, newConversation, newExchange, shownReply, textOf } from "./conversation.js";
 import { editReply, editSettings, setUpDialogs } from "./dialogs.js";
-import { byId, icon, ignoringDoubleClicks } from "./dom.js";
+import { byId, homeOfFocus, icon, ignoringDoubleClicks, isTouchScreen } from "./dom.js";
 import * as feedback from "./feedback.js";
 import * as library from "./library.js";
 import { announce, clearNotice, showNotice, showProblem } from "./notices.js";
@@ -22,7 +22,7 @@ let current = null;
 function show(changedExchanges = []) {
   transcript.show(current, changedExchanges);
   showList(current, { open, remove });
-  if (document.activeElement === byId("stop") && !isBusy(current)) box.focus();
+  if (document.activeElement === byId("stop") && !isBusy(current)) homeOfFocus().focus();
   byId("stop").hidden = !isBusy(current);
   byId("send").setAttribute("aria-disabled", isBusy(current)); // a disabled button would drop the focus
   byId("compare").setAttribute("aria-pressed", current.compares);
@@ -38,9 +38,7 @@ function saveAndShow(conversation, changedExchanges = []) {
 function showServer() {
   document.title = byId("name").textContent = server.name;
   byId("compare").hidden = !server.has_partner;
-  byId("privacy").textContent = server.keeps_feedback
-    ? "When you rate, correct or vote, the server stores the conversation up to that reply."
-    : "";
+  byId("privacy").textContent = server.keeps_feedback ? "Feedback saves the conversation on the server." : "";
   show(current.exchanges);
   transcript.follow();
 }
@@ -67,7 +65,7 @@ function open(conversation) {
   clearNotice();
   setListOpen(false);
   openFromAddress();
-  box.focus();
+  (conversation ? homeOfFocus() : box).focus();
 }
 
 /** Only a conversation with messages is kept, and has an address. */
@@ -148,7 +146,9 @@ async function answer(conversation) {
   const reply = await finished;
   if (conversation === current) announce(spoken(reply));
   saveAndShow(conversation);
-  transcript.follow();
+  if (conversation !== current) return;
+  if (reply.comparison || reply.candidates.length > 1) transcript.followToLastExchange();
+  else transcript.follow();
 }
 
 function spoken(reply) {
@@ -158,7 +158,7 @@ function spoken(reply) {
 }
 
 function retry() {
-  box.focus();
+  homeOfFocus().focus();
   answer(current);
 }
 
@@ -168,7 +168,8 @@ function undo() {
   setDraft("");
   const { message } = current.exchanges.pop();
   if (current.exchanges.length) current.exchanges.at(-1).continuedWith = null;
-  setDraft([message, draft].filter(Boolean).join("\n\n"));
+  const otherDraft = tabStorage.get(draftKey()); // that of a new chat, if this has just become one
+  setDraft([message, draft, otherDraft].filter(Boolean).join("\n\n"));
   updateAddress();
   saveAndShow(current);
   box.focus();
@@ -261,7 +262,8 @@ function listen() {
   box.addEventListener("input", keepDraft);
   box.addEventListener("keydown", (event) => {
     const isComposing = event.isComposing || event.keyCode === 229; // Safari ends a composition before its Enter
-    if (event.key === "Enter" && !event.shiftKey && !isComposing) {
+    // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
+    if (event.key === "Enter" && !event.shiftKey && !isComposing && !isTouchScreen()) {
       event.preventDefault();
       send();
     }
@@ -285,7 +287,7 @@ function listen() {
   window.addEventListener("pagehide", keepPartialReplies);
   // Leaving ends the requests anyway, and that would be reported as a lost connection.
   window.addEventListener("beforeunload", () => busyConversations().forEach(stop));
-  serverEvents.addEventListener("known", showServer);
+  serverEvents.addEventListener("changed", showServer);
 }
 
 async function connect() {

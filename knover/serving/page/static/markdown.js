@@ -176,7 +176,7 @@ function span({ escaped, code, label, target, address, strong, starred, undersco
 }
 
 /** Only to the web, and only when it is clicked. A label cannot hide where it leads, as the host follows it. */
-function link(address, label) {
+export function link(address, label) {
   if (!/^https?:\/\//i.test(address)) return null;
   let url;
   try {

@@ -1,6 +1,6 @@
 // Telling the user what has happened: in a banner, and through a screen reader.
 
-import { byId, element, iconButton } from "./dom.js";
+import { byId, element, homeOfFocus, iconButton } from "./dom.js";
 
 /** For screen readers alone. A new element is read out even if its text is the same as the last one's. */
 export function announce(text) {
@@ -27,7 +27,7 @@ export function showProblem(text, action = null) {
 }
 
 export function clearNotice() {
-  if (byId("banner").contains(document.activeElement)) byId("message").focus();
+  if (byId("banner").contains(document.activeElement)) homeOfFocus().focus();
   byId("banner").hidden = true;
 }
 

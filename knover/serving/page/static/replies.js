@@ -35,7 +35,8 @@ export async function writeReply(conversation, onChange) {
   running.set(conversation, controller);
   onChange();
   try {
-    if (!server.isKnown) await askServer();
+    await askServer(controller.signal); // it may have been restarted with another model
+    reply.checksum = server.checksum;
     reply.firstExchange = firstExchangeToSend(conversation, reply.system, server.limits);
     if (reply.firstExchange) reply.notes.push("The oldest messages were not sent, as a request has no room for them.");
     const body = { ...decoding, messages: promptOf(conversation, exchange, reply) };

@@ -5,16 +5,17 @@ import { byId } from "./dom.js";
 import { announce } from "./notices.js";
 
 /** The answer of page/settings. Until it has come, the page offers nothing that depends on it. */
-export const server = { isKnown: false, name: "knover", keeps_feedback: false, has_partner: false, defaults: {} };
+export const server = { name: "knover", keeps_feedback: false, has_partner: false, defaults: {} };
 
-/** Fires "known" on `serverEvents`. */
-export async function askServer() {
-  Object.assign(server, await getJson("page/settings"), { isKnown: true });
+/** Fires "changed" on `serverEvents` if the answer is new. */
+export async function askServer(signal) {
+  const before = JSON.stringify(server);
+  Object.assign(server, await getJson("page/settings", signal));
   if (!byId("login").hidden) {
     byId("message").focus();
     byId("login").hidden = true;
   }
-  serverEvents.dispatchEvent(new Event("known"));
+  if (JSON.stringify(server) !== before) serverEvents.dispatchEvent(new Event("changed"));
 }
 
 export function setUpLogin() {

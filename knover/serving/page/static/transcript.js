@@ -1,7 +1,7 @@
 // The open conversation on the screen. It follows a growing reply, unless the user has scrolled up.
 
 import { shownReply } from "./conversation.js";
-import { byId, element, rebuild } from "./dom.js";
+import { byId, element, homeOfFocus, rebuild } from "./dom.js";
 import { exchangeParts, showGrowth } from "./exchange.js";
 import { isBusy } from "./replies.js";
 
@@ -35,7 +35,7 @@ export class Transcript {
     const { exchanges } = conversation;
     for (const [exchange, { view }] of this.#views) {
       if (exchanges.includes(exchange)) continue;
-      if (view.contains(document.activeElement)) byId("message").focus();
+      if (view.contains(document.activeElement)) homeOfFocus().focus();
       view.remove();
       this.#views.delete(exchange);
     }
@@ -46,7 +46,7 @@ export class Transcript {
       const isCurrent = built?.isLast === state.isLast && built?.isWriting === state.isWriting;
       if (isCurrent && !changed.includes(exchange)) continue;
       const view = built?.view ?? byId("transcript").appendChild(element("div", { class: "exchange" }));
-      rebuild(view, exchangeParts(exchange, state, this.#actions), byId("message"));
+      rebuild(view, exchangeParts(exchange, state, this.#actions), homeOfFocus());
       this.#views.set(exchange, { view, ...state });
     }
     byId("welcome").hidden = exchanges.length > 0;
@@ -69,6 +69,14 @@ export class Transcript {
   scrollToEnd() {
     this.#follows = true;
     this.follow();
+  }
+
+  /** For a reply that comes all at once, which is to be read from its start. */
+  followToLastExchange() {
+    if (!this.#follows) return;
+    this.follow();
+    this.#scroller.scrollTop = Math.min(this.#scroller.scrollTop, byId("transcript").lastElementChild.offsetTop);
+    this.#noteScrolling();
   }
 
   follow() {
