@@ -27,7 +27,7 @@ export function isTouchScreen() {
   return matchMedia("(pointer: coarse)").matches;
 }
 
-/** Where the focus goes when its control has gone. On a touch screen, the box would raise the keyboard over the chat. */
+/** Where the focus goes when its control has gone. On a touch screen, the box would raise the keyboard. */
 export function homeOfFocus() {
   return byId(isTouchScreen() ? "scroller" : "message");
 }
