@@ -28,9 +28,11 @@ def test_the_report_in_a_browser(training, tmp_path, page):
     assert page.locator(".text").all_text_contents().count(HOSTILE) == 4
     assert page.locator("h3").all_text_contents() == [
         "Is <b> better than out?",
+        "Would a trivial reply do as well?",
         "Is the score leakage?",
         "Does it use its context?",
         "What does ranking buy?",
+        "Would a trivial reply do as well?",
     ]
     curves = page.locator("svg[aria-label^=lm_loss] polyline")
     assert [len(curve.get_attribute("points").split()) for curve in curves.all()] == [6, 2]
