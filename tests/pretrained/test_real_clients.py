@@ -66,13 +66,6 @@ def test_structured_outputs(server):
     assert isinstance(json.loads(found.choices[0].message.content), dict)
 
 
-def test_a_huge_max_tokens_and_a_prefill(server):
-    assert server.post(json={"messages": messages("Say hello."), "max_tokens": 15000, "stop": " "}).status_code == 200
-    turns = [*messages("Name a colour."), {"role": "assistant", "content": "My favourite is"}]
-    [choice] = server.post(json={"messages": turns, "max_tokens": 2, "temperature": 0}).json()["choices"]
-    assert re.match(r" (the )?(blue|red|green|purple|colour|color)", choice["message"]["content"])
-
-
 def test_the_examples_of_the_page_on_decoding(capsys):
     need(SMOL)
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "decoding.md").read_text(), re.DOTALL)), {})

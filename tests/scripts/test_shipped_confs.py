@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.serving.servers import serving
+from tests.serving.servers import messages, serving
 from tests.support import EXAMPLE, ROOT, evaluation, job_sh, output_rows, run_conf, shell, write, write_architecture
 
 PACKAGE = ROOT / "package"
@@ -29,10 +29,12 @@ DAILYDIALOG = (
     *("plus_nsp_evaluate", "plus_evaluate", "dpo_evaluate"),
     *("evaluate", "plato_evaluate", "nsp_evaluate", "lora_evaluate", "rerank_evaluate", "self_chat", "report"),
 )
+TWO_SENTENCES = "I have just got back from a long week at work. Could you suggest something quick to cook tonight?"
 
 
 def answers(conf, folder, **overrides):
     with serving(folder, conf=conf, **overrides) as server:
+        assert server.post(json={"messages": messages(TWO_SENTENCES), "max_tokens": 2}).status_code == 200
         return server.post("/api/chitchat", json={"context": ["Hi!"]}).json()["error_code"] == 0
 
 

@@ -243,6 +243,7 @@ def schema(definition, **more):
         ({"messages": messages("a " * 500), "stream": True}, "messages", "500 tokens, and the model's context has 128"),
         ({"messages": [*messages("a"), {"role": "assistant", "content": "a " * 200}]}, "messages", "200 tokens"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text"),
+        ({"messages": [{"role": "system", "content": "a " * 120}, *messages("a")]}, "messages", "121 of the 128"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages", "tool_calls"),
         ({"messages": [*messages("a"), {"role": "assistant", "tool_calls": [FARE]}]}, "messages", "role tool"),
     ],

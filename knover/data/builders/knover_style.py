@@ -12,7 +12,7 @@ from knover.data.builders.base import (
     REPLY_CUT,
     RecordBuilder,
 )
-from knover.data.dialogue import Dialogue, RowError
+from knover.data.dialogue import Dialogue, NoRoomError, RowError
 from knover.data.message import USER, Message
 from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, REPLY_TYPE, Record
 from knover.data.tokenizers.base import Tokenizer
@@ -61,7 +61,7 @@ class KnoverBuilder(RecordBuilder):
         pinned = [(self._ids(turn), (len(turns) - index) % 2) for index, turn in enumerate(turns[: dialogue.pinned])]
         taken = sum(len(ids) for ids, _ in pinned)
         if budget - taken < max(budget // 4, 3):
-            raise RowError(
+            raise NoRoomError(
                 f"the persona or system turn takes {taken} of the {budget} tokens of max_src_len, and leaves too few "
                 "for the dialogue. Shorten it."
             )
