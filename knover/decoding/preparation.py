@@ -1,5 +1,6 @@
 """From a request to the model's input and the format of its reply, and from those to a search. No model runs here."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ class Preparer:
             if LAST_TURN_CUT in cuts:
                 raise self._last_turn_too_long(example)
         else:
-            example, cuts, form = self._of_dialogue(request, form, notes)
+            example, cuts, form = self._of_dialogue(self._builder, request, form, notes)
             written = example.dialogue.reply.content if example.dialogue and example.dialogue.reply else ""
         if 0 < options.max_total_len <= len(example.record):
             raise NoRoomError(
@@ -86,7 +87,9 @@ class Preparer:
                 if example.dialogue is None:
                     raise ControlError("tools", "numerical data has no text to add them to. Unset it.")
                 request = Request(dataclasses.replace(example.dialogue, reply=None), options, data_id=example.data_id)
-                rebuilt, _, form = self._of_dialogue(request, form, [])
+                builder = copy.copy(self._builder)  # the row's dialogue has the persona already
+                builder.options = dataclasses.replace(builder.options, persona="")
+                rebuilt, _, form = self._of_dialogue(builder, request, form, [])
                 example = dataclasses.replace(example, record=rebuilt.record.with_reply(example.record.reply_ids))
             if form.is_parsed or form.is_constrained:
                 form = self._with_thought(form, example.record)
@@ -111,9 +114,9 @@ class Preparer:
         return Search(strategy, constraints, rules, self._tokenizer, options)
 
     def _of_dialogue(
-        self, request: Request, form: ReplyFormat, notes: list[str]
+        self, builder: RecordBuilder, request: Request, form: ReplyFormat, notes: list[str]
     ) -> tuple[Example, list[str], ReplyFormat]:
-        builder, dialogue = self._builder, request.dialogue
+        dialogue = request.dialogue
         if request.template_variables:
             builder, unused = self._builder_with(request.template_variables)
             notes += [f"The model's chat template does not use {excerpt(name)}." for name in unused]

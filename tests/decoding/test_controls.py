@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 
 import knover
+from knover.commands.building import build_task
 from knover.config.data_options import TokenizerOptions
 from knover.config.decoding_options import DecodingOptions
+from knover.data.live import chat_dialogue
 from knover.data.record import Record
 from knover.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from knover.decoding.constraints import Constraints
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.log_probs import HostLogProbs, log_probs_of
+from knover.decoding.preparation import Preparer
 from knover.decoding.search import Sampling
 from knover.runtime.tensors import tensor
-from tests.support import TOKENIZER, output_rows, run, write
+from tests.support import TOKENIZER, output_rows, plan, run, write
 
 SCHEMA = {
     "type": "object",
@@ -106,6 +109,16 @@ def test_a_round_of_tool_use_in_python(bot):
     reply = bot.respond(turns, tools=TOOLS, tool_choice="order")
     jsonschema.validate(json.loads(reply.tool_calls[0].arguments), SCHEMA)
     assert bot.reply([*turns, reply.to_message(), {"role": "tool", "content": "Done."}]) != bot.reply(turns)
+
+
+def test_a_row_that_gets_tools_keeps_its_one_persona(trained):
+    job = plan(
+        "interact", init_params=trained["Plato"], persona="I sail.", tools=json.dumps(TOOLS), tool_choice="order"
+    )
+    engine = build_task(job).engine
+    example, _ = engine.example(chat_dialogue(["Hi!"], ""))
+    prepared = Preparer(engine.builder, job.model.architecture, is_cn=False).row(example, engine.decoding)
+    assert prepared.example.record == example.record and prepared.guide
 
 
 def test_the_controls_as_options_of_inference(bot, trained):

@@ -10,6 +10,7 @@ import pytest
 
 import knover
 from tests.serving.servers import messages, serving_in_process
+from tests.support import REFERENCE
 
 CHAT = ["Is it raining?", "Not yet.", "Shall we walk?"]
 PORT = {"type": "object", "properties": {"port": {"type": "string"}, "adults": {"type": "integer"}}}
@@ -82,6 +83,14 @@ def test_max_tokens_is_lowered_to_what_fits(options, client):
     assert (found.choices[0].finish_reason, found.usage.total_tokens) == ("length", 300 + 1)  # the last is not fed
     with serving_in_process(**options, max_request_tokens=9) as server:
         assert ask(server.client(), **endless).usage.completion_tokens == 9
+
+
+@pytest.mark.parametrize("name", ["big_max_tokens.json", "prefill.json"])
+def test_requests_from_public_bug_reports(server, name):
+    path = REFERENCE.parent / "faults" / name
+    if not path.is_file():
+        pytest.skip("../shared is absent")
+    assert server.post(content=path.read_bytes()).json()["choices"][0]["message"]["content"]
 
 
 def test_stop(client):
