@@ -13,7 +13,7 @@ from knover.decoding.session import Session
 class Decoder:
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
-        self._session: Session | None = None
+        self._session = Session(encoder)
         self._searches: list[Search] = []
         self._new_prompts: list[Encoded] = []
         self._first_sequences: dict[Search, int] = {}
@@ -29,7 +29,7 @@ class Decoder:
 
     def step(self) -> None:
         """Extend every live hypothesis by one token."""
-        for search, logits in self.next_logits():
+        for search, logits in run_to_end(self.logits_in_steps()):
             search.step(logits)
         run_to_end(self.advance_in_steps())
 
@@ -37,15 +37,13 @@ class Decoder:
         while self.is_busy:
             self.step()
 
-    def next_logits(self) -> list[tuple[Search, Logits]]:
+    def logits_in_steps(self) -> Steps[list[tuple[Search, Logits]]]:
         """The first half of `step`: each live search, with the logits that it must now be given."""
-        prompts, self._new_prompts = self._new_prompts, []
-        if self._session is None:
-            self._session = Session(self._encoder, prompts)
-        elif prompts:
-            self._session.add(prompts)
+        searches, prompts, self._new_prompts = list(self._searches), self._new_prompts, []  # more may come meanwhile
+        if prompts:
+            yield from self._session.add_in_steps(prompts)
         self._first_sequences, found, first = {}, [], 0
-        for search in self._searches:
+        for search in searches:
             self._first_sequences[search] = first
             if search.live:
                 found.append((search, self._session.logits[first : first + search.num_sequences]))
@@ -54,7 +52,6 @@ class Decoder:
 
     def advance_in_steps(self) -> Steps[None]:
         """The second half: feed the chosen tokens to the model. It takes at least one step."""
-        assert self._session
         parents, tokens = [], []
         for search, first in self._first_sequences.items():
             parents += [first + hypothesis.parent for hypothesis in search.live]
@@ -64,5 +61,5 @@ class Decoder:
             yield from self._session.advance_in_steps(as_ints(parents), as_ints(tokens))
         else:
             self._session.end()
-            self._session = None
+            self._session = Session(self._encoder)
             yield 0

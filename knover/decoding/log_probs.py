@@ -80,6 +80,10 @@ def token_logprobs(
     return found
 
 
+def rows_of(logits: Logits, rows: Ints) -> Logits:
+    return take(logits, rows) if isinstance(logits, Tensor) else logits[rows]
+
+
 def concatenate(parts: Sequence[Logits]) -> Logits:
     tensors = [part for part in parts if isinstance(part, Tensor)]
     return paddle.concat(tensors) if tensors else np.concatenate(parts)

@@ -3,6 +3,7 @@
 The unit is what one more token adds to a pass over short sequences.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from knover.config.model_config import ModelConfig
 
 _CPU_PASS, _GPU_PASS = 16, 256
 """Reading the weights takes about as long as computing with so many tokens."""
-_COPIES_PER_READ = 8
-"""A copy also writes, often to new pages."""
+_SEQUENCE = 1.5
+"""A sequence's token also needs its logits, and a choice among them."""
+_READS_PER_COPY = 32
+"""Mostly for the new pages that a copy writes to."""
 
 
 class StepShape(NamedTuple):
@@ -45,11 +48,19 @@ class PassCost:
 
     def of_step(self, shape: StepShape) -> float:
         per_position = self._per_read + self._per_score * shape.sequences_per_slot
-        return self.fixed + shape.sequences + shape.slots * shape.width * per_position
+        return self.fixed + _SEQUENCE * shape.sequences + shape.slots * shape.width * per_position
 
     def of_copy(self, positions: int) -> float:
-        return _COPIES_PER_READ * self._per_read * positions
+        return _READS_PER_COPY * self._per_read * positions
 
     def chunk_length(self, budget: int, start: int) -> int:
         """How many tokens from position `start` on cost as much as `budget` at a prompt's beginning."""
         return max(int(budget / (1 + self._per_score * start)), min(budget, self.fixed))
+
+    def copy_length(self, budget: int) -> int:
+        return max(int(budget / self.of_copy(1)), budget)
+
+    def passes_for(self, budget: int, shape: StepShape) -> int:
+        """Into how many passes a step must be divided. Each of them reads the weights and the cache again."""
+        divisible = self.of_step(shape) - self.of_step(shape._replace(sequences=0, sequences_per_slot=0))
+        return min(math.ceil(divisible / budget), shape.sequences)

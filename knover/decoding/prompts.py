@@ -21,9 +21,6 @@ from knover.models import rotary
 from knover.models.layout import Bools, Layout, index_within_group
 from knover.models.unified_transformer import UnifiedTransformer
 
-_COPIED_PER_ENCODED = 16
-"""A step may copy so many times more tokens from the prefix cache than it may encode."""
-
 
 class Prompt(NamedTuple):
     record: Record
@@ -152,7 +149,7 @@ class PromptEncoder:
         start = cached_tokens = 0
         while True:
             # The last token is always encoded, since it gives the logits.
-            stop = min(start + _COPIED_PER_ENCODED * self.step_tokens, length - 1)
+            stop = min(start + self.cost.copy_length(self.step_tokens), length - 1)
             if self._prefix_cache and (loaded := self._prefix_cache.load(digests, cache, start, stop)):
                 start += loaded
                 cached_tokens += loaded

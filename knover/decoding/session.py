@@ -14,7 +14,7 @@ import numpy as np
 from knover.backends.base import Cache, CacheIndex, Logits, Pass
 from knover.common.steps import Steps
 from knover.data.batch import Ints, Sequences, as_ints
-from knover.decoding.log_probs import concatenate
+from knover.decoding.log_probs import concatenate, rows_of
 from knover.decoding.pass_cost import StepShape
 from knover.decoding.prompts import Encoded, Prompt, PromptEncoder
 from knover.models.layout import Bools, Layout, index_within_group
@@ -45,29 +45,29 @@ class _History(NamedTuple):
 
 
 class Session:
-    """It starts with one sequence for each prompt."""
-
     logits: Logits
     """[sequences, vocab_size], for each sequence's next token."""
     _cached: _CachedSequences
-    _histories: list[_History]
     _last_ids: Ints
     """[sequences, 4]: the id, type, position and role of each sequence's last token."""
     _filled: Ints
     """[slots]: how many positions are in use."""
 
-    def __init__(self, encoder: PromptEncoder, prompts: Sequence[Encoded]) -> None:
+    def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
         self._backend = encoder.backend
         self._has_arrivals = False
         self._half_empty_steps = 0
-        self._start(prompts)
+        self._histories: list[_History] = []
 
-    def add(self, prompts: Sequence[Encoded]) -> None:
+    def add_in_steps(self, prompts: Sequence[Encoded]) -> Steps[None]:
         """Append a sequence for each of these prompts. They take free slots, so that nothing else is copied.
 
         Where there are too few, the cache grows by half, as a list does.
         """
+        if not self._histories:
+            yield from self._start(prompts)
+            return
         self._has_arrivals = True
         self.logits = concatenate([self.logits, *(batch.logits for batch in prompts)])
         self._last_ids = np.concatenate([self._last_ids, *(batch.last_ids for batch in prompts)])
@@ -77,11 +77,12 @@ class Session:
         filled = np.concatenate([move.filled for move in moves])
         free_slots = np.setdiff1d(np.arange(cache.num_slots), self._cached.slots)
         if len(filled) > len(free_slots):
-            self._compact([_Move(self._cached), *moves], math.ceil(1.5 * cache.num_slots))
+            yield from self._compact([_Move(self._cached), *moves], math.ceil(1.5 * cache.num_slots))
         elif filled.max() >= cache.capacity:
-            self._compact([_Move(self._cached), *moves], cache.num_slots)
+            yield from self._compact([_Move(self._cached), *moves], cache.num_slots)
         else:
-            self._cached = _joined([self._cached, self._place(moves, cache, free_slots)])
+            placed = yield from self._place(moves, cache, free_slots)
+            self._cached = _joined([self._cached, placed])
 
     def advance_in_steps(self, parents: Ints, token_ids: Ints) -> Steps[None]:
         """Sequence i becomes the former sequence parents[i] plus token_ids[i]. Those without a child are dropped."""
@@ -94,37 +95,46 @@ class Session:
             for parent, token_id in zip(parents.tolist(), token_ids.tolist(), strict=True)
         ]
         if self._crosses_longrope_limit():
-            self._start(
-                (yield from self._encoder.encode_in_steps([history.as_prompt() for history in self._histories]))
-            )
+            encoded = yield from self._encoder.encode_in_steps([history.as_prompt() for history in self._histories])
+            yield from self._start(encoded)
             return
 
         self._cached = _CachedSequences(self._cached.cache, self._cached.slots[parents], self._cached.visible[parents])
-        self._make_room()
+        yield from self._make_room()
         cache, slots, visible = self._cached
         positions = self._filled[slots] + index_within_group(slots)
         self._filled += np.bincount(slots, minlength=cache.num_slots)
         visible[np.arange(len(parents)), positions] = True
-
-        logits, size = [], self._encoder.step_tokens
-        for start in range(0, len(parents), size):
-            rows = np.arange(start, min(start + size, len(parents)))
-            layout = Layout.of_decoding_step(slots[rows], positions[rows], visible[rows], cache.num_slots)
-            inputs = Pass(Sequences.of_tokens(self._last_ids[rows]), layout, rows - start)
-            logits.append(self._backend.next_token_logits(inputs, cache))
-            shape = StepShape(len(rows), cache.num_slots, int(np.bincount(layout.slots).max()), layout.width)
-            yield self._encoder.cost.of_step(shape)
-        self.logits = logits[0] if len(logits) == 1 else concatenate(logits)
+        yield from self._forward(positions)
 
     def end(self) -> None:
         """Drop all the sequences."""
         self._remember_ended(as_ints([]))
 
-    def _start(self, prompts: Sequence[Encoded]) -> None:
+    def _forward(self, positions: Ints) -> Steps[None]:
+        """Feed each sequence's last token, which goes to this position of its slot, and set the logits."""
+        (cache, slots, visible), cost = self._cached, self._encoder.cost
+
+        def shape_of(rows: Ints) -> StepShape:
+            return StepShape(len(rows), cache.num_slots, int(np.bincount(slots[rows]).max()), int(positions.max()) + 1)
+
+        order = np.arange(len(slots))
+        num_passes = cost.passes_for(self._encoder.step_tokens, shape_of(order))
+        if num_passes > 1:  # attention pads the slots to the fullest, so each pass takes from them evenly
+            order = np.argsort(index_within_group(slots), kind="stable")
+        parts = []
+        for rows in np.array_split(order, num_passes):
+            layout = Layout.of_decoding_step(slots[rows], positions[rows], visible[rows], cache.num_slots)
+            inputs = Pass(Sequences.of_tokens(self._last_ids[rows]), layout, np.arange(len(rows)))
+            parts.append(self._backend.next_token_logits(inputs, cache))
+            yield cost.of_step(shape_of(rows))
+        self.logits = parts[0] if num_passes == 1 else rows_of(concatenate(parts), np.argsort(order))
+
+    def _start(self, prompts: Sequence[Encoded]) -> Steps[None]:
         self.logits = concatenate([batch.logits for batch in prompts])
         self._last_ids = np.concatenate([batch.last_ids for batch in prompts])
         self._histories = [_History(prompt) for batch in prompts for prompt in batch.prompts]
-        self._compact(list(map(_Move.of_prompts, prompts)))
+        yield from self._compact(list(map(_Move.of_prompts, prompts)))
 
     def _remember_ended(self, parents: Ints) -> None:
         """Give the prefix cache each reply that has ended, unless it is one of several to the same prompt."""
@@ -143,7 +153,7 @@ class Session:
         is_longrope = config.position_type == "rotary" and config.rope_type == "longrope"
         return is_longrope and bool((self._last_ids[:, _POSITION] == config.rope_original_positions).any())
 
-    def _make_room(self) -> None:
+    def _make_room(self) -> Steps[None]:
         """Move to a new cache if this one is too large, too crowded or too short for another step."""
         cache = self._cached.cache
         sequences_per_slot = np.bincount(self._cached.slots, minlength=cache.num_slots)
@@ -152,28 +162,33 @@ class Session:
         is_crowded = sequences_per_slot.max() > _MAX_SEQUENCES_PER_SLOT
         is_full = (self._filled + sequences_per_slot).max() > cache.capacity
         if self._half_empty_steps > (_STEPS_TO_WAIT_FOR_ARRIVALS if self._has_arrivals else 0):
-            self._compact([_Move(self._cached)])
+            yield from self._compact([_Move(self._cached)])
         elif is_crowded or is_full:
-            self._compact([_Move(self._cached)], cache.num_slots if self._has_arrivals else 0)
+            yield from self._compact([_Move(self._cached)], cache.num_slots if self._has_arrivals else 0)
 
-    def _compact(self, moves: Sequence["_Move"], least_slots: int = 0) -> None:
+    def _compact(self, moves: Sequence["_Move"], least_slots: int = 0) -> Steps[None]:
         """Copy the entries that some sequence still sees into one new cache."""
         filled = np.concatenate([move.filled for move in moves])
         growth = max(int(np.bincount(move.new_slots).max()) for move in moves)
         cache = self._backend.cache(max(len(filled), least_slots), int(filled.max()), growth)
         self._filled = np.zeros(cache.num_slots, np.int64)
         self._half_empty_steps = 0
-        self._cached = self._place(moves, cache, np.arange(cache.num_slots))
+        self._cached = yield from self._place(moves, cache, np.arange(cache.num_slots))
 
-    def _place(self, moves: Sequence["_Move"], cache: Cache, free_slots: Ints) -> _CachedSequences:
+    def _place(self, moves: Sequence["_Move"], cache: Cache, free_slots: Ints) -> Steps[_CachedSequences]:
         """Copy sequences into the first of these slots. What a slot held before stays there, but nothing sees it."""
-        placed = []
+        placed, cost = [], self._encoder.cost
+        size = cost.copy_length(self._encoder.step_tokens)
         for move in moves:
             slots, free_slots = np.split(free_slots, [len(move.filled)])
             self._filled[slots] = move.filled
-            kept_slots, old_positions = np.nonzero(move.is_kept)
-            destination = CacheIndex(slots[kept_slots], move.new_positions[kept_slots, old_positions])
-            cache.copy(destination, move.source.cache, CacheIndex(move.old_slots[kept_slots], old_positions))
+            # By position, as ONNX Runtime's cache lies in memory, so that no step touches all the new pages.
+            old_positions, kept_slots = np.nonzero(move.is_kept.T)
+            for start in range(0, len(kept_slots), size):
+                kept, old = kept_slots[start : start + size], old_positions[start : start + size]
+                destination = CacheIndex(slots[kept], move.new_positions[kept, old])
+                cache.copy(destination, move.source.cache, CacheIndex(move.old_slots[kept], old))
+                yield cost.of_copy(len(kept))
 
             sequences, old_positions = np.nonzero(move.source.visible)
             visible = np.zeros((len(move.new_slots), cache.capacity), np.bool_)

@@ -54,7 +54,7 @@ class Batch:
 
     def __init__(self, encoder: PromptEncoder) -> None:
         self._cost = encoder.cost
-        self._most_sequences = encoder.step_tokens
+        self._step_tokens = encoder.step_tokens
         self._decoder = Decoder(encoder)
         self._replies: list[Reply] = []
         self._steps = self._decode()
@@ -72,7 +72,7 @@ class Batch:
         joined = StepShape.together([*shapes, reply.shape])
         apart = self._cost.of_step(StepShape.together(shapes)) + self._cost.of_step(reply.shape)
         cheapest = min(map(self._cost.of_step, [*shapes, reply.shape]))
-        is_bounded = joined.sequences <= self._most_sequences
+        is_bounded = self._cost.passes_for(self._step_tokens, joined) == 1
         return is_bounded and self._cost.of_step(joined) <= min(apart, _MOST_SLOWDOWN * cheapest)
 
     def add(self, reply: Reply, prompts: Sequence[Encoded]) -> None:
@@ -80,7 +80,7 @@ class Batch:
         self._replies = [*self.unfinished, reply]
 
     def advance(self) -> None:
-        """Run one forward pass: a whole step, unless there are too many sequences for one."""
+        """Do one piece of work: a step, a part of a large step, or a copy within the cache."""
         shapes: dict[Share, list[StepShape]] = {}
         for reply in self.unfinished:
             shapes.setdefault(reply.share, []).append(reply.shape)
@@ -92,7 +92,8 @@ class Batch:
             return
         assert isinstance(work, float | int)
         for share, own in shapes.items():
-            share.charge_shared(min(self._cost.of_step(StepShape.together(own)), work))
+            alone = self._cost.of_step(StepShape.together(own))
+            share.charge_shared(work if len(shapes) == 1 else min(alone, work))
 
     def close(self) -> None:
         """Free the cache now. The generator refers to this batch, so otherwise the garbage collector would have to."""
@@ -100,8 +101,9 @@ class Batch:
 
     def _decode(self) -> Steps[None]:
         while True:
+            searches = yield from self._decoder.logits_in_steps()
             replies = {reply.draft.search: reply for reply in self._replies}
-            for search, logits in self._decoder.next_logits():
+            for search, logits in searches:
                 reply, count = replies[search], len(search.live)
                 try:
                     search.step(logits)

@@ -1,5 +1,6 @@
 """Starting and stopping the server. HTTP has a thread of its own, and the main thread decodes."""
 
+import gc
 import ipaddress
 import logging
 import signal
@@ -27,6 +28,7 @@ _SECONDS_FOR_LAST_RESPONSES = 2
 
 def serve(listener: socket.socket | None, scheduler: Scheduler, options: Options) -> None:
     """Serve until a signal arrives. Only rank 0 has a `listener`."""
+    gc.freeze()  # a full collection would go through all of Paddle's objects, and hold up every request
     ranks = scheduler.task.ranks
     if listener:
         _serve(listener, scheduler, ranks, options)

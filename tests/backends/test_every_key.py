@@ -172,7 +172,8 @@ def logits_of_whole_sequences(model, backend):
 
 def logits_with_a_cache(model, backend, **limits):
     encoder = PromptEncoder(model, backend, **limits)
-    session = Session(encoder, encoder.encode(PROMPTS))
+    session = Session(encoder)
+    run_to_end(session.add_in_steps(encoder.encode(PROMPTS)))
     first = np.array(session.logits)
     for step in range(STEPS):
         run_to_end(session.advance_in_steps(np.arange(4) if step else PARENTS, REPLIES[:, step]))

@@ -34,6 +34,10 @@ def new_encoder(model, backend, block_size=4, num_blocks=50, step_tokens=8):
     return PromptEncoder(model, backend, PrefixCache(backend, block_size, num_blocks), step_tokens)
 
 
+def add(session, encoder, *sequences):
+    run_to_end(session.add_in_steps(encoder.encode(list(map(prompt, sequences)))))
+
+
 def cached_tokens(encoder, tokens):
     (encoded,) = encoder.encode([prompt(tokens)])
     return encoded.cached_tokens
@@ -69,7 +73,8 @@ def test_a_prompt_longer_than_the_cache_keeps_its_beginning(model_and_backend):
 
 def test_a_reply_is_not_encoded_again(model_and_backend):
     encoder, question, reply = new_encoder(*model_and_backend), [1, 2, 3, 4, 5], list(range(10, 18))
-    session = Session(encoder, encoder.encode([prompt(question)]))
+    session = Session(encoder)
+    add(session, encoder, question)
     for token in reply:
         run_to_end(session.advance_in_steps(as_ints([0]), as_ints([token])))
     session.end()
@@ -83,14 +88,15 @@ def test_arrivals_copy_only_themselves(model_and_backend, monkeypatch):
     model, backend = model_and_backend
     encoder, copied = PromptEncoder(model, backend), []
     sequences = [[number] * 100 for number in range(4)]
-    session = Session(encoder, encoder.encode(list(map(prompt, sequences))))
+    session = Session(encoder)
+    add(session, encoder, *sequences)
     cache_type = type(backend.cache(1, 1, 0))
     copy = cache_type.copy
     monkeypatch.setattr(cache_type, "copy", lambda *given: copied.append(len(given[1].slots)) or copy(*given))
 
     for turn in range(10):  # in each, a short one arrives, and the one before it leaves
         sequences.append([turn] * (12 - turn))
-        session.add(encoder.encode([prompt(sequences[-1])]))
+        add(session, encoder, sequences[-1])
         staying = [0, 1, 2, 3, len(sequences) - 1]
         sequences = [[*sequences[index], 20 + turn] for index in staying]
         run_to_end(session.advance_in_steps(as_ints(staying), np.full(5, 20 + turn)))

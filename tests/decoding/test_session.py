@@ -25,7 +25,9 @@ def task(request, trained):
 
 def start(task, records, latents):
     encoder = PromptEncoder(task.model, task.backend)
-    return Session(encoder, encoder.encode(list(map(Prompt, records, latents))))
+    session = Session(encoder)
+    run_to_end(session.add_in_steps(encoder.encode(list(map(Prompt, records, latents)))))
+    return session
 
 
 @settings(max_examples=15)

@@ -131,6 +131,20 @@ def test_beside_latent_values_and_reranking(trained):
     check_fairness(service, turns=["is it raining in the park today ? " * 5], n=2, num_samples=10, max_dec_len=6)
 
 
+def test_a_long_prompt_with_many_samples_is_copied_and_decoded_in_small_pieces(causal, monkeypatch):
+    service, copied = Service(**causal, num_blocks=0), []
+    cache_type = type(service.task.backend.cache(1, 1, 0))
+    copy = cache_type.copy
+    monkeypatch.setattr(cache_type, "copy", lambda *given: copied.append(len(given[1].slots)) or copy(*given))
+    client = service.send([LONG_TEXT], num_samples=64, max_dec_len=2)
+    while not client.is_done:
+        before = len(copied) + len(service.passes)
+        service.steps(1)
+        assert len(copied) + len(service.passes) <= before + 1
+    assert sum(copied) > 2900 and max(copied) < 200
+    assert service.passes[-1] < 32  # each of them attends to 1,000 tokens
+
+
 def test_pieces_and_neighbours_change_no_reply(causal):
     requests = [
         {"turns": [LONG_TEXT[:300], "Yes.", "Why?"], "n": 3, "num_samples": 2},
