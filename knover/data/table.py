@@ -17,6 +17,7 @@ CellRows = Iterator[tuple[int, list[str] | RowError]]
 Rows = Iterator[tuple[int, dict[str, str] | RowError]]
 
 LINES_SEARCHED_FOR_HEADER = 20
+_FENCE = "```"
 _NUMERICAL_LINE = re.compile(r"[\d ]+(;[\d ]+){2,3}")
 
 
@@ -84,6 +85,8 @@ class Table:
             rows = read_tsv(lines, len(columns), self._remarks)
         else:
             rows = read_csv(lines, delimiter, file.path, self._remarks)
+        if first_line.lstrip().startswith(_FENCE):  # a table that was copied with its Markdown code block
+            rows = (row for row in rows if row[1] != [_FENCE])
         return self._name_cells(
             rows, f"Separate cells with {delimiter!r}, and keep it and line breaks out of the text."
         )

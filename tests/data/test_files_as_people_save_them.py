@@ -29,6 +29,7 @@ def spreadsheet(rows, **dialect):
 
 SAME = {
     "BOM": "\ufeff" + CLEAN,
+    "in a Markdown code block": f"```tsv\n{CLEAN}```\n",
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "bare CR": CLEAN.replace("\n", "\r"),
     "UTF-16": CLEAN.encode("utf-16"),
