@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -98,18 +98,28 @@ class TextEncoder:
         return Embedded(vectors, sum(map(len, records)), cut)
 
     def embed_records(self, records: Sequence[Record], step_tokens: int = 0) -> Steps[Vectors]:
-        vectors = np.empty((len(records), self.size), np.float32)
-        by_length = sorted(range(len(records)), key=lambda index: len(records[index]))
-        batching = BatchOptions(in_tokens=True, batch_size=step_tokens or self._backend.tokens_per_pass)
-        for group in batches(by_length, batching, lambda index: len(records[index])):
-            sequences = Sequences.of([records[index] for index in group])
-            every_token = np.arange(len(sequences.token_ids))
-            hidden = self._backend.logits(Pass(sequences, self._model.layout(sequences), every_token))
-            vectors[group] = to_floats(self._model.pool(tensor(hidden), sequences))
-            yield len(every_token)
-        if not np.isfinite(vectors).all():
-            raise UserError("The sentence encoder's output is not finite. Set use_amp=false, or use another encoder.")
-        return vectors
+        return embed_by_length(records, self._vectors, self.size, step_tokens or self._backend.tokens_per_pass)
+
+    def _vectors(self, records: Sequence[Record]) -> Vectors:
+        sequences = Sequences.of(records)
+        every_token = np.arange(len(sequences.token_ids))
+        hidden = self._backend.logits(Pass(sequences, self._model.layout(sequences), every_token))
+        return to_floats(self._model.pool(tensor(hidden), sequences))
+
+
+def embed_by_length(
+    records: Sequence[Record], embed: Callable[[Sequence[Record]], Vectors], size: int, step_tokens: int
+) -> Steps[Vectors]:
+    """[records, size]. Each step gives `embed` about `step_tokens` tokens, in records of similar length."""
+    vectors = np.empty((len(records), size), np.float32)
+    by_length = sorted(range(len(records)), key=lambda index: len(records[index]))
+    batching = BatchOptions(in_tokens=True, batch_size=step_tokens)
+    for group in batches(by_length, batching, lambda index: len(records[index])):
+        vectors[group] = embed([records[index] for index in group])
+        yield sum(len(records[index]) for index in group)
+    if not np.isfinite(vectors).all():
+        raise UserError("The encoder's output is not finite. Set use_amp=false, or use another encoder.")
+    return vectors
 
 
 def load_encoder(name: str, option: str = "embedding_model", backend: str = "auto", **changes: Any) -> TextEncoder:

@@ -10,6 +10,7 @@ import pytest
 import knover
 from knover.checkpoint.knover_folder import knover_name
 from knover.checkpoint.opening import open_checkpoint
+from tests.serving.servers import serving_in_process
 from tests.support import (
     TINY,
     TOKENIZER,
@@ -126,8 +127,19 @@ def test_each_half_can_be_exported():
 
 def test_python_embeds_with_the_selector():
     network = PlainKag()
-    bot = knover.load(**network.options())
+    options = network.options()
+    bot = knover.load(options.pop("init_params"), **options)
     np.testing.assert_allclose(bot.embed(ROWS[0][2]), list(map(network.item_vector, ROWS[0][2])), atol=1e-4)
+
+
+def test_the_server_answers_with_sources_and_embeds():
+    network = PlainKag()
+    documents = write(Path("facts.md"), "It is red.\n")
+    with serving_in_process(**network.options(), documents=documents, chat_topic="book", max_dec_len=2) as server:
+        answer = server.post(json={"model": "any", "messages": [{"role": "user", "content": "Well?"}]})
+        embedded = server.post("/v1/embeddings", json={"model": "any", "input": "A dog"}).json()
+    assert answer.status_code == 200 and '"It is red."' in answer.text
+    np.testing.assert_allclose(embedded["data"][0]["embedding"], network.item_vector("A dog"), atol=1e-4)
 
 
 def test_the_array_has_a_row_for_every_row():

@@ -3,9 +3,8 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
-import numpy as np
 import paddle
 
 from knover.backends.base import Backend, Pass
@@ -13,16 +12,14 @@ from knover.checkpoint.adapter import plain_weights
 from knover.checkpoint.base import Checkpoint
 from knover.common.errors import UserError, counted
 from knover.common.steps import Steps, run_to_end
-from knover.config.data_options import BatchOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Sequences
-from knover.data.batching import batches
 from knover.data.builders.base import KNOWLEDGE_CUT, LAST_TURN_CUT
 from knover.data.dialogue import Dialogue, RowError, knowledge_items
 from knover.data.message import messages_of_texts
 from knover.data.record import Record
 from knover.retrieval.base import Embedded, TextKind, Vectors
-from knover.retrieval.encoder import load_backend
+from knover.retrieval.encoder import embed_by_length, load_backend
 from knover.tasks.kag.model import KnowledgeSelector
 from knover.tasks.kag.records import KagBuilder
 from knover.tasks.kag.weights import SelectorWeights
@@ -114,10 +111,5 @@ class SelectorEncoder:
 
     def _embed_records(self, records: Sequence[Record], step_tokens: int = 0) -> Steps[Vectors]:
         model, backend = self._selector()
-        vectors = np.empty((len(records), self.size), np.float32)
-        by_length = sorted(range(len(records)), key=lambda index: len(records[index]))
-        batching = BatchOptions(in_tokens=True, batch_size=step_tokens or backend.tokens_per_pass)
-        for group in batches(by_length, batching, lambda index: len(records[index])):
-            vectors[group] = selector_vectors(model, backend, [records[index] for index in group])
-            yield sum(len(records[index]) for index in group)
-        return vectors
+        embed = partial(selector_vectors, model, backend)
+        return embed_by_length(records, embed, self.size, step_tokens or backend.tokens_per_pass)
