@@ -135,10 +135,11 @@ def test_python_embeds_with_the_selector():
 def test_the_server_answers_with_sources_and_embeds():
     network = PlainKag()
     documents = write(Path("facts.md"), "It is red.\n")
-    with serving_in_process(**network.options(), documents=documents, chat_topic="book", max_dec_len=2) as server:
+    options = network.options() | {"max_knowledge_len": 20}  # the passage has its file's name as a title
+    with serving_in_process(**options, documents=documents, chat_topic="book", max_dec_len=2) as server:
         answer = server.post(json={"model": "any", "messages": [{"role": "user", "content": "Well?"}]})
         embedded = server.post("/v1/embeddings", json={"model": "any", "input": "A dog"}).json()
-    assert answer.status_code == 200 and '"It is red."' in answer.text
+    assert [source["text"] for source in answer.json()["sources"]] == ["It is red."]
     np.testing.assert_allclose(embedded["data"][0]["embedding"], network.item_vector("A dog"), atol=1e-4)
 
 
