@@ -121,6 +121,8 @@ class Reader:
             if self._data.keeps and not self._data.keeps(self.rows.source):
                 return None
             if self._data.ground:
+                if not (self.rows.holds_conversations or self._data.options.max_knowledge_len):
+                    content = dataclasses.replace(content, knowledge=None)  # a table's column is then left out
                 content = self._data.ground(content, self._builder)
             is_placed = self.rows.holds_conversations or bool(content.sources)
             dialogue = self._builder.placed(content, stays=bool(content.sources)) if is_placed else content

@@ -129,7 +129,7 @@ def reading_of(options: Options) -> Reading:
         needs_preferences=task.needs_preferences if is_scored else "",
         field_names=batches.field_names,
         role_names=batches.role_names,
-        task_columns=(*task.columns, DOCUMENT_IDS) if options.retrieval.documents else task.columns,
+        task_columns=(*task.columns, DOCUMENT_IDS) if options.retrieval.documents and is_scored else task.columns,
         has_replies=task.has_replies,
     )
     return dataclasses.replace(reading, **job_spec(options).reading)

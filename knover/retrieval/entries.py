@@ -27,6 +27,8 @@ _USUAL_NAMES = {
     "ignore": "",
 }
 _HAS_WORDS = ("text", "question")
+# What the table readers remark on, though it loses no text. Here every sheet is read.
+_HARMLESS_REMARKS = ("from the sheet", "blank rows", "repeat the header", "as a spreadsheet saves", "the apostrophe")
 
 
 class EntryFields:
@@ -68,7 +70,7 @@ class EntryFields:
             keys.setdefault(self._meaning(key)[1], key)
         found = {ours: texts.pop(key) for ours, key in keys.items() if ours}
         lines = [found.get("question", ""), found.get("text", "")]
-        lines += [f"{key}: {text}" for key, text in texts.items() if text and self._is_content(key)]
+        lines += [f"{_as_text(key)}: {text}" for key, text in texts.items() if text and self._is_content(key)]
         titles = [" ".join(found[name].split()) for name in ("section", "title") if name in found]
         text = "\n".join(filter(None, lines))
         if not text:
@@ -101,9 +103,9 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return "\n".join(filter(None, map(_as_text, value)))
     if isinstance(value, Mapping):
-        return "; ".join(f"{key}: {_as_text(item)}" for key, item in value.items() if not is_blank(item))
+        return "; ".join(f"{_as_text(key)}: {_as_text(item)}" for key, item in value.items() if not is_blank(item))
     text = str(value).encode(errors="replace").decode()  # JSON lets half characters through
-    return "\n".join(line.rstrip() for line in text.splitlines()).strip()
+    return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines()).strip()
 
 
 def entry_sections(path: Path, encoding: str, fields: EntryFields, problems: list[str]) -> Iterator[Section]:
@@ -117,8 +119,7 @@ def entry_sections(path: Path, encoding: str, fields: EntryFields, problems: lis
         except RowError as error:
             problems.append(f"{path}, {file.place(line)} is left out: {error}")
     for remark, count in remarks.items():
-        is_about_other_sheets = "from the sheet" in remark  # every sheet is read here
-        if count and not is_about_other_sheets and not remark.startswith("blank rows"):
+        if count and not any(words in remark for words in _HARMLESS_REMARKS):
             problems.append(f"{path}: {count:,} {remark.replace(f' ({HOW_TO_CHOOSE})', '')}.")
 
 

@@ -1,8 +1,9 @@
 """The sections of Markdown, HTML and plain text. Markdown is rendered to HTML, so one walk serves both."""
 
+import html
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _LINES = {"li", "dt", "dd", "br", "summary", "caption", "figcaption", "option", 
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
 _DECLARED_ENCODING = re.compile(rb"""<meta[^>]+charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 _UNDERLINED = re.compile(r"^(?:[=~-]{3,}\n)?(?P<title>\S.*)\n(?P<mark>[=~-])(?P=mark){2,}[ \t]*$", re.MULTILINE)
+_COLOUR_CODE = re.compile("\x1b\\[[0-9;]*m")
+_INLINE_TAG = re.compile(r"<!--|</?(a|b|br|code|del|em|i|img|kbd|li|mark|ol|p|span|strong|sub|sup|u|ul)[\s/>]", re.I)
 _MARKDOWN = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
 
 
@@ -121,7 +124,17 @@ def html_sections(path: Path, encoding: str) -> list[Section]:
 
 
 def _read(path: Path, encoding: str) -> str:
-    return "\n".join(line.rstrip() for _, line in TextFile(path, encoding))
+    text = "\n".join(line.rstrip() for _, line in TextFile(path, encoding))
+    return _COLOUR_CODE.sub("", text).replace("\xa0", " ")
+
+
+def _inline_html(renderer: Any, tokens: Sequence[Any], index: int, *_: Any) -> str:
+    """In a sentence, <name> is mostly a placeholder. As a tag it would vanish, and <script> would hide the rest."""
+    tag: str = tokens[index].content
+    return tag if _INLINE_TAG.match(tag) else html.escape(tag)
+
+
+_MARKDOWN.add_render_rule("html_inline", _inline_html)
 
 
 def _as_mapping(text: str) -> dict[str, Any]:
@@ -136,11 +149,11 @@ def _title_from_name(path: Path) -> str:
     return re.sub("[_-]", " ", Path(path.name.removesuffix(".gz")).stem)
 
 
-def _parse(path: Path, html: str) -> Any:
+def _parse(path: Path, page: str) -> Any:
     parser = lxml.html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
     # The parser would drop whatever follows a stray </html>, and fail on an empty page.
-    html = re.sub(r"</(body|html)\s*>", "", html, flags=re.IGNORECASE) + "<p></p>"
-    root = lxml.html.document_fromstring(html.encode(), parser)
+    page = re.sub(r"</(body|html)\s*>", "", page, flags=re.IGNORECASE) + "<p></p>"
+    root = lxml.html.document_fromstring(page.encode(), parser)
     for error in parser.error_log.filter_from_fatals():
         raise UserError(f"{path}, line {error.line}: the HTML cannot be read ({error.message}). Simplify it.")
     return root

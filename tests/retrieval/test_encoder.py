@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 
+import knover
 from knover.common.errors import UserError
 from knover.retrieval.encoder import load_encoder
 from tests.pretrained.oracle import edit_json, need, save_tiny
-from tests.support import write
+from tests.support import EXAMPLE, run, write
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 
@@ -80,6 +81,24 @@ def test_a_checkpoint_of_ours_is_mean_pooled(trained):
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
     assert onnx.embed([]).shape == (0, 16)
     assert onnx.fingerprint == paddle.fingerprint != load_encoder(str(trained["Plato"])).fingerprint
+
+
+def test_a_fine_tuned_encoder_goes_back_to_sentence_transformers(tmp_path):
+    base = save_sentence_encoder(tmp_path / "base", pooling={"pooling_mode": "cls"}, prompts={"query": "ask: "})
+    rows = EXAMPLE / "faq_test.jsonl"
+    job = {"documents": EXAMPLE / "faq.csv", "train_file": rows, "valid_file": rows, "max_steps": 2, "lr": 0.01}
+    run("train", task="SentenceEmbedding", init_params=base, lora_rank=2, **job).ok()
+    run("export_hf", init_params="output/latest", save_path="exported").ok()
+    ours = load_encoder("output/latest").embed(TEXTS, "query")
+    theirs = sentence_transformers.SentenceTransformer("exported").encode_query(TEXTS)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+    assert np.abs(ours - load_encoder(str(base)).embed(TEXTS, "query")).max() > 1e-3
+
+
+def test_a_sentence_encoder_is_loaded_as_one(tmp_path):
+    folder = save_sentence_encoder(tmp_path / "model")
+    expected = sentence_transformers.SentenceTransformer(str(folder)).encode(TEXTS)
+    np.testing.assert_allclose(knover.load(folder).embed(TEXTS), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

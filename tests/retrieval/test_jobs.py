@@ -6,18 +6,22 @@ import numpy as np
 import pytest
 
 from knover.commands.building import build_task
+from knover.commands.signature import signature_of
 from knover.retrieval.encoder import load_encoder
 from tests.support import (
     EXAMPLE,
     ROOT,
     TOKENIZER,
     evaluation,
+    job_sh,
     losses,
     output_rows,
     plan,
     run,
+    run_conf,
     write,
     write_architecture,
+    write_conf,
 )
 
 FAQ = {"documents": EXAMPLE / "faq.csv", "embedding_model": "none"}
@@ -153,3 +157,31 @@ def test_a_retriever_learns_what_words_alone_cannot_find(tmp_path):
     np.testing.assert_allclose(json.loads(output_rows("output")[0][0]), expected, atol=1e-6)
     run("infer", init_params="run/latest", infer_file=texts, documents=documents).ok()
     assert json.loads(output_rows("output")[0][0])[0]["id"].endswith("-noise")
+
+
+def test_training_embeds_its_questions_while_it_learns(tmp_path, job, trained):
+    """A thread reads the rows ahead, and runs the encoder beside the training steps."""
+    del job["max_dec_len"]
+    rows = EXAMPLE / "faq_train.jsonl"
+    job |= {"train_file": rows, "valid_file": rows, "embedding_model": trained["Plato"], "max_steps": 3}
+    for name in ("first", "second"):
+        run("train", **job, batch_size=4, validation_steps=1, save_path=name).ok()
+    assert losses("first", "valid") == losses("second", "valid")
+
+
+def test_inference_starts_again_if_the_documents_have_changed(tmp_path, job):
+    def signature(text):
+        options = job | {"documents": write(tmp_path / "a.md", text), "infer_file": write(tmp_path / "rows.tsv", ROWS)}
+        return signature_of(plan("infer", **options), [])
+
+    assert signature("One.") == signature("One.") != signature("Other.")
+
+
+@pytest.mark.slow
+def test_two_ranks_find_what_one_finds(tmp_path, job, trained):
+    job |= {"embedding_model": trained["Plato"], "infer_file": write(tmp_path / "rows.tsv", ROWS)}
+    conf = write_conf(tmp_path / "infer.conf", "infer", **job, output_name="response,sources")
+    out = job_sh(conf, nproc_per_node=2, save_path="two", documents=write(tmp_path / "a.md", "# Price\n89 euros.")).ok()
+    assert (out.out + out.err).count("Embedding 1 new passage") == 1
+    run_conf(conf, save_path="one", documents="a.md").ok()
+    assert output_rows("one") == output_rows("two")

@@ -84,6 +84,11 @@ def test_each_passage_keeps_its_titles(tmp_path, read, name, content):
     assert found == [(f"{name}#{anchor}", title, text) for anchor, title, text in SECTIONS]
 
 
+def test_a_placeholder_or_a_colour_code_costs_no_text(tmp_path, read):
+    path = write(tmp_path / "a.md", "Add a <script> tag for <your key>.<br>\x1b[32mThen\xa0<b>save</b>.\x1b[0m")
+    assert read(path)[0].text == "Add a <script> tag for <your key>.\nThen save."
+
+
 def test_where_a_documents_title_comes_from(tmp_path, read):
     write(tmp_path / "d" / "a.md", "---\ntitle: Returns\n---\n## When\nWithin a month.")
     write(tmp_path / "d" / "b.html", '<meta charset="gb2312"><title>退货</title>三十天内。'.encode("gbk"))
