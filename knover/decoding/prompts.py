@@ -41,8 +41,16 @@ class Encoded(NamedTuple):
     """[prompts, positions]: the positions of its slot that hold each prompt's tokens."""
     logits: Logits
     """[prompts, vocab_size], for the first token of a reply."""
-    cached_tokens: int = 0
+    cached_tokens: int
     """How many of the tokens came from the prefix cache."""
+    last_work: float
+    """The cost of its last pass."""
+
+
+class _Prefilled(NamedTuple):
+    logits: Logits
+    cached_tokens: int
+    last_work: float
 
 
 class PromptEncoder:
@@ -80,16 +88,20 @@ class PromptEncoder:
         return run_to_end(self.encode_in_steps(prompts))
 
     def encode_in_steps(self, prompts: Sequence[Prompt]) -> Steps[list[Encoded]]:
+        """It returns straight after the last pass, so that the result can be used at once. The caller yields then."""
         batching = BatchOptions(in_tokens=True, batch_size=min(self.backend.tokens_per_pass, self.step_tokens))
-        encoded = []
+        parts: list[Steps[Encoded]] = []
         for is_shared, run in groupby(prompts, lambda prompt: self.shares_context(prompt.record)):
             if is_shared:
                 groups = [list(group) for _, group in groupby(run, lambda prompt: id(prompt.record))]
-                for some_groups in batches(groups, batching, lambda group: len(group[0].record)):
-                    encoded.append((yield from self._encode_shared(some_groups)))
+                parts += map(self._encode_shared, batches(groups, batching, lambda group: len(group[0].record)))
             else:
-                for some_prompts in batches(run, batching, lambda prompt: len(prompt.record)):
-                    encoded.append((yield from self._encode(some_prompts)))
+                parts += map(self._encode, batches(run, batching, lambda prompt: len(prompt.record)))
+        encoded: list[Encoded] = []
+        for part in parts:
+            if encoded:
+                yield encoded[-1].last_work
+            encoded.append((yield from part))
         return encoded
 
     def remember(self, record: Record, cache: Cache, entries: CacheIndex) -> None:
@@ -107,11 +119,11 @@ class PromptEncoder:
         latent_ids = as_ints(prompt.latent_id for prompt in prompts)
         inputs = Pass.with_latents(self._model, tokens, tokens.ends - 1, latent_ids)
         cache = self.backend.cache(len(prompts), inputs.layout.width, growth=0)
-        logits, cached_tokens = yield from self._prefill(inputs, cache)
+        prefilled = yield from self._prefill(inputs, cache)
         lengths = tokens.lengths + int(self._model.has_latent_token)
         visible = np.arange(lengths.max()) < lengths[:, None]
         last_ids = tokens.id_table()[tokens.ends - 1]
-        return Encoded(prompts, last_ids, cache, np.arange(len(prompts)), visible, logits, cached_tokens)
+        return Encoded(prompts, last_ids, cache, np.arange(len(prompts)), visible, *prefilled)
 
     def _encode_shared(self, groups: Sequence[Sequence[Prompt]]) -> Steps[Encoded]:
         """A group is one record with several latent values. They share a slot, and each has its own last token."""
@@ -119,7 +131,8 @@ class PromptEncoder:
         contexts = Sequences.of(records, drop_last=True)
         layout = self._model.layout(contexts)
         cache = self.backend.cache(len(groups), layout.width + int(sizes.max()), growth=0)
-        _, cached_tokens = yield from self._prefill(Pass(contexts, layout, contexts.ends - 1), cache)
+        prefilled = yield from self._prefill(Pass(contexts, layout, contexts.ends - 1), cache)
+        yield prefilled.last_work
 
         prompts = [prompt for group in groups for prompt in group]
         slots, indices = np.repeat(np.arange(len(groups)), sizes), np.arange(len(prompts))
@@ -131,19 +144,17 @@ class PromptEncoder:
         last_tokens = Sequences.of_tokens(last_ids).with_reply_latents(as_ints(item.latent_id for item in prompts))
         inputs = Pass(last_tokens, Layout.of_decoding_step(slots, positions, visible, len(groups)), indices)
         logits = self.backend.next_token_logits(inputs, cache)
-        yield self.cost.of_prefill(len(prompts), inputs.layout.width)
-        return Encoded(prompts, last_ids, cache, slots, visible, logits, cached_tokens)
+        work = self.cost.of_prefill(len(prompts), inputs.layout.width)
+        return Encoded(prompts, last_ids, cache, slots, visible, logits, prefilled.cached_tokens, work)
 
-    def _prefill(self, inputs: Pass, cache: Cache) -> Steps[tuple[Logits, int]]:
-        """Fill the cache. Returns the logits, and how many tokens came from the prefix cache."""
+    def _prefill(self, inputs: Pass, cache: Cache) -> Steps[_Prefilled]:
         tokens, layout = inputs.tokens, inputs.layout
         if len(tokens) == 1 and layout.is_causal and tokens.pos_ids[-1] == tokens.pos_ids.max():
             return (yield from self._prefill_in_chunks(inputs, cache))
         logits = self.backend.next_token_logits(inputs, cache)
-        yield self.cost.of_prefill(len(layout.slots), layout.width)
-        return logits, 0
+        return _Prefilled(logits, 0, self.cost.of_prefill(len(layout.slots), layout.width))
 
-    def _prefill_in_chunks(self, inputs: Pass, cache: Cache) -> Steps[tuple[Logits, int]]:
+    def _prefill_in_chunks(self, inputs: Pass, cache: Cache) -> Steps[_Prefilled]:
         """The prefix cache is asked before each chunk, so requests that arrive together share the work too."""
         length, digests = inputs.layout.width, self._digests(inputs.tokens)
         start = cached_tokens = 0
@@ -160,9 +171,10 @@ class PromptEncoder:
             logits = self.backend.next_token_logits(chunk_of(inputs, self.config, start, stop), cache)
             if self._prefix_cache:
                 self._prefix_cache.store(digests, cache, CacheIndex(np.zeros(stop, np.int64), np.arange(stop)))
-            yield self.cost.of_prefill(stop - start, stop)
+            work = self.cost.of_prefill(stop - start, stop)
             if stop == length:
-                return logits, cached_tokens
+                return _Prefilled(logits, cached_tokens, work)
+            yield work
             start = stop
 
     def _digests(self, tokens: Sequences) -> list[bytes]:

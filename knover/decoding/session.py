@@ -96,6 +96,7 @@ class Session:
         ]
         if self._crosses_longrope_limit():
             encoded = yield from self._encoder.encode_in_steps([history.as_prompt() for history in self._histories])
+            yield encoded[-1].last_work
             yield from self._start(encoded)
             return
 

@@ -50,7 +50,7 @@ class Reply:
 
 
 class Batch:
-    """It advances in the turn of any of its replies, and each request is charged what its own would cost alone."""
+    """It advances in the turn of any request that has a reply in it."""
 
     def __init__(self, encoder: PromptEncoder) -> None:
         self._cost = encoder.cost
@@ -79,8 +79,12 @@ class Batch:
         self._decoder.add(reply.draft.search, prompts)
         self._replies = [*self.unfinished, reply]
 
-    def advance(self) -> None:
-        """Do one piece of work: a step, a part of a large step, or a copy within the cache."""
+    def advance(self, driver: Share) -> float:
+        """Do one piece of work in the driver's turn: a step, a part of a large step, or a copy within the cache.
+
+        Returns what it would have cost the driver alone. The other requests are charged here, for at most half of that,
+        so that they still get turns for their other work.
+        """
         shapes: dict[Share, list[StepShape]] = {}
         for reply in self.unfinished:
             shapes.setdefault(reply.share, []).append(reply.shape)
@@ -89,11 +93,15 @@ class Batch:
         except Exception as error:
             for reply in self.unfinished:
                 reply.fail(error)
-            return
+            return 0
         assert isinstance(work, float | int)
-        for share, own in shapes.items():
-            alone = self._cost.of_step(StepShape.together(own))
-            share.charge_shared(work if len(shapes) == 1 else min(alone, work))
+        if len(shapes) == 1:
+            return work
+        alone = {share: self._cost.of_step(StepShape.together(own)) for share, own in shapes.items()}
+        work = min(work, alone.pop(driver))
+        for share, own_cost in alone.items():
+            share.charge(min(own_cost, work) / 2)
+        return work
 
     def close(self) -> None:
         """Free the cache now. The generator refers to this batch, so otherwise the garbage collector would have to."""

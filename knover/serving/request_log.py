@@ -16,7 +16,7 @@ from knover.serving.metrics import Metrics, Usage
 
 logger = logging.getLogger(__name__)
 
-_POLLED_PATHS = ("/health", "/metrics")
+_ROUTINE_PATHS = ("/health", "/metrics", "/page/settings", "/page/static/")
 _LONGEST_FIELD = 100
 
 
@@ -78,7 +78,8 @@ class RequestLog:
             self._metrics.requests.labels(route, status).inc()
             self._metrics.request_seconds.labels(route).observe(seconds)
             if self._writes_lines:
-                level = logging.DEBUG if status == 200 and scope["path"] in _POLLED_PATHS else logging.INFO
+                is_routine = status < 400 and scope["path"].startswith(_ROUTINE_PATHS)
+                level = logging.DEBUG if is_routine else logging.INFO
                 logger.log(level, _line(scope, status, request_id, seconds, outcome))
 
 

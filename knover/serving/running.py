@@ -144,12 +144,13 @@ class RunningGeneration(RunningRequest):
 
     def _generate(self, choice: int, reply: Reply) -> Steps[None]:
         engine, encoder, batches = self._model
-        batch = batches.join(reply, (yield from self._prefill(reply.draft)))
+        encoded, work = yield from self._prefill(reply.draft)
+        batch = batches.join(reply, encoded)  # in the same turn, so that the batch's next step has it
+        del encoded  # the batch copies it
         self._is_prefilling = False
-        yield 0  # the next choice may join before the first step
+        yield work
         while not reply.draft.is_done:
-            batch.advance()
-            yield 0  # the batch has charged for it
+            yield batch.advance(self.share)
         del batch  # and with it the cache
         if reply.error:
             encoder.forget()  # its keys and values may not be finite
@@ -161,16 +162,18 @@ class RunningGeneration(RunningRequest):
         for event in self._work.progress(choice, reply.draft, candidates):
             self.scheduled.send(event)
 
-    def _prefill(self, draft: Draft) -> Steps[list[Encoded]]:
+    def _prefill(self, draft: Draft) -> Steps[tuple[list[Encoded], float]]:
+        """Also returns the work of its last piece, which it has not yielded."""
         prompts = self._model.engine.prompts_of(draft)
         if self._last_prefill and self._last_prefill[0] == prompts:
-            encoded = self._last_prefill[1]
+            encoded, work = self._last_prefill[1], 0.0
         else:
             self._last_prefill = None
             encoded = yield from self._model.encoder.encode_in_steps(prompts)
+            work = encoded[-1].last_work
             self.scheduled.usage.add_cached(encoded[0].cached_tokens)
         self._last_prefill = (prompts, encoded) if self._unstarted else None
-        return encoded
+        return encoded, work
 
     def _after_step(self, choice: int, reply: Reply, new_tokens: int) -> None:
         self.scheduled.usage.add_generated(new_tokens)

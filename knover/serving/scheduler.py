@@ -59,7 +59,7 @@ class Scheduler:
         self._options = options
         self._models = [self._served(side) for side in (task, partner) if side]
         self._cache_budget = min(model.engine.cache_budget for model in self._models)
-        self._turns = FairQueue(self.max_batch_tokens)
+        self._turns = FairQueue()
         self._queue: deque[ScheduledRequest] = deque()
         self._running: list[RunningRequest] = []
         """In the order of their arrival."""
@@ -137,7 +137,7 @@ class Scheduler:
         return _News(should_stop, arrived.work if arrived else None, cancelled, resumed)
 
     def _admit(self, scheduled: ScheduledRequest) -> None:
-        work, share = scheduled.work, Share(self._turns)
+        work, share = scheduled.work, Share()
         if isinstance(work, GenerationRequest):
             self._running.append(RunningGeneration(scheduled, share, work, self._models[work.uses_partner]))
         else:

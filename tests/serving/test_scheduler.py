@@ -175,6 +175,20 @@ def test_small_requests_share_their_steps_and_choices_their_prompt(causal):
     assert sum(service.passes) == client.request.usage.prompt_tokens
 
 
+def test_a_request_that_shares_steps_with_cheaper_ones_keeps_its_own_turns(causal):
+    service = Service(**causal)
+    for _ in range(4):
+        service.send()
+    service.steps(60)
+    before = len(service.passes)
+    client = service.send([LONG_TEXT[:120]], n=3, max_dec_len=30)
+    while client.request.usage.first_token_seconds is None:
+        service.steps(1)
+    assert len(service.passes) - before <= 5  # it joins as soon as its prompt is encoded
+    service.work_until_done(client)
+    assert max(service.passes[-20:]) == 4 + 3  # and its choices are written together
+
+
 def test_a_stream_of_small_requests_does_not_starve_a_large_one(causal):
     service = Service(**causal, max_cache_tokens=200)
     blocker = service.send([LONG_TEXT])
