@@ -28,6 +28,7 @@ from knover.runtime import device
 from knover.runtime.precision import Precision
 from knover.runtime.quantization import is_quantizable
 from knover.runtime.ranks import Ranks
+from knover.serving.options import ServerOptions
 from knover.tasks.table import task_spec
 
 ROWS_SAMPLED = 2000
@@ -168,6 +169,10 @@ def _inference_parts(
         # A context that is over the budget is decoded alone. The prompts' own pass has a cache too.
         longest = workload.tokens // max(workload.examples, 1)
         parts["cache"] = bytes_per_token * (min(tokens, max(budget, longest)) + min(workload.tokens, budget))
+        if ServerOptions in options.job.options and config.context_attention == "causal":
+            server = options.of(ServerOptions)
+            if num_blocks := server.blocks_for(budget):
+                parts["prefix cache"] = bytes_per_token * server.block_size * num_blocks
     return parts
 
 

@@ -100,7 +100,8 @@ class Batch:
         alone = {share: self._cost.of_step(StepShape.together(own)) for share, own in shapes.items()}
         work = min(work, alone.pop(driver))
         for share, own_cost in alone.items():
-            share.charge(min(own_cost, work) / 2)
+            if share.clock < driver.clock + work:  # one that is further ahead is still paying for its prompt
+                share.charge(min(own_cost, work) / 2)
         return work
 
     def close(self) -> None:

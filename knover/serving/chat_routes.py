@@ -75,7 +75,7 @@ def chat_routes(scheduler: Scheduler, options: Options) -> APIRouter:
     async def complete(request: Request) -> Response:
         body = await read_body(request, ChatRequest, options.of(ServerOptions).max_request_bytes)
         answer = await start_chat(scheduler, request, body)
-        return event_response(answer.chunks()) if body.stream else json_response(await answer.whole())
+        return event_response(answer.chunks()) if body.stream else await json_response(await answer.whole())
 
     return router
 

@@ -101,7 +101,7 @@ def completion_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             if error.param == "messages":
                 error.param = "prompt"
             raise
-        return event_response(answer.chunks()) if body.stream else json_response(await answer.whole())
+        return event_response(answer.chunks()) if body.stream else await json_response(await answer.whole())
 
     return router
 
@@ -112,11 +112,15 @@ async def _start(scheduler: Scheduler, request: Request, body: CompletionRequest
     echoes: list[Echo] = []
     if body.echo or body.max_tokens == 0:
         reading = ReadPrompts(prompts, body.logprobs if body.echo else None, scheduler.max_batch_tokens)
-        echoes = await compute(scheduler, request, reading)
+        echoes = await compute(scheduler, request, reading, _num_tokens if body.max_tokens == 0 else None)
     if body.max_tokens == 0:
-        return _Answer(body, options, echoes, Started(sum(echo.num_tokens for echo in echoes), []), None)
+        return _Answer(body, options, echoes, Started(_num_tokens(echoes), []), None)
     events = EventStream(scheduler, request, GenerationRequest(choices, bool(body.stream)))
     return _Answer(body, options, echoes, await events.started(), events)
+
+
+def _num_tokens(echoes: list[Echo]) -> int:
+    return sum(echo.num_tokens for echo in echoes)
 
 
 def _choices(body: CompletionRequest, prompts: Sequence[Prompt], options: Options) -> list[draft.Request]:

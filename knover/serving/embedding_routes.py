@@ -68,7 +68,7 @@ def embedding_routes(scheduler: Scheduler, options: Options) -> APIRouter:
             message = "This server has no encoder. Set embedding_model, such as sentence-transformers/all-MiniLM-L6-v2."
             raise APIError(400, "model_not_found", message, "model")
         work = Embed(body.texts(), body.input_type or "text", scheduler.max_batch_tokens)
-        vectors, num_tokens, cut = await compute(scheduler, request, work)
+        vectors, num_tokens, cut = await compute(scheduler, request, work, lambda result: result.num_tokens)
         if body.dimensions and body.dimensions != vectors.shape[1]:
             check_limit("dimensions", body.dimensions, "the size of the encoder's vectors", vectors.shape[1])
             vectors = unit_vectors(vectors[:, : body.dimensions])
@@ -83,7 +83,7 @@ def embedding_routes(scheduler: Scheduler, options: Options) -> APIRouter:
                 f"The encoder reads {encoder.max_tokens:,} tokens, and saw only the start of "
                 f"{counted(len(cut), 'text')}: at index {some_of(map(str, cut))}."
             ]
-        return json_response(answer)
+        return await json_response(answer)
 
     return router
 

@@ -1,7 +1,7 @@
 """The HTTP thread's end of a request: it submits the request, and waits for the scheduler's events."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -38,11 +38,18 @@ class EventStream:
             self._submission.close()
 
 
-async def compute(scheduler: Scheduler, request: Request, computation: Computation[T]) -> T:
-    """Run model work that is not a generation, in turn with the other requests."""
+async def compute(
+    scheduler: Scheduler, request: Request, computation: Computation[T], tokens_of: Callable[[T], int] | None = None
+) -> T:
+    """Run model work that is not a generation, in turn with the other requests.
+
+    `tokens_of` gives the prompt tokens of its result, for the log and the metrics.
+    """
     submission = _Submission(scheduler, request, computation)
     try:
         result: T = await submission.receive()
+        if tokens_of:
+            submission.usage.add_prompt(tokens_of(result))
         return result
     finally:
         submission.close()
@@ -53,9 +60,10 @@ class _Submission:
         self._scheduler = scheduler
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Any] = asyncio.Queue()
-        self._scheduled = ScheduledRequest(work, Usage(scheduler.metrics), self._send)
+        self.usage = Usage(scheduler.metrics)
+        self._scheduled = ScheduledRequest(work, self.usage, self._send)
         self._state = request.scope["state"]
-        note_usage(self._state, self._scheduled.usage)
+        note_usage(self._state, self.usage)
         scheduler.submit(self._scheduled)
         self._watcher = asyncio.create_task(self._watch(request))
 

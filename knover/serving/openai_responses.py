@@ -1,5 +1,6 @@
 """What the answers of OpenAI's routes share: their head, usage, errors and server-sent events."""
 
+import asyncio
 import json
 import time
 import uuid
@@ -33,9 +34,22 @@ def usage(prompt_tokens: int, replies: Iterable[Candidate]) -> Json:
     return {"prompt_tokens": prompt_tokens, "completion_tokens": written, "total_tokens": prompt_tokens + written}
 
 
-def json_response(content: Json) -> Response:
-    """As ASCII, since it may quote half a character from the request."""
-    return Response(json.dumps(content), media_type="application/json")
+async def json_response(content: Json) -> Response:
+    """As ASCII, since it may quote half a character from the request.
+
+    Choices and vectors are written one by one. All at once, a large answer would hold up every other request.
+    """
+    fields = []
+    for name, value in content.items():
+        if isinstance(value, list):
+            items = []
+            for item in value:
+                items.append(json.dumps(item))
+                await asyncio.sleep(0)
+            fields.append(f"{json.dumps(name)}: [{', '.join(items)}]")
+        else:
+            fields.append(f"{json.dumps(name)}: {json.dumps(value)}")
+    return Response("{" + ", ".join(fields) + "}", media_type="application/json")
 
 
 def event_response(chunks: AsyncIterator[Json]) -> Response:

@@ -47,3 +47,7 @@ class ServerOptions:
         at_least=0,
     )
     drain_seconds: float = option(30.0, "How long accepted requests may take after SIGTERM.", at_least=0)
+
+    def blocks_for(self, cache_tokens: int) -> int:
+        """num_blocks, or if that is unset, as many as hold so many tokens."""
+        return cache_tokens // self.block_size if self.num_blocks is None else self.num_blocks

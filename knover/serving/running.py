@@ -22,7 +22,7 @@ class Computation(Protocol[_Result]):
     """Model work that is not a generation. It is pickled for the other ranks, and every rank runs it."""
 
     def run(self, task: DialogGeneration) -> Steps[_Result]:
-        """An APIError, a RowError or a UserError refuses the request. A result's `prompt_tokens` are counted."""
+        """An APIError, a RowError or a UserError refuses the request."""
 
 
 @dataclass(eq=False)
@@ -96,9 +96,7 @@ class RunningComputation(RunningRequest):
 
     def _compute(self, steps: Steps[Any]) -> Steps[None]:
         self.scheduled.usage.leave_queue()
-        result = yield from steps
-        self.scheduled.usage.add_prompt(getattr(result, "prompt_tokens", 0))
-        self.scheduled.send(result)
+        self.scheduled.send((yield from steps))
 
 
 class RunningGeneration(RunningRequest):

@@ -114,10 +114,8 @@ class Scheduler:
         return True
 
     def _served(self, task: DialogGeneration) -> ServedModel:
-        engine, block_size, num_blocks = task.engine, self._options.block_size, self._options.num_blocks
-        if num_blocks is None:
-            num_blocks = engine.cache_budget // block_size
-        encoder = engine.new_encoder(block_size, num_blocks, self.max_batch_tokens)
+        engine, options = task.engine, self._options
+        encoder = engine.new_encoder(options.block_size, options.blocks_for(engine.cache_budget), self.max_batch_tokens)
         return ServedModel(engine, encoder, Batches(encoder))
 
     def _wait_for_work(self) -> ScheduledRequest | None:

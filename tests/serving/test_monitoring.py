@@ -49,6 +49,13 @@ def test_each_request_has_one_line_without_its_text(endless, lines):
     assert SECRET not in "".join(lines)
 
 
+def test_embedded_tokens_are_counted(trained):
+    models = {"init_params": trained["UnifiedTransformer"], "embedding_model": trained["NSPModel"]}
+    with serving_in_process(**models) as server:
+        usage = server.post("/v1/embeddings", json={"input": ["Hi!", "Tea?"]}).json()["usage"]
+        assert samples(server)["knover_prompt_tokens_total",] == usage["prompt_tokens"] > 0
+
+
 def test_metrics(endless, lines):
     with serving_in_process(**endless, max_concurrent=1, log_requests=False) as server:
         usage = server.post(json={"messages": messages("Hi!"), "max_tokens": 5}).json()["usage"]

@@ -2,11 +2,13 @@
 
 import dataclasses
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
+import knover
 from knover.commands.building import build_generator
 from knover.data.live import chat_dialogue
 from knover.decoding.draft import Request
@@ -17,6 +19,7 @@ from knover.serving.metrics import Usage
 from knover.serving.options import ServerOptions
 from knover.serving.running import ScheduledRequest
 from knover.serving.scheduler import Scheduler
+from tests.serving.servers import messages, raw_request, serving
 from tests.support import EXAMPLE, TOKENIZER, plan, run, write_architecture
 
 PASS = 16
@@ -186,7 +189,7 @@ def test_a_request_that_shares_steps_with_cheaper_ones_keeps_its_own_turns(causa
         service.steps(1)
     assert len(service.passes) - before <= 5  # it joins as soon as its prompt is encoded
     service.work_until_done(client)
-    assert max(service.passes[-20:]) == 4 + 3  # and its choices are written together
+    assert service.passes.count(4 + 3) > 20  # and its choices are written together
 
 
 def test_a_stream_of_small_requests_does_not_starve_a_large_one(causal):
@@ -235,6 +238,29 @@ def test_others_are_served_while_a_long_text_is_tokenized(causal, monkeypatch):
     service.work_until_done(large)
     assert "oldest turns" in large.events[0].notes[0] and not leaver.events
     assert service.task.engine.builder.tally.total() == 1
+
+
+def test_the_dry_run_counts_the_prefix_cache(causal):
+    assert "prefix cache" in run("run_server", **causal, dry_run=True).ok().out
+    assert "prefix cache" not in run("run_server", **causal, num_blocks=0, dry_run=True).ok().out
+
+
+@pytest.mark.slow
+def test_two_ranks_stay_in_step(causal, tmp_path):
+    """Through chunks, the prefix cache, the background thread, divided steps, a refusal and a client that leaves."""
+    options = causal | {"max_src_len": 100, "max_dec_len": 5, "generate_seed": 3}
+    chats = [["Hi!"], [LONG_TEXT[:200]], [LONG_TEXT[:200], "Yes.", "Why?"], [LONG_TEXT * 2, "Yes.", "Why?"]]
+    bot = knover.load(options["init_params"], **options, num_samples=10)
+    split = {"nproc_per_node": 2, "mp_degree": 2, "max_batch_tokens": 8, "block_size": 4}
+    with serving(tmp_path, "distributed", **options, **split, num_samples=10) as server, ThreadPoolExecutor() as pool:
+        with server.connect(raw_request(max_tokens=900, n=8)):
+            server.wait_for(active=1)
+            refused = pool.submit(server.post, json={"messages": messages(LONG_TEXT * 2)})
+            answers = list(pool.map(lambda turns: server.post(json={"messages": messages(*turns)}).json(), chats))
+        assert refused.result().status_code == 400
+        server.wait_for(active=0)
+    assert [answer["choices"][0]["message"]["content"] for answer in answers] == list(map(bot.reply, chats))
+    assert server.process.returncode == 0 and "cached_tokens=" in server.log.read_text()
 
 
 def test_a_failure_ends_only_the_requests_that_it_touches(causal, monkeypatch):
