@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,43 +86,62 @@ def open_retriever(documents: Path, encoder: Encoder, cache_path: Path | None) -
         return Retriever(build_index(read_passages(options, cache), encoder, cache), options)
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    return work(), time.perf_counter() - began
+class Time(NamedTuple):
+    """In seconds. On a busy machine, only the CPU time means anything."""
+
+    clock: float
+    cpu: float
+
+    def __str__(self) -> str:
+        return f"{self.clock:.3f} s ({self.cpu:.3f} s of CPU)"
+
+    def ratio_to(self, other: "Time") -> str:
+        return f"  ratio {self.clock / other.clock:.3f} ({self.cpu / other.cpu:.3f} in CPU time)"
+
+
+def timed(work: Callable[[], object]) -> Time:
+    clock, cpu = time.perf_counter(), time.process_time()
+    work()
+    return Time(time.perf_counter() - clock, time.process_time() - cpu)
+
+
+def median(times: Sequence[Time]) -> Time:
+    return Time(*(statistics.median(values) for values in zip(*times, strict=True)))
+
+
+def indexing_time(count: int, encoder: Encoder, folder: Path, name: str) -> Time:
+    """From a file to its index, with an empty cache."""
+    documents = write_entries(folder / f"{name}.jsonl", generated_entries(count))
+    return timed(partial(open_retriever, documents, encoder, folder / f"{name}.sqlite"))
 
 
 def measure_search(encoder: Encoder, folder: Path, passages: int) -> None:
-    seconds = {}
-    open_retriever(write_entries(folder / "warm.jsonl", generated_entries(100)), encoder, folder / "warm")
-    for count in (passages // 10, passages):
-        documents = write_entries(folder / f"{count}.jsonl", generated_entries(count))
-        build = partial(open_retriever, documents, RandomPassageVectors(encoder), folder / f"{count}.sqlite")
-        seconds[count] = timed(build)[1]
-        print(f"Indexing {count:,} passages, all but embedding them: {seconds[count]:.1f} s")
-    print(f"  ratio {seconds[passages] / seconds[passages // 10]:.2f}")
-    retriever, opening = timed(build)
-    print(f"Opening that index from the cache: {opening:.1f} s")
+    stand_in = RandomPassageVectors(encoder)
+    indexing_time(100, stand_in, folder, "warm-up")
+    small = indexing_time(passages // 10, stand_in, folder, "small")
+    large = indexing_time(passages, stand_in, folder, "large")
+    print(f"Indexing {passages // 10:,} passages, all but embedding them: {small}")
+    print(f"Indexing {passages:,}: {large}\n{large.ratio_to(small)}")
+    began = time.perf_counter()
+    retriever = open_retriever(folder / "large.jsonl", stand_in, folder / "large.sqlite")
+    print(f"Opening that index from the cache: {time.perf_counter() - began:.1f} s")
 
-    bot = knover.load(GENERATOR, topk=1, min_dec_len=64, max_dec_len=64)
+    bot = knover.load(GENERATOR, topk=1, ignore_eos=True, max_dec_len=64)
     cases = shop_cases(shop_entries(), 40)[:40]
     builder = bot._task.new_builder()
-    searches = [timed(partial(retriever.ground, chat_dialogue(case.turns, ""), builder))[1] for case in cases]
-    replies = [timed(partial(bot.reply, case.turns))[1] for case in cases[:4]][1:]
-    search, reply = statistics.median(searches), statistics.median(replies)
-    print(f"A search: {1000 * search:.0f} ms (the median of {len(cases)}; the slowest took {1000 * max(searches):.0f})")
-    print(f"A 64-token reply from {GENERATOR}, without passages: {1000 * reply:.0f} ms\n  ratio {search / reply:.3f}")
+    search = median([timed(partial(retriever.ground, chat_dialogue(case.turns, ""), builder)) for case in cases])
+    reply = median([timed(partial(bot.reply, case.turns)) for case in cases[:4]][1:])
+    print(f"A search, the median of {len(cases)}: {search}")
+    print(f"A 64-token reply from {GENERATOR}, without passages: {reply}\n{search.ratio_to(reply)}")
 
 
 def measure_indexing(encoder: Encoder, folder: Path, passages: int) -> None:
-    """From the file to an index, with an empty cache. The small size runs before and after the large one."""
-    seconds = defaultdict(list)
-    for run, count in enumerate((50, passages // 10, passages, passages // 10)):
-        documents = write_entries(folder / f"{run}.jsonl", generated_entries(count))
-        seconds[count].append(timed(partial(open_retriever, documents, encoder, folder / f"{run}.sqlite"))[1])
-    small, large = statistics.mean(seconds[passages // 10]), seconds[passages][0]
-    print(
-        f"Indexing {passages // 10:,} passages: {small:.1f} s; {passages:,}: {large:.1f} s\n  ratio {large / small:.2f}"
-    )
+    """The small size runs before and after the large one."""
+    indexing_time(50, encoder, folder, "warm-up")
+    before = indexing_time(passages // 10, encoder, folder, "before")
+    large = indexing_time(passages, encoder, folder, "large")
+    small = median([before, indexing_time(passages // 10, encoder, folder, "after")])
+    print(f"Indexing {passages // 10:,} passages: {small}\nIndexing {passages:,}: {large}\n{large.ratio_to(small)}")
 
 
 def measure_quality(name: str, retriever: Retriever, cases: Sequence[Case]) -> None:
