@@ -48,7 +48,7 @@ def add_documents(
     if task.ranks.is_first:
         task.ranks.barrier()
     task.encoder = index.dense.encoder if index.dense else None
-    task.retriever = Retriever(index, options.retrieval, reranker and _passage_reranker(plan, reranker))
+    task.retriever = Retriever(index, options.retrieval, _passage_reranker(plan, reranker) if reranker else None)
     for tag, data in plan.data_sets.items():
         if task_spec(options).reads_knowledge:
             data.ground = partial(task.retriever.ground_row, is_learnt=tag == MAIN and options.job.does(TRAIN))
@@ -87,13 +87,13 @@ def _encoder(task: Task[Any, Any], encoder_task: Task[Any, Any] | None, passages
         return task.own_encoder
     if not name and not passages:
         return None
-    prompts = {
-        "query_prompt": options.retrieval.embedding_query_prompt,
-        "passage_prompt": options.retrieval.embedding_passage_prompt,
-    }
-    load = partial(
-        load_encoder, backend=options.backend.backend, **{key: text for key, text in prompts.items() if text}
-    )
+    own = options.retrieval
+    prompts = {"query_prompt": own.embedding_query_prompt, "passage_prompt": own.embedding_passage_prompt}
+
+    def load(name: str) -> Encoder:
+        changes: dict[str, Any] = {key: text for key, text in prompts.items() if text}
+        return load_encoder(name, backend=options.backend.backend, **changes)
+
     if name:
         return load(name)
     default = ENGLISH_ENCODER if is_english(sample_texts(passages)) else MULTILINGUAL_ENCODER

@@ -52,4 +52,4 @@ class Encoder(Protocol):
 def unit_vectors(vectors: Vectors) -> Vectors:
     """Each row at length 1, so that a dot product is a cosine."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return (vectors / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)

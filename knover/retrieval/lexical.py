@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -42,6 +43,7 @@ class LexicalIndex:
 
     def to_bytes(self) -> bytes:
         header = np.frombuffer(json.dumps([self.size, self.vocabulary]).encode(), np.uint8)
+        arrays: dict[str, NDArray[Any]]
         arrays = {"header": header, "starts": self.starts, "items": self.items, "weights": self.weights}
         return bytes(safetensors.numpy.save(arrays))
 

@@ -85,7 +85,7 @@ class Subjects:
         matched = self._names.scores(name_grams(turn))
         shares = matched / self._totals
         # Of two titles that are named in full, such as Aero and Aero Mini, the longer explains more of the turn.
-        evidence = matched * shares * (shares > _LEAST_SHARE)
+        evidence = np.where(shares > _LEAST_SHARE, matched * shares, 0).astype(np.float32)
         best = [index for index in best_first(evidence, _TITLES_PER_TURN) if evidence[index] > 0]
         named = {}
         for index in best:

@@ -1,7 +1,7 @@
 """How fast documents are searched and indexed, and how well the development sets are searched.
 
 python -m tools.benchmark.retrieval search     # 100,000 passages, beside a 64-token reply
-python -m tools.benchmark.retrieval indexing   # 400 and 4,000 passages, with the real encoder
+python -m tools.benchmark.retrieval indexing   # 200 and 2,000 passages, with the real encoder
 python -m tools.benchmark.retrieval quality    # the model-written sets of retrieval_cases.py
 
 Embedding 100,000 passages takes too long for a benchmark, so `search` gives them random vectors. A search multiplies
@@ -10,6 +10,7 @@ cache, embedding the queries, and fitting the passages to the budget.
 """
 
 import argparse
+import copy
 import json
 import statistics
 import tempfile
@@ -27,7 +28,7 @@ import knover
 from knover.common.paths import BUNDLED
 from knover.config.document_options import ENGLISH_ENCODER, DocumentOptions
 from knover.data.live import chat_dialogue
-from knover.retrieval.base import Encoder, TextKind, Vectors
+from knover.retrieval.base import Encoder, TextKind
 from knover.retrieval.cache import IndexCache
 from knover.retrieval.corpus import read_passages
 from knover.retrieval.index import build_index
@@ -39,23 +40,17 @@ GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS_PER_PASSAGE, _PASSAGES_PER_TITLE, _VOCABULARY_SIZE = 50, 20, 60_000
 
 
-class RandomPassageVectors:
-    """Embeds queries with a real encoder."""
+def with_random_passage_vectors(encoder: Any) -> Any:
+    """A copy that still embeds queries."""
+    rng, stand_in = np.random.default_rng(0), copy.copy(encoder)
 
-    fingerprint, uses_cosine, reads_conversations = "random", True, False
-
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
-        self._size = encoder.embed([""]).shape[1]
-        self._rng = np.random.default_rng(0)
-
-    def embed(self, texts: Sequence[str], kind: TextKind = "text") -> Vectors:
+    def embed(texts: Sequence[str], kind: TextKind = "text") -> Any:
         if kind == "passage":
-            return self._rng.standard_normal((len(texts), self._size), np.float32)
-        return self._encoder.embed(texts, kind)
+            return rng.standard_normal((len(texts), encoder.size), np.float32)
+        return encoder.embed(texts, kind)
 
-    def embed_conversations(self, conversations: Sequence[Sequence[str]]) -> Vectors:
-        return self._encoder.embed_conversations(conversations)
+    stand_in.embed = embed
+    return stand_in
 
 
 def write_entries(path: Path, entries: Sequence[dict[str, Any]]) -> Path:
@@ -116,7 +111,7 @@ def indexing_time(count: int, encoder: Encoder, folder: Path, name: str) -> Time
 
 
 def measure_search(encoder: Encoder, folder: Path, passages: int) -> None:
-    stand_in = RandomPassageVectors(encoder)
+    stand_in = with_random_passage_vectors(encoder)
     indexing_time(100, stand_in, folder, "warm-up")
     small = indexing_time(passages // 10, stand_in, folder, "small")
     large = indexing_time(passages, stand_in, folder, "large")
@@ -170,7 +165,7 @@ def main() -> None:
         if arguments.what == "search":
             measure_search(encoder, folder, arguments.passages or 100_000)
         elif arguments.what == "indexing":
-            measure_indexing(encoder, folder, arguments.passages or 4000)
+            measure_indexing(encoder, folder, arguments.passages or 2000)
         else:
             entries = shop_entries()
             shop = open_retriever(write_entries(folder / "shop.jsonl", entries), encoder, None)
