@@ -26,11 +26,13 @@ DEPTH = 100
 
 _MOST_TURNS = 24
 _MOST_CHARACTERS = 800
+# A weight that ends in ALONE holds where there is no encoder.
 _BM25_WEIGHT, _BM25_WEIGHT_ALONE = 0.02, 0.08
 _EARLIER_QUESTIONS = 2
 _EARLIER_WEIGHT = 0.3
 # What the question's words and the conversation's subject count for in a passage's relevance.
-_COVERAGE_WEIGHT, _COVERAGE_WEIGHT_ALONE, _SUBJECT_WEIGHT = 0.1, 0.6, 0.1
+_COVERAGE_WEIGHT, _COVERAGE_WEIGHT_ALONE = 0.1, 0.6
+_SUBJECT_WEIGHT, _SUBJECT_WEIGHT_ALONE = 0.1, 0.25
 _PAIRS_PER_STEP = 2
 
 
@@ -99,9 +101,13 @@ def rank_by_words(index: Index, turns: Sequence[Message], beside_vectors: bool) 
     earlier, earlier_weight = _earlier_questions(turns, subjects)
     bm25 = index.lexical.scores(terms) + earlier_weight * index.lexical.scores(set(terms_of(earlier)) - terms)
     scores = lift / np.float32(NATS_PER_SCORE) + (_BM25_WEIGHT if beside_vectors else _BM25_WEIGHT_ALONE) * bm25
-    in_subject = _SUBJECT_WEIGHT * lift / max(lift.max(), np.float32(1))
-    coverage_weight = _COVERAGE_WEIGHT if beside_vectors else _COVERAGE_WEIGHT_ALONE
-    return Ranking(scores, coverage_weight * index.lexical.coverage(terms), in_subject, subjects)
+    coverage, in_subject = index.lexical.coverage(terms), lift / max(lift.max(), np.float32(1))
+    if beside_vectors:
+        return Ranking(scores, _COVERAGE_WEIGHT * coverage, _SUBJECT_WEIGHT * in_subject, subjects)
+    # Most words of a spoken question are in no passage, so below the named subject one word in common is enough.
+    return Ranking(
+        scores, _COVERAGE_WEIGHT_ALONE * coverage, _SUBJECT_WEIGHT_ALONE * in_subject * (coverage > 0), subjects
+    )
 
 
 def rank(index: Index, turns: Sequence[Message]) -> Steps[Ranking]:

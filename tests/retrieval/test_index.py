@@ -74,6 +74,7 @@ def _with_an_empty_cache(tmp_path, monkeypatch):
         (["I have an Aero Kettle.", "Good.", "And a Brisk Blender.", "Good.", "How do I clean it?"], "brisk-cleaning"),
         (["I have a Brisk Blender.", "Good.", "And an Aero Kettle.", "Good.", "How do I clean it?"], "aero-cleaning"),
         (["i like the kestral toaster", "Good.", "what's the price"], "kestrel-price"),
+        (["The Kestrel Toaster?", "Yes.", "ok umm great so d'you happen to know the price"], "kestrel-price"),
         (["I like the Kestrel.", "Good.", "What's the price?"], "kestrel-price"),
         (["What is the price of the Aero Kettle?", "39 euros.", "And the Brisk Blender?"], "brisk-price"),
         (["I have an Aero Kettle.", "Good.", "Can I return an order for a refund?"], "returns"),
