@@ -75,9 +75,14 @@ def request_dialogue(messages: Sequence[Mapping[str, Any]]) -> Dialogue:
     return dataclasses.replace(dialogue, reply=start)
 
 
+def separator_as_text(tokenizer: Tokenizer) -> str:
+    """How a text must spell [SEP], so that it does not end a turn."""
+    return "[ SEP ]" if tokenizer.eos_id in tokenizer.encode(TURN_SEPARATOR) else TURN_SEPARATOR
+
+
 def _as_plain_text(dialogue: Dialogue, tokenizer: Tokenizer) -> Dialogue:
     """Without half characters, which JSON and terminals let through, and with no [SEP] that would end a turn."""
-    separator = "[ SEP ]" if tokenizer.eos_id in tokenizer.encode(TURN_SEPARATOR) else TURN_SEPARATOR
+    separator = separator_as_text(tokenizer)
 
     def whole(text: str) -> str:
         return text.encode(errors="replace").decode()

@@ -146,7 +146,8 @@ def _as_mapping(text: str) -> dict[str, Any]:
 
 
 def _title_from_name(path: Path) -> str:
-    return re.sub("[_-]", " ", Path(path.name.removesuffix(".gz")).stem)
+    name = path.name.encode(errors="replace").decode()  # it need not be UTF-8
+    return re.sub("[_-]", " ", Path(name.removesuffix(".gz")).stem)
 
 
 def _parse(path: Path, page: str) -> Any:

@@ -14,7 +14,7 @@ from knover.common.steps import Steps, run_to_end
 from knover.config.document_options import DocumentOptions
 from knover.data.builders.base import RecordBuilder
 from knover.data.dialogue import DOCUMENT_IDS, TURN_SEPARATOR, Dialogue, RowError, Source
-from knover.data.live import persona_items
+from knover.data.live import persona_items, separator_as_text
 from knover.data.message import SYSTEM, Message
 from knover.retrieval.cache import key_of
 from knover.retrieval.entries import as_id
@@ -133,7 +133,7 @@ class Retriever:
     def _with_passages(self, dialogue: Dialogue, hits: Sequence[Hit], builder: RecordBuilder) -> Dialogue:
         """The dialogue's own knowledge stays in front. Only the best passage is ever cut; others fit whole or not."""
         tokenizer = builder.tokenizer
-        separator = "[ SEP ]" if tokenizer.eos_id in tokenizer.encode(TURN_SEPARATOR) else TURN_SEPARATOR
+        separator = separator_as_text(tokenizer)
 
         def item(passage: Passage) -> Message:
             return Message(SYSTEM, passage.titled_text.strip().replace(TURN_SEPARATOR, separator))

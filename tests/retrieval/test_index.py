@@ -97,6 +97,11 @@ def test_chinese(tmp_path):
     assert found(search, "今天天气真好") == []
 
 
+def test_a_file_whose_name_is_not_utf_8(tmp_path):
+    write(tmp_path / "d" / "caf\udce9.txt", "We open at nine.")
+    assert found(retriever(tmp_path / "d"), "When do you open?") == ["caf?.txt"]
+
+
 def test_documents_without_titles_or_words(tmp_path):
     assert found(retriever(write(tmp_path / "f.jsonl", '{"text": "?!"}')), "Hello?") == []
 
