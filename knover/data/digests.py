@@ -32,8 +32,11 @@ def file_digest(path: Path) -> bytes:
 
 @lru_cache(1 << 16)
 def _file_digest(path: str, _: Stamp) -> bytes:
+    digest = hashlib.sha256()  # hashlib.file_digest needs Python 3.11
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.digest()
 
 
 def contents_digest(paths: Sequence[Path]) -> str:
