@@ -5,7 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from knover.checkpoint.base import VOCAB_AXES, Array, Checkpoint, Reference
+from knover.checkpoint.base import TABLES, VOCAB_AXES, Array, Checkpoint, Reference
+
+CLUSTER_SCORES = "clusters.token_scores"
+"""Plato's [vocab_size, clusters] table, which is stored as a vector."""
 
 
 class GrownCheckpoint(Checkpoint):
@@ -25,6 +28,8 @@ class GrownCheckpoint(Checkpoint):
                 shape = list(shapes[name])
                 shape[axis] = max(shape[axis], self._vocab_size)  # a table may have spare rows already
                 shapes[name] = tuple(shape)
+        if CLUSTER_SCORES in shapes:
+            shapes[CLUSTER_SCORES] = (shapes[TABLES["vocab_size"]][0] * shapes["clusters.bias"][0],)
         return shapes
 
     def __str__(self) -> str:
@@ -34,6 +39,8 @@ class GrownCheckpoint(Checkpoint):
         weight = self._original.weight(name)
         if weight.shape == self.shapes[name]:
             return weight
+        if name == CLUSTER_SCORES:
+            return resized_cluster_scores(self._original, self.shapes[TABLES["vocab_size"]][0])
         axis = VOCAB_AXES[name]
         mean = weight.mean(axis, dtype=np.float64, keepdims=True).astype(np.float32)
         num_added = self.shapes[name][axis] - weight.shape[axis]
@@ -47,6 +54,13 @@ class GrownCheckpoint(Checkpoint):
 
     def stored_name(self, name: str) -> str:
         return self._original.stored_name(name)
+
+
+def resized_cluster_scores(checkpoint: Checkpoint, vocab_size: int) -> Array:
+    """A new token counts for no cluster, like any token that the clustered replies did not have."""
+    size = vocab_size * checkpoint.shapes["clusters.bias"][0]
+    scores = checkpoint.weight(CLUSTER_SCORES)[:size]
+    return np.pad(scores, (0, size - len(scores)))
 
 
 def with_token_delta(name: str, weight: Array, delta: Array) -> Array:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from knover.checkpoint.adapter import plain_weights
+from knover.checkpoint.added_tokens import CLUSTER_SCORES, resized_cluster_scores
 from knover.checkpoint.base import OPTIMIZER_SLOTS, SELECTOR, TABLES, VOCAB_AXES, Array, Checkpoint
 from knover.checkpoint.knover_folder import KnoverFolder, knover_name
 from knover.checkpoint.native import NativeCheckpoint, Snapshot, write_snapshot
@@ -76,6 +77,8 @@ def run(plan: ToolPlan) -> None:
     axes = {name: axis for name, axis in axes.items() if name in checkpoint.shapes}
     old_sizes = {name: checkpoint.shapes[name][axis] for name, axis in axes.items()}
     resized = {name: _resized(checkpoint.weight(name), axis, options, name) for name, axis in axes.items()}
+    if key == "vocab_size" and CLUSTER_SCORES in checkpoint.shapes:
+        resized[CLUSTER_SCORES] = resized_cluster_scores(checkpoint, size)
 
     if not _is_in_place(options):
         with new_folder(Path(options.run.save_path)) as folder:
@@ -115,8 +118,9 @@ def _write_weights(checkpoint: Checkpoint, resized: Mapping[str, Array], options
         write_snapshot(_snapshot(checkpoint, resized, options), folder)
         return
     folder.mkdir()  # in Knover's format, which needs no JSON and no tokenizer
+    stored_name = checkpoint.stored_name if isinstance(checkpoint, KnoverFolder) else knover_name
     for name in checkpoint.shapes:
-        write_variable(folder / knover_name(name), resized[name] if name in resized else checkpoint.weight(name))
+        write_variable(folder / stored_name(name), resized[name] if name in resized else checkpoint.weight(name))
 
 
 def _snapshot(checkpoint: Checkpoint, resized: Mapping[str, Array], job: Options) -> Snapshot:

@@ -69,7 +69,7 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
     if job.does(TRAIN) and values["task"]:
         derived |= _model_for_a_new_task(values)
     elif isinstance(checkpoint, HuggingFaceFolder) and not job.does(TRAIN):
-        derived |= checkpoint.options_as_it_is
+        derived |= checkpoint.inference_options
     if values["task"] and (part := TASKS[values["task"]].model_parts.get(values["model"])):
         from_job["model"] = part
     if values["model"]:
@@ -106,6 +106,8 @@ def settle(given: Options, start: StartingPoint, folders: Sequence[Path], findin
         config = dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.size))
 
     options = given.replace(**values)
+    if options.why_unused("latent_id"):  # as for Plato's partner, which shares its decoding options
+        options = options.replace(latent_id=None)
     return Settled(options, config and with_switches(config, options), tokenizer)
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import knover
+from knover.checkpoint.added_tokens import GrownCheckpoint
+from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import UserError
 from knover.tasks.generation.clustering import balanced_k_means
 from knover.tasks.generation.latent_use import collapse_warnings, latents_in_use
@@ -161,3 +163,30 @@ def test_losses_that_cannot_work_are_refused(tmp_path, changes, words):
     architecture = json.loads(options["config_path"].read_text()) | {"head_transform": False}
     options["config_path"].write_text(json.dumps(architecture))
     run("train", **options, **changes).refused(words)
+
+
+def test_a_file_without_rows_beside_others_does_not_stop_the_clustering(tmp_path):
+    options = options_in(tmp_path) | {"max_steps": 1}
+    empty = write(tmp_path / "empty.tsv", "src\ttgt\n")
+    options["train_file"] = f"{empty}\n{options['train_file']}"
+    assert "Clustered 12 training replies" in run("train", **options).ok().out
+
+
+def test_clusters_follow_a_vocabulary_that_grows(tmp_path):
+    options = options_in(tmp_path) | {"max_steps": 1}
+    run("train", **options).ok()
+    scores = weights("out/latest")["clusters.token_scores"].reshape(-1, 4)
+    size, expected = len(scores) + 3, np.pad(scores, ((0, 3), (0, 0))).ravel()
+    with_added_tokens = GrownCheckpoint(open_checkpoint("init_params", "out/latest"), size)
+    np.testing.assert_array_equal(with_added_tokens.weight("clusters.token_scores"), expected)
+    assert with_added_tokens.shapes["clusters.token_scores"] == expected.shape
+
+    run("expand_embedding", param_path="out/latest", save_path="grown", embedding_name="token", embedding_new_size=size)
+    np.testing.assert_array_equal(weights("grown")["clusters.token_scores"], expected)
+    assert knover.load("grown", backend="paddle", max_dec_len=2).candidates("tea ?")
+
+
+def test_one_latent_value_beside_a_partner_that_has_none(trained):
+    models = {"init_params": trained["Plato"], "partner_init_params": trained["UnifiedTransformer"]}
+    outcome = run("self_chat", **models, latent_id=1, num_episode=1, num_turn=1, max_dec_len=3, backend="paddle").ok()
+    assert [len(episode) for episode in json.loads(outcome.out)] == [3]

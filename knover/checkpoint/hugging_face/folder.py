@@ -101,8 +101,8 @@ class HuggingFaceFolder(Checkpoint):
         return name.removeprefix("transformer.")
 
     @property
-    def options_as_it_is(self) -> dict[str, Any]:
-        """For jobs that do not train. Training a sentence encoder makes a reranker of it, unless the conf says more."""
+    def inference_options(self) -> dict[str, Any]:
+        """A sentence encoder runs as one. Training makes a reranker of it instead, unless the conf sets `model`."""
         is_sentence_encoder = any(kind == "Pooling" for kind, _ in read_modules(self.path))
         return {"model": "SentenceEncoder"} if is_sentence_encoder else {}
 

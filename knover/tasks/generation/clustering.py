@@ -1,12 +1,14 @@
 """Fitting Plato's clusters to a sample of the training replies: spherical k-means, with a bias that evens the sizes."""
 
+import dataclasses
 import logging
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 import paddle
 
-from knover.common.errors import counted
+from knover.common.errors import UserError, counted
 from knover.common.seeds import random_stream
 from knover.data.batch import Ints, as_ints
 from knover.data.batching import sample
@@ -93,10 +95,12 @@ def _shares(assigned: Ints, count: int) -> Floats:
 def _sample_replies(data: DataSet) -> list[Ints]:
     """From the start of each of some files. It does not depend on the batch size or on the number of ranks."""
     paths = sample(data.paths, _FILES_READ)
+    data = dataclasses.replace(data, ground=None)  # a reply's cluster does not depend on its passages
     replies = []
     for path in paths:
-        for example in islice(Reader(data, [path], is_quiet=True), _ROWS_READ // len(paths)):
-            replies.append(as_ints(example.record.reply_ids))
+        with suppress(UserError):  # one of the files may have no rows, and training reports any other fault
+            for example in islice(Reader(data, [path], is_quiet=True), _ROWS_READ // len(paths)):
+                replies.append(as_ints(example.record.reply_ids))
     return list(sample(replies, _REPLIES_CLUSTERED))
 
 
