@@ -37,21 +37,29 @@ class WritingOptions:
     )
 
 
-def read_corpus(plan: ToolPlan, output_format: str = "") -> Iterator[tuple[Hashable, Dialogue]]:
-    """Each row after its source. With `output_format`, all that can be written in that format, and no more."""
+def read_corpus(
+    plan: ToolPlan, output_format: str = "", keeps_reply_lists: bool = False
+) -> Iterator[tuple[Hashable, Dialogue]]:
+    """Each row after its source. With `output_format`, all that can be written in that format, and no more.
+
+    With `keeps_reply_lists`, a record that lists several replies stays one row, if that format has a place for them.
+    """
     reading = reading_of(plan.options)
-    reader = RowReader(plan.paths, _for_writing(reading, output_format) if output_format else reading)
+    if output_format:
+        reading = _for_writing(reading, output_format, keeps_reply_lists)
+    reader = RowReader(plan.paths, reading)
     for row in reader.read(lambda _, row: row):
         yield reader.source, row
     reader.report()
 
 
-def _for_writing(reading: Reading, data_format: str) -> Reading:
+def _for_writing(reading: Reading, data_format: str, keeps_reply_lists: bool) -> Reading:
     writer = DATA_FORMATS.load(data_format)
     return dataclasses.replace(
         reading,
         abilities=writer.abilities,
         keeps_every_conversation=writer.holds_marks,
+        takes_references=keeps_reply_lists and writer.holds_marks,
         keeps_label_text=issubclass(writer, TableFormat),
     )
 
@@ -77,7 +85,8 @@ def write_corpus(rows: Iterable[Dialogue], data_format: str, path: Path) -> int:
         return count
 
     written = _Fingerprints()
-    reading = _for_writing(Reading(data_format, use_role=True, skip_bad_rows=True, needs_labels=False), data_format)
+    reading = Reading(data_format, use_role=True, skip_bad_rows=True, needs_labels=False)
+    reading = _for_writing(reading, data_format, keeps_reply_lists=True)
     with suppress(UserError):
         for row in RowReader([path], reading, is_quiet=True).read(lambda _, row: row):
             written.add(row)

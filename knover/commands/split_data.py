@@ -34,7 +34,7 @@ class SplitOptions:
 def run(plan: ToolPlan) -> None:
     options, shares = plan.options, plan.options.of(SplitOptions)
     data_format = options.of(WritingOptions).output_format or _own_format(plan)
-    sources, rows = zip(*read_corpus(plan, data_format), strict=True)
+    sources, rows = zip(*read_corpus(plan, data_format, keeps_reply_lists=True), strict=True)
     groups = related_rows(rows, sources)
     parts = assign_groups(groups, {"valid": shares.valid_share, "test": shares.test_share}, options.run.random_seed)
     if empty := [name for name, indices in parts.items() if not indices]:

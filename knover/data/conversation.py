@@ -40,10 +40,14 @@ class Conversation:
             yield self
             return
         *context, last = self.messages
-        if self.bad_replies and last.label is None:
-            last = last._replace(label=True)
         plain = replace(self, references=(), bad_replies=())
-        yield replace(plain, messages=[*context, last])
+        if self.has_roles and last.role != ASSISTANT:  # it has no good reply, and the bad ones answer its last message
+            yield plain
+            context, last = self.messages, Message(ASSISTANT, "")
+        else:
+            if self.bad_replies and last.label is None:
+                last = last._replace(label=True)
+            yield replace(plain, messages=[*context, last], references=() if good else self.references)
         # The first version teaches the earlier turns.
         context = [message._replace(weight=0.0, label=None, rejected=()) for message in context]
         others = [Message(last.role, text, label=True if self.bad_replies else None) for text in good]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,6 +66,35 @@ def test_references_beside_a_reply_are_never_learnt(tmp_path):
     record = {"question": "why ?", "answer": "because", "references": ["A passage that was cited."]}
     [messages] = converted(write(tmp_path / "qa.jsonl", json.dumps(record)))
     assert [message["content"] for message in messages] == ["why ?", "because"]
+
+
+def test_converting_keeps_the_references_beside_a_reply(tmp_path):
+    record = {"question": "why ?", "answer": "because", "references": ["just so"], "negative_responses": ["blue"]}
+    converted(write(tmp_path / "qa.jsonl", json.dumps(record)))
+    lines = Path("out.jsonl").read_text().splitlines()
+    assert [json.loads(line).get("references") for line in lines] == [["just so"], None]
+
+
+def test_a_split_keeps_a_records_lists_together(tmp_path):
+    records = [
+        {"context": [f"question {n} ?"], "references": [f"yes {n}", f"sure {n}"], "negative_responses": [f"blue {n}"]}
+        for n in range(3)
+    ]
+    data = write(tmp_path / "all.jsonl", "\n".join(map(json.dumps, records)))
+    shares = {"valid_share": 0.33, "test_share": 0.33}
+    assert not run("split_data", input_file=data, save_path="parts", output_format="messages", **shares).ok().err
+    parts = sorted(Path("parts").glob("*.jsonl"))
+    assert sorted(map(json.dumps, converted("\n".join(map(str, parts))))) == sorted(map(json.dumps, converted(data)))
+    run("score_replies", eval_file="parts/test.jsonl", replies_file=write(tmp_path / "r.txt", "sure")).ok()
+    [row] = read_rows(tmp_path / "output" / ROWS_FILE)
+    assert row.references in [record["references"] for record in records]
+
+
+def test_bad_replies_alone_answer_the_last_message(tmp_path):
+    record = {"messages": [{"role": "user", "content": "why ?"}], "negative_responses": ["blue"]}
+    question, reply = converted(write(tmp_path / "bad.jsonl", json.dumps(record)))[-1]
+    assert (question["content"], reply["role"], reply["content"]) == ("why ?", "assistant", "blue")
+    assert reply["label"] is False
 
 
 def test_a_list_that_is_not_texts_names_its_line(tmp_path):

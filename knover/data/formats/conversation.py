@@ -50,13 +50,14 @@ class ConversationFormat(DataFormat[Dialogue]):
                     yield line, row
 
     def _versions(self, conversation: Conversation) -> Iterable[Conversation]:
+        is_written_again = self.reading.keeps_every_conversation
         if self.reading.takes_references:
             if conversation.references:
                 self.remarks["rows have several references"] += 1
-            if conversation.bad_replies:
+            if conversation.bad_replies and not is_written_again:
                 self.remarks["lists of negative responses are not used"] += 1
             return [conversation]
-        if conversation.references and not conversation.learns_references:
+        if conversation.references and not (conversation.learns_references or is_written_again):
             self.remarks["lists of references beside a reply are not used, as they serve only to score replies"] += 1
         return conversation.versions()
 
@@ -115,6 +116,7 @@ class ConversationFormat(DataFormat[Dialogue]):
             f"so the replies from there on are not learnt or used ({remedy})"
         )
         del conversation.messages[index:]
+        conversation.references = conversation.bad_replies = ()  # they stood for the last message
         return False
 
     def _gives_a_row(self, reply: Message) -> bool:

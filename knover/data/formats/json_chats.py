@@ -29,10 +29,16 @@ class MessagesFormat(RecordFormat):
     @classmethod
     def record(cls, conversation: Conversation) -> dict[str, Any]:
         """Knowledge for the whole conversation goes into the system turn, where other programs see it too."""
-        messages = conversation.messages
+        messages, references = conversation.messages, conversation.references
+        if references and conversation.learns_references:  # beside a reply, they would read back as only for scoring
+            messages, references = messages[:-1], (messages[-1].content, *references)
         if system := "\n".join(filter(None, (conversation.system, *(item.content for item in conversation.knowledge)))):
             messages = [Message(SYSTEM, system), *messages]
-        record = {cls.key: [cls.message(message) for message in messages]}
+        record: dict[str, Any] = {cls.key: [cls.message(message) for message in messages]}
+        if references:
+            record["references"] = references
+        if conversation.bad_replies:
+            record["negative_responses"] = conversation.bad_replies
         if conversation.tools:
             record["tools"] = json.loads(conversation.tools)
         return record
