@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def signature_of(plan: Plan, inputs: Iterable[Path], without_effect: Collection[
         [model.checkpoint and model.checkpoint.fingerprint(), model.architecture.to_json(), model.tokenizer.vocabulary]
         for model in filter(None, (plan.model, plan.reranker, plan.partner.model if plan.partner else None))
     ]
-    inputs = list(inputs)
+    json_options = (plan.options[name] for name in ("logit_bias", "response_format", "tools"))
+    inputs = [*inputs, *(Path(value) for value in json_options if os.path.isfile(value))]
     if documents := plan.options.retrieval.documents:
         inputs += find_documents(documents).paths.values()
     described = json.dumps([__version__, options, models, digest_of(inputs)], sort_keys=True, default=dict)

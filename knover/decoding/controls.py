@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ AUTO, NONE, REQUIRED = "auto", "none", "required"
 _NAMED = "named"
 _LARGEST_BIAS = 100
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_OPENS_A_LIST_OF_TEXTS = re.compile(r'\s*\[\s*"')
 
 
 class ControlError(RowError):
@@ -50,7 +52,7 @@ def stop_texts(given: str | Sequence[str] | None) -> tuple[str, ...]:
 
 
 def stop_option(options: DecodingOptions) -> tuple[str, ...]:
-    if not options.stop.startswith('["'):
+    if not _OPENS_A_LIST_OF_TEXTS.match(options.stop):
         return stop_texts(options.stop)
     texts = _read_json("stop", options.stop)
     if not all(isinstance(text, str) for text in texts):

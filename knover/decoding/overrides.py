@@ -18,7 +18,7 @@ JSON_OPTIONS = ("logit_bias", "response_format", "tools", "tool_choice", "stop",
 _LOWEST_TEMPERATURE = 1e-3
 _PLAIN_GREEDY = {
     "decoding_strategy": "topk_sampling",
-    "topk": 1,
+    "temperature": 0.0,
     "num_samples": 1,
     "repetition_penalty": 1.0,
     "frequency_penalty": 0.0,
@@ -55,7 +55,7 @@ def overrides(given: Mapping[str, Any], usual: DecodingOptions) -> tuple[dict[st
     if _asks_for_greedy(given):
         for name in ("topk", "topp", "min_p", "temperature"):  # none of them can change the likeliest token
             stated.pop(name, None)
-        return stated, implied | _PLAIN_GREEDY | {"temperature": 1.0}
+        return stated, implied | _PLAIN_GREEDY
 
     has_top_k = given.get("top_k") not in (None, 0, -1)  # clients send 0 or -1 for no limit
     if "top_k" in given and not has_top_k:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import logging
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from knover.common.errors import UserError, excerpt
 from knover.config.decoding_options import DecodingOptions
 from knover.config.model_config import ModelConfig
-from knover.data.builders.base import LAST_TURN_CUT, REPLY_CUT, RecordBuilder
+from knover.data.builders.base import LAST_TURN_CUT, REPLY_CUT, RecordBuilder, explain_cut
 from knover.data.conversation import REASONING
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue, NoRoomError, RowError
@@ -30,6 +31,8 @@ from knover.decoding.tool_prompts import ToolPrompts
 
 if TYPE_CHECKING:
     from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
+
+logger = logging.getLogger(__name__)
 
 _CACHED_TEMPLATES = 8
 
@@ -54,6 +57,7 @@ class Preparer:
         self._tool_prompts = ToolPrompts(builder)
         self._barred = cache(partial(barred_ids, self._tokenizer, config.vocab_size))
         self._builder_with = lru_cache(_CACHED_TEMPLATES)(self._make_builder_with)
+        self._logged_notes: set[str] = set()
 
     def live(self, request: Request) -> Prepared:
         """Raises RowError."""
@@ -79,6 +83,7 @@ class Preparer:
 
     def row(self, example: Example, options: DecodingOptions) -> Prepared:
         """For a row of a file, whose record is built already. Its own tools count only if tool_choice is set."""
+        notes: list[str] = []
         try:
             self._check_biased_ids(options)
             form = ReplyFormat(is_parsed=options.parse_reply, schema=controls.response_schema(options))
@@ -89,15 +94,23 @@ class Preparer:
                 request = Request(dataclasses.replace(example.dialogue, reply=None), options, data_id=example.data_id)
                 builder = copy.copy(self._builder)  # the row's dialogue has the persona already
                 builder.options = dataclasses.replace(builder.options, persona="")
-                rebuilt, _, form = self._of_dialogue(builder, request, form, [])
+                rebuilt, cuts, form = self._of_dialogue(builder, request, form, notes)
+                if rebuilt.record != example.record.with_reply([]):  # otherwise the reader has counted these cuts
+                    notes += map(explain_cut, cuts)
                 example = dataclasses.replace(example, record=rebuilt.record.with_reply(example.record.reply_ids))
             if form.is_parsed or form.is_constrained:
                 form = self._with_thought(form, example.record)
-            return Prepared(example, [], self._text(form, (), options), self._guide(form, written, []), [])
+            # Planning has warned of the schemas in the options, and has not seen a row's own.
+            guide = self._guide(form, written, notes if options.tool_choice and not options.tools else [])
         except ControlError as error:
             raise UserError(str(error)) from None
         except RowError as error:
             raise UserError(f"The model cannot take row {example.data_id + 1}: {error}") from None
+        for note in notes:
+            if note not in self._logged_notes:
+                self._logged_notes.add(note)
+                logger.warning(f"Row {example.data_id + 1}, with its tools: {note} This is not reported again.")
+        return Prepared(example, [], self._text(form, (), options), guide, notes)
 
     def search(self, prompts: Sequence[Prepared], seeds: Sequence[int], options: DecodingOptions) -> Search:
         strategy: Strategy

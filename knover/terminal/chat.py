@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from knover.common.errors import UserError, excerpt
@@ -101,13 +101,16 @@ class Chat:
             logger.warning(f"That turn is left out: {error}")
             return
         console.write(draft.fresh_text(winner))
-        for number, source in enumerate(_sources(draft) or (), 1):
+        for number, source in enumerate(draft.sources or (), 1):
             console.write(_heading(number, source))
         earlier = self._drafts[: len(turns) // 2]
         known = {KNOWLEDGE_CUT, OLD_TURNS_LOST, SYSTEM_TEXT_MOVED} & {cut for other in earlier for cut in other.cuts}
         for cut in draft.cuts:
             if cut not in known:
                 logger.warning(explain_cut(cut))
+        for note in draft.notes:
+            if not any(note in other.notes for other in earlier):
+                logger.warning(note)
         if winner.demoted == UNFINISHED:
             logger.info("(The reply reached max_dec_len.)")
         self._turns, self._drafts = [*turns, winner.text], [*earlier, draft]
@@ -146,7 +149,7 @@ class Chat:
     def _show_sources(self) -> None:
         if not self._has_a_reply():
             return
-        sources = _sources(self._drafts[-1])
+        sources = self._drafts[-1].sources
         if sources is None:
             self._console.write("This chat has no documents. Set documents to a folder or a file.")
         elif not sources:
@@ -168,14 +171,10 @@ class Chat:
         if not self._has_a_reply() or not self._task.ranks.is_first:
             return
         records = self._task.options.records
-        by_turn = {2 * exchange + 1: _sources(draft) for exchange, draft in enumerate(self._drafts)}
+        by_turn = {2 * exchange + 1: draft.sources for exchange, draft in enumerate(self._drafts)}
         sources = {turn: own for turn, own in by_turn.items() if own is not None}
         _append(path, messages_line(self._turns, True, records.system_prompt, records.persona, sources))
         self._console.write(f"Added {len(self._turns)} turns to {path}.")
-
-
-def _sources(draft: Draft) -> Sequence[Source] | None:
-    return draft.example.dialogue.sources if draft.example.dialogue else None
 
 
 def _heading(number: int, source: Source) -> str:

@@ -10,12 +10,14 @@ import pytest
 
 import knover
 from knover.commands.building import build_task
+from knover.commands.signature import signature_of
 from knover.config.data_options import TokenizerOptions
 from knover.config.decoding_options import DecodingOptions
 from knover.data.live import chat_dialogue
 from knover.data.record import Record
 from knover.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from knover.decoding.constraints import Constraints
+from knover.decoding.controls import stop_option
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.log_probs import HostLogProbs, log_probs_of
 from knover.decoding.preparation import Preparer
@@ -92,6 +94,33 @@ def test_openais_names_in_python(bot, trained):
     assert bot.reply("Hi!", temperature=0, top_p=0.5, min_p=None) == bot.reply("Hi!", topk=1)
     loaded = knover.load(trained["UnifiedTransformer"], min_tokens=4, max_tokens=9, top_p=0.8, logit_bias={7: 3})
     assert loaded.reply("Hi!") == bot.reply("Hi!", max_completion_tokens=9, top_p=0.8, logit_bias={"7": 3})
+
+
+def test_a_call_can_sample_from_a_model_that_was_loaded_as_greedy(bot, trained):
+    greedy = knover.load(trained["UnifiedTransformer"], min_dec_len=4, max_dec_len=30, temperature=0)
+    assert greedy.reply("Hi!", temperature=1) == bot.reply("Hi!") != greedy.reply("Hi!")
+    assert bot.reply("Hi!", temperature=0, decoding_strategy="topp_sampling") == greedy.reply("Hi!")
+
+
+@pytest.mark.parametrize(("option", "texts"), [('[\n  "a",\n  "b"\n]', ("a", "b")), ("[END]", ("[END]",))])
+def test_stop_is_a_list_in_any_layout_or_else_one_text(option, texts):
+    assert stop_option(DecodingOptions(stop=option)) == texts
+
+
+@pytest.mark.parametrize("job", ["infer", "interact"])
+def test_tools_that_a_model_cannot_choose_are_warned_of_once(trained, job):
+    options = {"init_params": trained["UnifiedTransformer"], "tools": json.dumps(TOOLS), "max_dec_len": 2}
+    if job == "infer":
+        options["infer_file"] = write(Path("a.tsv"), "src\nHi!\nTea?\n")
+    assert run(job, **options, stdin="Hi!\nTea?\n").ok().err.count("cannot choose to call a tool") == 1
+
+
+def test_inference_does_not_resume_with_an_edited_schema(trained):
+    schema, rows = write(Path("schema.json"), json.dumps(SCHEMA)), write(Path("a.tsv"), "src\nHi!\n")
+    job = plan("infer", init_params=trained["UnifiedTransformer"], infer_file=rows, response_format=schema)
+    before = signature_of(job, [rows])
+    write(schema, '{"type": "array"}')
+    assert signature_of(job, [rows]) != before
 
 
 def test_a_batch_gives_the_replies_of_single_calls(bot, trained):
