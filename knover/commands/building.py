@@ -138,7 +138,10 @@ def _build(
         from knover.backends.onnx_loading import load_onnx  # a job on Paddle need not pay for the import
 
         try:
-            return model, load_onnx(model, checkpoint, choice.quantization)
+            backend = load_onnx(model, checkpoint, choice.quantization)
+            if precision.cpu_bfloat16:
+                logger.info(f"bf16 does not apply to {checkpoint}, which runs on ONNX Runtime and not on Paddle.")
+            return model, backend
         except NotImplementedInOnnx as error:
             if choice.needs_onnx:
                 raise
