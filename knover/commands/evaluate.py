@@ -134,7 +134,7 @@ def _check(options: Options, findings: Findings) -> None:
     if encoder and not task_spec(options).decodes(options):
         findings.problems.append("similarity_model scores replies that a model writes. Set generation_metrics=true.")
     for name in ("nsp_init_params", "embedding_model"):
-        if encoder and name in SPECS and options[name] == encoder:
+        if encoder and options[name] == encoder:
             findings.warnings.append(f"similarity_model is also {name}, so it favours its own choices. Use another.")
 
 

@@ -59,14 +59,8 @@ class ReplyText:
         text = self._decoded(ids)
         return self._stop_index(text, self._sections(text, is_whole=True)) is not None
 
-    def whole(self, ids: Ids) -> str:
-        return self._reply(ids, (), is_whole=True).text
-
-    def settled(self, ids: Ids) -> str:
-        """An unfinished reply's text, less an end that may be part of a marker, a stop text or a character."""
-        return self._reply(ids, (), is_whole=False).text
-
     def so_far(self, hypothesis: Hypothesis) -> Reply:
+        """An unfinished reply, less an end that may be part of a marker, a stop text or a character."""
         return self._reply(hypothesis.token_ids, hypothesis.logprobs, is_whole=False)
 
     def candidate(self, hypothesis: Hypothesis, decode_score: float) -> Candidate:

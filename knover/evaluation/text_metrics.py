@@ -99,7 +99,7 @@ def signatures(references: Sequence[Sequence[str]]) -> dict[str, str]:
     counts = {len(own) for own in references}
     metrics = _sacrebleu(unspaced_language([own[0] for own in references]))
     for metric in metrics.values():
-        metric.num_refs = counts.copy().pop() if len(counts) == 1 else -1  # sacrebleu's mark for a varying number
+        metric.num_refs = min(counts) if len(counts) == 1 else -1  # sacrebleu's mark for a varying number
     return {name: str(metric.get_signature()) for name, metric in metrics.items()}
 
 

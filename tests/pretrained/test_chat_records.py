@@ -18,6 +18,7 @@ from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.message import Message, messages_of_texts
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.reply_text import ReplyText
 from knover.evaluation.rows import read_rows
 from tests.pretrained.oracle import CHATML, as_messages, save_tiny, transformers
@@ -300,8 +301,9 @@ def test_the_reranker_sees_a_chat_models_system_turn(llama, trained, tmp_path):
 def test_what_is_streamed_is_never_taken_back(plain_tokenizer, text, stop):
     reply, ids = ReplyText(plain_tokenizer, False, stop), (*plain_tokenizer.encode(text), plain_tokenizer.eos_id)
     end = next(length for length in range(1, len(ids) + 1) if reply.has_ended(ids[:length]))
+    whole = reply.candidate(Hypothesis(0, token_ids=ids[:end]), 0.0).text
     for length in range(end):
-        assert reply.whole(ids[:end]).startswith(reply.settled(ids[:length]))
+        assert whole.startswith(reply.so_far(Hypothesis(0, token_ids=ids[:length])).text)
 
 
 @pytest.fixture(scope="module")

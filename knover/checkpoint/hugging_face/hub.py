@@ -17,13 +17,13 @@ _NAME = re.compile(
 )
 _CHECKPOINT_NAME = re.compile(r"best|latest|params|step_\d+|.*\.(json|safetensors|pdparams|tar|gz)")
 _ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
-_OPTIONAL: tuple[str, ...] = (
+_OPTIONAL = (
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
+    "modules.json",  # which marks a sentence encoder
 )
-_OPTIONAL += ("modules.json",)  # which marks a sentence encoder
 _WITHOUT_TOKENIZER_JSON = ("vocab.json", "merges.txt", "added_tokens.json")
 # The cache can stand in for the hub once it has all the files of one of these.
 _COMPLETE_SETS = (
