@@ -11,7 +11,7 @@ from knover.config.model_config import ModelConfig
 
 _CPU_PASS, _GPU_PASS = 16, 256
 """Reading the weights takes about as long as computing with so many tokens."""
-_SEQUENCE = 1.5
+_CHOICE = 0.5
 """A sequence's token also needs its logits, and a choice among them."""
 _READS_PER_COPY = 32
 """Mostly for the new pages that a copy writes to."""
@@ -48,10 +48,14 @@ class PassCost:
 
     def of_step(self, shape: StepShape) -> float:
         per_position = self._per_read + self._per_score * shape.sequences_per_slot
-        return self.fixed + _SEQUENCE * shape.sequences + shape.slots * shape.width * per_position
+        return self.fixed + (1 + _CHOICE) * shape.sequences + shape.slots * shape.width * per_position
 
     def of_copy(self, positions: int) -> float:
         return _READS_PER_COPY * self._per_read * positions
+
+    def of_choosing(self, sequences: int) -> float:
+        """The part of a step that is not its pass."""
+        return _CHOICE * sequences
 
     def chunk_length(self, budget: int, start: int) -> int:
         """How many tokens from position `start` on cost as much as `budget` at a prompt's beginning."""

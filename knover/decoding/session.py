@@ -174,9 +174,11 @@ class Session:
         cache = self._backend.cache(max(len(filled), least_slots), int(filled.max()), growth)
         self._filled = np.zeros(cache.num_slots, np.int64)
         self._half_empty_steps = 0
-        self._cached = yield from self._place(moves, cache, np.arange(cache.num_slots))
+        self._cached = yield from self._place(moves, cache, np.arange(cache.num_slots), is_new=True)
 
-    def _place(self, moves: Sequence["_Move"], cache: Cache, free_slots: Ints) -> Steps[_CachedSequences]:
+    def _place(
+        self, moves: Sequence["_Move"], cache: Cache, free_slots: Ints, is_new: bool = False
+    ) -> Steps[_CachedSequences]:
         """Copy sequences into the first of these slots. What a slot held before stays there, but nothing sees it."""
         placed, cost = [], self._encoder.cost
         size = cost.copy_length(self._encoder.step_tokens)
@@ -189,7 +191,9 @@ class Session:
                 kept, old = kept_slots[start : start + size], old_positions[start : start + size]
                 destination = CacheIndex(slots[kept], move.new_positions[kept, old])
                 cache.copy(destination, move.source.cache, CacheIndex(move.old_slots[kept], old))
-                yield cost.of_copy(len(kept))
+                # The first copy into a new cache has the system clear huge pages, far beyond what it writes.
+                yield cost.of_copy(min(size, cache.num_slots * cache.capacity) if is_new else len(kept))
+                is_new = False
 
             sequences, old_positions = np.nonzero(move.source.visible)
             visible = np.zeros((len(move.new_slots), cache.capacity), np.bool_)

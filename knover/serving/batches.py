@@ -59,6 +59,8 @@ class Batch:
         self._replies: list[Reply] = []
         self._steps = self._decode()
         self._has_failed = False
+        self._choices = 0
+        """The tokens that were chosen in the current piece."""
 
     @property
     def unfinished(self) -> list[Reply]:
@@ -88,6 +90,7 @@ class Batch:
         shapes: dict[Share, list[StepShape]] = {}
         for reply in self.unfinished:
             shapes.setdefault(reply.share, []).append(reply.shape)
+        self._choices = 0
         try:
             work = next(self._steps)
         except Exception as error:
@@ -95,6 +98,7 @@ class Batch:
                 reply.fail(error)
             return 0
         assert isinstance(work, float | int)
+        work = max(work, self._cost.of_choosing(self._choices))
         if len(shapes) == 1:
             return work
         alone = {share: self._cost.of_step(StepShape.together(own)) for share, own in shapes.items()}
@@ -114,6 +118,7 @@ class Batch:
             replies = {reply.draft.search: reply for reply in self._replies}
             for search, logits in searches:
                 reply, count = replies[search], len(search.live)
+                self._choices += count
                 try:
                     search.step(logits)
                     reply.generated_tokens += count

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -24,11 +25,14 @@ logger = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SECONDS_FOR_LAST_RESPONSES = 2
+_SECONDS_TO_WAIT_FOR_THE_GIL = 0.0002
+"""A decoding step gives it up dozens of times. Beside a busy thread, Python's 5 ms would be lost at each."""
 
 
 def serve(listener: socket.socket | None, scheduler: Scheduler, options: Options) -> None:
     """Serve until a signal arrives. Only rank 0 has a `listener`."""
     gc.freeze()  # a full collection would go through all of Paddle's objects, and hold up every request
+    sys.setswitchinterval(_SECONDS_TO_WAIT_FOR_THE_GIL)
     ranks = scheduler.task.ranks
     if listener:
         _serve(listener, scheduler, ranks, options)
