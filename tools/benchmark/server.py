@@ -96,9 +96,10 @@ def fairness(model: str = CHAT_MODEL, *flags: str) -> bool:
     limits, worst = ServerOptions(), 0.0
     most = {"n": limits.max_request_choices, "max_tokens": limits.max_request_tokens, "candidates": True}
     characters = limits.max_request_bytes - 16_000  # the rest is for JSON
-    turns = limits.max_request_turns - 1
+    old_turns = limits.max_request_turns - 2
+    per_turn = characters // old_turns
     shapes: dict[str, Callable[[int], dict[str, Any]]] = {
-        "Most turns, choices and tokens": lambda start: most | _chat(_texts(start, turns, characters // turns)),
+        "Most turns, choices and tokens": lambda start: most | _chat([*_texts(start, old_turns, per_turn), "Why?"]),
         "One huge turn": lambda start: most | _chat([*_texts(start, 1, characters), "Yes.", "Why?"]),
         "Short prompt, long replies": lambda start: most | _chat(_texts(start, 1, 20)),
         "Short replies, all ranked": lambda start: most | _chat(_texts(start, 1, 20)) | {"max_tokens": 2},
