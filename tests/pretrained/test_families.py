@@ -245,7 +245,8 @@ def test_a_setting_that_would_change_the_logits_is_refused_by_name(name, setting
 
 def test_wrong_confs(rows, tmp_path):
     llama, bert = save_tiny(tmp_path / "llama", "llama"), save_tiny(tmp_path / "bert", "bert")
-    run("evaluate", init_params=llama, eval_file=rows, model="Plato").refused("Set model=UnifiedTransformer")
+    run("evaluate", init_params=llama, eval_file=rows, model="Plato").refused("latent.embedding")
+    run("evaluate", init_params=llama, eval_file=rows, model="PlatoKAG").refused("Set model=UnifiedTransformer")
     run("evaluate", init_params=bert, eval_file=rows, model="UnifiedTransformer").refused("Set model=NSPModel")
     run("evaluate", init_params=llama, eval_file=rows, **TOKENIZER).refused("unset vocab_path")
     run("evaluate", init_params=llama, eval_file=rows, max_src_len=300).refused("max_position_embeddings")

@@ -100,6 +100,11 @@ def _exported(tensors: dict[str, HubTensor], weights: Checkpoint) -> dict[str, H
     left_out = [name for name in weights.shapes if name not in tensors]
     if misplaced := [name for name in left_out if name.startswith("transformer.")]:
         raise UserError(f"{weights} cannot be exported: transformers has no place for {some_of(misplaced)}.")
+    if "latent.embedding" in left_out:  # unlike a head, it is an input of every reply that the model has learnt
+        raise UserError(
+            f"{weights} cannot be exported: transformers has no place for Plato's latent values. "
+            "save_inference_model writes it as ONNX."
+        )
     if left_out:
         logger.info(f"Left out, as the exported model has no such head: {some_of(left_out)}.")
     return {name: tensor for name, tensor in tensors.items() if name in weights.shapes}
