@@ -108,6 +108,9 @@ def _choices(body: ChatRequest, options: Options) -> list[draft.Request]:
         parse_reply=None if options.is_given("parse_reply") else True,
         **_tool_options(body),
     )
+    if body.num_samples and decoding.decoding_strategy == "beam_search":
+        message = "num_samples: this server uses beam search. Leave it out, or send top_k or top_p to sample instead."
+        raise APIError(400, "invalid_value", message, "num_samples")
     dialogue, stop, variables = _dialogue(body), body.stop_texts(), _template_variables(body)
     return [
         draft.Request(dialogue, decoding, stop, choice, template_variables=variables, needs_whole_turn=True)

@@ -101,6 +101,13 @@ def test_stop(client):
     assert text(streamed(client, stop=stop)[1]) == text(stopped)
 
 
+def test_num_samples_is_not_ignored_under_beam_search(options):
+    with serving_in_process(**options, decoding_strategy="beam_search") as server:
+        request = {"messages": messages("Hi!"), "num_samples": 2, "max_tokens": 2, "candidates": True}
+        assert server.post(json=request).json()["error"]["param"] == "num_samples"
+        assert len(server.post(json=request | {"top_k": 5}).json()["choices"][0]["candidates"]) == 2
+
+
 def test_temperature_0_is_plain_greedy_whatever_the_conf_says(options, bot):
     conf = {"repetition_penalty": 3, "ngram_blocking": 2, "presence_penalty": 2, "decoding_strategy": "beam_search"}
     with serving_in_process(**options | conf) as server:
