@@ -3,6 +3,7 @@
 import zlib
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from knover.config.model_config import KEYS, ModelConfig
 from knover.data.batch import Sequences, as_ints
 from knover.data.record import Record
 from knover.decoding.prefix_cache import PrefixCache
+from knover.decoding.prompt_scores import prompt_logprobs
 from knover.decoding.prompts import Prompt, PromptEncoder
 from knover.decoding.session import Session
 from knover.models.layers import Linear
@@ -241,6 +243,17 @@ def test_a_chat_does_not_reuse_keys_that_were_rotated_for_a_shorter_sequence(key
         turn = Prompt(PROMPTS[0].record.with_reply([3] * length), 0)
         (encoded,) = encoder.encode([turn])
         np.testing.assert_allclose(encoded.logits, uncached(model, backend, [turn]), atol=5e-5)
+
+
+@pytest.mark.parametrize("keys", [LONGROPE, SCALED | {"rope_type": "dynamic"}])
+def test_a_prompt_is_scored_in_chunks_with_the_rotation_of_its_whole_length(keys):
+    model, record = build(**keys), PROMPTS[1].record
+    backend, tokens = PaddleBackend(model, Precision()), Sequences.of([record])
+    logits = backend.logits(Pass(tokens, model.layout(tokens), np.arange(10)))
+    expected = logits[np.arange(10), record.token_ids[1:]] - np.logaddexp.reduce(logits, axis=1)
+    tokenizer = SimpleNamespace(bytes_of=lambda token_id: b"")
+    found = run_to_end(prompt_logprobs(model, backend, tokenizer, record, num_top=0, step_tokens=6))
+    np.testing.assert_allclose([token.logprob for token in found], expected, atol=5e-5)
 
 
 def test_experts_in_int8_are_close():
