@@ -13,6 +13,8 @@ _CPU_PASS, _GPU_PASS = 16, 256
 """Reading the weights takes about as long as computing with so many tokens."""
 _CHOICE = 0.5
 """A sequence's token also needs its logits, and a choice among them."""
+_GRAMMAR, _LOGPROBS = 4.0, 1.0
+"""For each sequence: a mask and the search for a way to close the JSON; a second softmax and top k."""
 _READS_PER_COPY = 32
 """Mostly for the new pages that a copy writes to."""
 
@@ -25,12 +27,18 @@ class StepShape(NamedTuple):
     sequences_per_slot: int
     width: int
     """The cache positions in use in the fullest slot."""
+    controls: float = 0.0
+    """The cost of its grammars and log-probabilities, from `cost_of_controls`."""
 
     @classmethod
     def together(cls, shapes: Iterable["StepShape"]) -> "StepShape":
         """Attention pads every slot to the largest."""
-        sequences, slots, sequences_per_slot, widths = zip(*shapes, strict=True)
-        return cls(sum(sequences), sum(slots), max(sequences_per_slot), max(widths))
+        sequences, slots, sequences_per_slot, widths, controls = zip(*shapes, strict=True)
+        return cls(sum(sequences), sum(slots), max(sequences_per_slot), max(widths), sum(controls))
+
+
+def cost_of_controls(sequences: int, has_grammar: bool, has_logprobs: bool) -> float:
+    return sequences * (_GRAMMAR * has_grammar + _LOGPROBS * has_logprobs)
 
 
 class PassCost:
@@ -48,7 +56,8 @@ class PassCost:
 
     def of_step(self, shape: StepShape) -> float:
         per_position = self._per_read + self._per_score * shape.sequences_per_slot
-        return self.fixed + (1 + _CHOICE) * shape.sequences + shape.slots * shape.width * per_position
+        attention = shape.slots * shape.width * per_position
+        return self.fixed + (1 + _CHOICE) * shape.sequences + attention + shape.controls
 
     def of_copy(self, positions: int) -> float:
         return _READS_PER_COPY * self._per_read * positions

@@ -8,7 +8,7 @@ from knover.common.steps import Steps
 from knover.decoding.cache_budget import replies_per_prompt
 from knover.decoding.decoder import Decoder
 from knover.decoding.draft import Draft
-from knover.decoding.pass_cost import StepShape
+from knover.decoding.pass_cost import StepShape, cost_of_controls
 from knover.decoding.prompts import Encoded, PromptEncoder
 from knover.serving.fair_share import Share
 
@@ -42,7 +42,9 @@ class Reply:
         wanted = self.num_prompts * replies_per_prompt(self.draft.request.decoding)
         sequences = max(len(search.live), wanted - len(search.done))  # beams begin as one
         width = len(self.draft.example.record) + self.generated_tokens // self.num_slots
-        return StepShape(sequences, self.num_slots, math.ceil(sequences / self.num_slots), width)
+        has_grammar = any(hypothesis.guide for hypothesis in search.live)
+        controls = cost_of_controls(sequences, has_grammar, self.draft.request.decoding.logprobs)
+        return StepShape(sequences, self.num_slots, math.ceil(sequences / self.num_slots), width, controls)
 
     def fail(self, error: Exception) -> None:
         self.error = error
@@ -61,6 +63,8 @@ class Batch:
         self._has_failed = False
         self._choices = 0
         """The tokens that were chosen in the current piece."""
+        self._controls = 0.0
+        """What their grammars and log-probabilities cost."""
 
     @property
     def unfinished(self) -> list[Reply]:
@@ -90,7 +94,7 @@ class Batch:
         shapes: dict[Share, list[StepShape]] = {}
         for reply in self.unfinished:
             shapes.setdefault(reply.share, []).append(reply.shape)
-        self._choices = 0
+        self._choices, self._controls = 0, 0.0
         try:
             work = next(self._steps)
         except Exception as error:
@@ -98,7 +102,7 @@ class Batch:
                 reply.fail(error)
             return 0
         assert isinstance(work, float | int)
-        work = max(work, self._cost.of_choosing(self._choices))
+        work = max(work, self._cost.of_choosing(self._choices)) + self._controls
         if len(shapes) == 1:
             return work
         alone = {share: self._cost.of_step(StepShape.together(own)) for share, own in shapes.items()}
@@ -119,6 +123,7 @@ class Batch:
             for search, logits in searches:
                 reply, count = replies[search], len(search.live)
                 self._choices += count
+                self._controls += reply.shape.controls
                 try:
                     search.step(logits)
                     reply.generated_tokens += count

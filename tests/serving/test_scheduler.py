@@ -192,6 +192,17 @@ def test_a_request_that_shares_steps_with_cheaper_ones_keeps_its_own_turns(causa
     assert service.passes.count(4 + 3) > 20  # and its choices are written together
 
 
+@pytest.mark.parametrize(("controls", "shares_steps"), [({}, True), ({"response_format": "json_object"}, False)])
+def test_many_sequences_under_a_grammar_do_not_slow_the_steps_of_others(causal, controls, shares_steps):
+    service = Service(**causal)
+    large = service.send(num_samples=10, **controls)
+    while not large.request.usage.generated_tokens:
+        assert not large.error
+        service.steps(1)
+    service.work_until_done(service.send(**SMALL))
+    assert (11 in service.passes, 1 in service.passes) == (shares_steps, not shares_steps)
+
+
 def test_a_stream_of_small_requests_does_not_starve_a_large_one(causal):
     service = Service(**causal, max_cache_tokens=200)
     blocker = service.send([LONG_TEXT])
