@@ -141,7 +141,8 @@ def load_encoder(name: str, option: str = "embedding_model", backend: str = "aut
         values |= checkpoint.embedding_options()
     values |= changes
     tokenizer = load_tokenizer(_group(TokenizerOptions, values))
-    config = dataclasses.replace(_architecture(checkpoint), context_attention=values["context_attention"])
+    attention = values.get("context_attention", "bidirectional")
+    config = dataclasses.replace(_architecture(checkpoint), context_attention=attention)
     with paddle.LazyGuard():
         model = SentenceEncoder(config, _group(EmbeddingOptions, values), None)
     model.eval()

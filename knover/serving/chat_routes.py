@@ -96,6 +96,8 @@ def _choices(body: ChatRequest, options: Options) -> list[draft.Request]:
     check_limit("messages", len(body.messages), "max_request_turns", limits.max_request_turns)
     check_limit("n", num_choices, "max_request_choices", limits.max_request_choices)
     check_limit("tools", len(body.tools or body.functions or ()), "tools", _MOST_TOOLS)
+    if body.top_logprobs and body.logprobs is False:
+        raise APIError(400, "invalid_value", "top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
     if body.num_samples:
         most = limits.max_request_choices * options.decoding.num_samples // num_choices
         check_limit("num_samples", body.num_samples, "max_request_choices times the conf's num_samples, over n", most)

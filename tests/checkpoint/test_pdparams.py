@@ -201,6 +201,11 @@ def test_a_folder_from_paddlenlp_needs_no_other_option(name, content):
     assert "warning" not in assert_scores_as(network, init_params=folder).err
     run("evaluate", init_params=folder, eval_file="rows.tsv").ok()
     expected = evaluation("output")["loss"]
+    replies = write(
+        Path("same.txt"), "".join(line.split("\t")[1] for line in Path("rows.tsv").read_text().splitlines(True)[1:])
+    )
+    run("score_replies", eval_file="rows.tsv", replies_file=replies, similarity_model=folder, save_path="same").ok()
+    assert evaluation("same")["similarity"] == pytest.approx(1, abs=1e-4)
     run("expand_embedding", param_path=folder, save_path="wide", embedding_name="type", embedding_new_size=3).ok()
     assert len(weights("wide")["transformer.embeddings.token_type.weight"]) == 3
     run("evaluate", init_params="wide", eval_file="rows.tsv").ok()

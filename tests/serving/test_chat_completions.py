@@ -237,6 +237,7 @@ def schema(definition, **more):
         ({"n": 3, "num_samples": 3}, "num_samples", "max_request_choices"),
         ({"temperature": -1}, "temperature", "0"),
         ({"top_logprobs": 21}, "top_logprobs", "20"),
+        ({"top_logprobs": 2, "logprobs": False}, "top_logprobs", "Set logprobs to true"),
         ({"stop": list("abcde")}, "stop", "4"),
         ({"logit_bias": {"the": 1}}, "logit_bias", "token's id"),
         ({"logit_bias": {"5": 101}}, "logit_bias", "-100 to 100"),
