@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from knover.config.jobs import MODEL_JOBS, SCORED_JOBS
+from knover.config.jobs import MODEL_JOBS, SCORED_JOBS, TRAIN
 from knover.config.schema import option
 
 _KEPT: dict[str, Any] = {"is_recorded": True, "is_in_json": True}
@@ -31,6 +31,15 @@ class PlatoOptions:
         "Unset with a chat model: reply.",
         choices=("context", "reply"),
         **_KEPT,
+    )
+    latent_noise: float = option(
+        0.0,
+        "The share of training replies that get a random latent value in place of their cluster. A value that does not "
+        "suit a context then falls back on a reply that does, at some cost in variety.",
+        jobs=TRAIN,
+        when={"model": "Plato", "latent_assignment": "clusters"},
+        at_least=0,
+        below=1,
     )
     latent_type_size: int = option(
         0,

@@ -145,8 +145,9 @@ class Plato(UnifiedTransformer):
 
     def _assign(self, batch: Batch, recognised: Tensor | None) -> _Assignment:
         if self.clusters is not None:
-            one_hot = self._one_hot(self.clusters.assign(*_reply_tokens(batch), len(batch.sequences)))
-            return _Assignment(one_hot, one_hot)
+            clusters = self.clusters.assign(*_reply_tokens(batch), len(batch.sequences))
+            given = self._with_some_random(clusters, batch.seeds) if self.training else clusters
+            return _Assignment(self._one_hot(given), self._one_hot(clusters))
         logits = self.latent(recognised)
         log_posterior = logits - paddle.logsumexp(logits, axis=-1, keepdim=True)
         if self.training:  # without the noise, evaluation and scoring repeat exactly
@@ -166,6 +167,14 @@ class Plato(UnifiedTransformer):
         wanted = np.append(batch.label_places, places)
         hidden = self.transformer.encode(embedded, sequences.pos_ids, self.layout(sequences), wanted)
         return hidden[:labels], hidden[labels:]
+
+    def _with_some_random(self, latent_ids: Ints, seeds: Sequence[int]) -> Ints:
+        noisy = latent_ids.copy()
+        for index, seed in enumerate(seeds):
+            rng = random_stream(seed, "latent")
+            if rng.random() < self.heads.latent_noise:
+                noisy[index] = rng.integers(self.num_latents)
+        return noisy
 
     def _gumbel_noise(self, seeds: Sequence[int]) -> Tensor:
         return tensor(

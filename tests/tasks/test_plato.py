@@ -112,6 +112,7 @@ def test_a_context_is_encoded_once_and_gives_the_replies_of_separate_passes(tmp_
 
 def test_clusters_resume_exactly_and_do_not_depend_on_the_batch_size(tmp_path):
     options = options_in(tmp_path) | {"latent_position": "reply", "batch_size": 4, "weight_decay": 0.1}
+    options["latent_noise"] = 0.3
     run("train", **options).ok()
     run("train", **options | {"save_path": "halves", "max_steps": 2}).ok()
     assert "Clustered" not in run("train", **options | {"save_path": "halves"}, resume_training=True).ok().out
@@ -121,6 +122,16 @@ def test_clusters_resume_exactly_and_do_not_depend_on_the_batch_size(tmp_path):
     fitted = [weights(path)["clusters.token_scores"] for path in ("other/latest", "halves/latest")]
     assert fitted[0].any()
     np.testing.assert_array_equal(*fitted)
+
+
+def test_with_noise_a_value_also_learns_some_of_the_other_replies(tmp_path):
+    options = options_in(tmp_path) | {"latent_position": "reply", "max_steps": 120, "latent_noise": 0.4}
+    run("train", **options | {"lr_scheduler": "linear", "max_decay_steps": "auto"}).ok()
+    # A value's own reply has the probability 0.6 + 0.4 / 4, where without noise it would have 1.
+    bot = knover.load(tmp_path / "out" / "latest", topk=1, length_average=False)
+    candidates = bot.candidates("tea ?")
+    assert sorted(item.text for item in candidates) == sorted(REPLIES)
+    assert np.mean([math.exp(item.decode_score) for item in candidates]) == pytest.approx(0.7, abs=0.12)
 
 
 def test_a_recogniser_that_learns_nothing_is_warned_of(tmp_path):
