@@ -1,6 +1,6 @@
 """How a job's ranks divide its work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from knover.common.errors import UserError, counted
 from knover.config.jobs import EVALUATE, LIVE_JOBS, SCORED_JOBS
@@ -14,6 +14,10 @@ class Degrees:
     sharding: int = 1
     mp: int = 1
     shards_weights: bool = False
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    """It adds no ranks: so many of the data-parallel ranks divide the experts between them."""
 
     @property
     def data(self) -> int:
@@ -22,27 +26,45 @@ class Degrees:
 
     @property
     def ranks(self) -> int:
-        return self.data * self.mp
+        return self.pp * self.data * self.cp * self.mp
+
+    def __str__(self) -> str:
+        always = {"dp": self.dp, "sharding": self.sharding, "mp": self.mp}
+        if_used = {"pp": self.pp, "cp": self.cp, "ep": self.ep}
+        named = always | {name: degree for name, degree in if_used.items() if degree > 1}
+        return ", ".join(f"{name}_degree={degree}" for name, degree in named.items())
 
 
 def resolve_degrees(options: Options, ranks: int) -> Degrees:
     """Raises UserError unless their product can be `ranks`."""
     given, is_scored = options.parallel, options.job.does(SCORED_JOBS)
     dp, sharding, mp = given.dp_degree, given.sharding_degree if given.use_sharding else 1, given.mp_degree
+    pp, cp, ep = given.pp_degree, given.cp_degree, given.ep_degree
     if not is_scored:
-        if sharding > 1:
-            raise UserError("sharding_degree is for training and evaluation. To split the model here, set mp_degree.")
+        for name, degree in (("sharding", sharding), ("pp", pp), ("cp", cp), ("ep", ep)):
+            if degree > 1:
+                raise UserError(
+                    f"{name}_degree is for training and evaluation. To split the model here, set mp_degree."
+                )
         sharding = 1
         if given.use_sharding and not mp:
             mp = max(ranks // (dp or 1), 1)
     mp = mp or 1
-    sharding = sharding or max(ranks // (mp * (dp or 1)), 1)
-    dp = dp or max(ranks // (mp * sharding), 1)
-    degrees = Degrees(dp, sharding, mp, sharding > 1 and (given.shard_weights or options.job.does(EVALUATE)))
+    ranks_per_batch = mp * pp * cp
+    sharding = sharding or max(ranks // (ranks_per_batch * (dp or 1)), 1)
+    dp = dp or max(ranks // (ranks_per_batch * sharding), 1)
+    shards_weights = sharding > 1 and (given.shard_weights or options.job.does(EVALUATE))
+    degrees = Degrees(dp, sharding, mp, shards_weights, pp, cp, ep)
     if degrees.ranks != ranks:
+        product = str(replace(degrees, ep=1)).replace(", ", " x ")
         raise UserError(
-            f"dp_degree={dp} x sharding_degree={sharding} x mp_degree={mp} is {degrees.ranks}, but the job has "
-            f"{counted(ranks, 'rank')}. Change the degrees, or nproc_per_node or CUDA_VISIBLE_DEVICES."
+            f"{product} is {degrees.ranks}, but the job has {counted(ranks, 'rank')}. "
+            "Change the degrees, or nproc_per_node or CUDA_VISIBLE_DEVICES."
+        )
+    if degrees.data % ep:
+        raise UserError(
+            f"ep_degree={ep} must divide the number of data-parallel ranks, which hold the experts. The job has "
+            f"{degrees.data} of them. Change ep_degree, or nproc_per_node or CUDA_VISIBLE_DEVICES."
         )
     if options.job.does(LIVE_JOBS) and degrees.data > 1:
         raise UserError(f"{options.job.name} can use several ranks only to split the model. Set mp_degree={ranks}.")

@@ -283,5 +283,23 @@ class ParallelOptions:
         "Tensor-parallel ranks, which split each layer's heads and MLP. 0: one, unless use_sharding splits the model.",
         at_least=0,
     )
-    pp_degree: int = option(1, "Pipeline stages. Only 1 for now.", at_least=1)
-    cp_degree: int = option(1, "Context-parallel ranks. Only 1 for now.", at_least=1)
+    pp_degree: int = option(
+        1,
+        "Training and evaluation: pipeline stages, each with some of the layers. "
+        "A step's gradient_accumulation_steps batches are the micro-batches.",
+        at_least=1,
+    )
+    layers_per_stage: str = option(
+        "",
+        "With pp_degree, each stage's number of layers, such as 7,9,9,7. Empty: as even as can be.",
+        jobs=SCORED_JOBS,
+    )
+    cp_degree: int = option(
+        1, "Training and evaluation: context-parallel ranks, which divide each batch's tokens.", at_least=1
+    )
+    ep_degree: int = option(
+        1,
+        "How many of the data-parallel ranks divide a mixture's experts between them. It adds no ranks.",
+        jobs=SCORED_JOBS,
+        at_least=1,
+    )

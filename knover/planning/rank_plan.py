@@ -30,7 +30,7 @@ def needs_supervisor(options: Options) -> bool:
 
 def plan_degrees(options: Options, config: ModelConfig | None, findings: Findings) -> Degrees:
     parallel, degrees = options.parallel, Degrees()
-    for name, kind in (("pp_degree", "pipeline"), ("cp_degree", "context")):
+    for name, kind in (("pp_degree", "pipeline"), ("cp_degree", "context"), ("ep_degree", "expert")):
         if options[name] > 1:
             findings.problems.append(f"{name}={options[name]}: {kind} parallelism is not supported yet. Use mp_degree.")
     if not rank_environment.is_launched():

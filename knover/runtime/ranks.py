@@ -24,13 +24,17 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 class Ranks:
     """The collective operations that jobs use. All ranks must call each of them, and in the same order.
 
-    In a rank's number the tensor-parallel index varies fastest, then the sharding index, then the replica.
+    In a rank's number the tensor-parallel index varies fastest, then the context index, the sharding index, the
+    replica and the pipeline stage. So the ranks that communicate most are on one machine.
     """
 
     def __init__(self, degrees: Degrees) -> None:
         self.degrees = degrees
         self.index = environment.rank() if degrees.ranks > 1 else 0
-        self.data_index, self.mp_index = divmod(self.index, degrees.mp)
+        self.mp_index, self.cp_index = self.index_along("mp"), self.index_along("cp")
+        self.data_index, self.ep_index = self.index_along("data"), self.index_along("ep")
+        self.pp_index = self.index_along("pp")
+        self._groups: dict[str, Any] = {}
         self._barriers_passed = 0
         if degrees.ranks > 1:
             _connect()
@@ -42,13 +46,28 @@ class Ranks:
         """Whether this is rank 0, which writes the files."""
         return self.index == 0
 
+    def index_along(self, axis: str) -> int:
+        stride, size = _axis(self.degrees, axis)
+        return self.index // stride % size
+
+    def along(self, axis: str) -> list[int]:
+        """The ranks that differ from this one along `axis` alone, itself included."""
+        stride, size = _axis(self.degrees, axis)
+        first = self.index - self.index_along(axis) * stride
+        return list(range(first, first + size * stride, stride))
+
     def mesh(self, axis: str) -> Any:
-        """The ranks that differ from this one along `axis` alone. `data` is `dp` and `sharding` together."""
-        degrees = self.degrees
-        stride = {"mp": 1, "sharding": degrees.mp, "data": degrees.mp, "dp": degrees.mp * degrees.sharding}[axis]
-        size = getattr(degrees, axis)
-        first = self.index - self.index // stride % size * stride
-        return dist.ProcessMesh(list(range(first, first + size * stride, stride)), dim_names=[axis])
+        return dist.ProcessMesh(self.along(axis), dim_names=[axis])
+
+    def group(self, axis: str) -> Any:
+        """The process group along `axis`, for paddle.distributed's collectives. The first call needs every rank."""
+        if axis not in self._groups:
+            for members in sorted(set(self.gather(tuple(self.along(axis))))):
+                group = dist.new_group(list(members))
+                self.barrier()  # gloo's groups fail to connect if the next is made at once
+                if self.index in members:
+                    self._groups[axis] = group
+        return self._groups[axis]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -59,9 +78,15 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def gather_along(self, axis: str, value: T) -> list[T]:
+        """The values of the ranks along `axis`. Every rank of the job must call it."""
+        values = self.gather(value)
+        return [values[rank] for rank in self.along(axis)]
+
     def gather_data(self, value: T) -> list[T]:
         """One value for each data-parallel rank. The ranks that split one model have the same batch, and count once."""
-        return self.gather(value)[:: self.degrees.mp]
+        stride, size = _axis(self.degrees, "data")
+        return self.gather(value)[: size * stride : stride]
 
     def broadcast(self, value: T) -> T:
         """The first rank's value."""
@@ -95,6 +120,22 @@ class Ranks:
         while arrivals < self._barriers_passed * self.degrees.ranks:
             time.sleep(pause)
             arrivals, pause = store.add("knover/arrivals", 0), min(1.2 * pause, _LONGEST_PAUSE)
+
+
+def _axis(degrees: Degrees, name: str) -> tuple[int, int]:
+    """The distance between the numbers of two neighbours along an axis, and how many ranks lie along it."""
+    per_batch = degrees.mp * degrees.cp  # the ranks of one stage that work on one batch
+    return {
+        "mp": (1, degrees.mp),
+        "cp": (degrees.mp, degrees.cp),
+        "sharding": (per_batch, degrees.sharding),
+        "dp": (per_batch * degrees.sharding, degrees.dp),
+        "pp": (per_batch * degrees.data, degrees.pp),
+        "data": (per_batch, degrees.data),  # dp and sharding together
+        "data_and_cp": (degrees.mp, degrees.cp * degrees.data),  # the same weights, and other tokens
+        "ep": (per_batch, degrees.ep),
+        "expert_replicas": (per_batch * degrees.ep, degrees.data // degrees.ep),  # the same experts, and other batches
+    }[name]
 
 
 def _connect() -> None:

@@ -243,6 +243,8 @@ def test_knovers_gpu_list_is_one_process_on_a_cpu(conf):
         ("train", {"sharding_degree": 4}, Degrees(dp=8)),
         ("train", {"use_sharding": True}, Degrees(sharding=8)),
         ("train", {"use_sharding": True, "sharding_degree": 2, "mp_degree": 2}, Degrees(2, 2, 2)),
+        ("train", {"pp_degree": 2, "cp_degree": 2, "ep_degree": 2}, Degrees(dp=2, pp=2, cp=2, ep=2)),
+        ("train", {"pp_degree": 4, "use_sharding": True}, Degrees(sharding=2, pp=4)),
         ("evaluate", {"use_sharding": True, "sharding_degree": 8}, Degrees(sharding=8, shards_weights=True)),
         ("infer", {"use_sharding": True}, Degrees(mp=8)),
         ("infer", {"mp_degree": 2}, Degrees(dp=4, mp=2)),
