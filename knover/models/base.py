@@ -47,6 +47,8 @@ class DialogueModel(nn.Layer):
         self.heads = heads
         self.mask_id = mask_id
         self.transformer = Transformer(config)
+        self.weights_elsewhere: dict[str, tuple[int, ...]] = {}
+        """The shapes of the weights that a layout has taken out of this rank's model, because other ranks hold them."""
 
     @property
     def shape(self) -> ModelConfig:
