@@ -5,7 +5,8 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from typing import Any, TypeVar
 
@@ -34,8 +35,9 @@ class Ranks:
         self.mp_index, self.cp_index = self.index_along("mp"), self.index_along("cp")
         self.data_index, self.ep_index = self.index_along("data"), self.index_along("ep")
         self.pp_index = self.index_along("pp")
-        self._groups: dict[str, Any] = {}
-        self._barriers_passed = 0
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._axes_with_groups: set[str] = set()
+        self._times_met: Counter[str] = Counter()
         if degrees.ranks > 1:
             _connect()
             self.barrier()
@@ -61,13 +63,18 @@ class Ranks:
 
     def group(self, axis: str) -> Any:
         """The process group along `axis`, for paddle.distributed's collectives. The first call needs every rank."""
-        if axis not in self._groups:
-            for members in sorted(set(self.gather(tuple(self.along(axis))))):
-                group = dist.new_group(list(members))
-                self.barrier()  # gloo's groups fail to connect if the next is made at once
-                if self.index in members:
-                    self._groups[axis] = group
-        return self._groups[axis]
+        members = tuple(self.along(axis))
+        if axis not in self._axes_with_groups:
+            self.make_groups([members])
+            self._axes_with_groups.add(axis)
+        return self._groups[members]
+
+    def make_groups(self, wanted: Sequence[tuple[int, ...]]) -> list[Any]:
+        """A process group for each tuple of ranks. Every rank must call this, with the tuples that it is in."""
+        for members in sorted(set().union(*self.gather(wanted)) - self._groups.keys()):
+            self._groups[members] = dist.new_group(list(members))
+            self.barrier()  # gloo's groups fail to connect if the next is made at once
+        return [self._groups[members] for members in wanted]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -87,6 +94,13 @@ class Ranks:
         """One value for each data-parallel rank. The ranks that split one model have the same batch, and count once."""
         stride, size = _axis(self.degrees, "data")
         return self.gather(value)[: size * stride : stride]
+
+    def merge(self, by_name: Mapping[str, T]) -> dict[str, T]:
+        """All the ranks' entries. Where several have a name, every rank gets the value of the lowest."""
+        merged: dict[str, T] = {}
+        for entries in self.gather(by_name):
+            merged |= {name: value for name, value in entries.items() if name not in merged}
+        return merged
 
     def broadcast(self, value: T) -> T:
         """The first rank's value."""
@@ -112,14 +126,20 @@ class Ranks:
 
     def barrier(self) -> None:
         """Wait for every rank, however long it loads, saves or waits for input. gloo's own gives up after 30 s."""
-        if self.degrees.ranks == 1:
-            return
+        if self.degrees.ranks > 1:
+            self._wait_for_arrivals("knover/arrivals", self.degrees.ranks)
+
+    def meet(self, other: int) -> None:
+        """A barrier of two ranks. The other one must call it with this rank's number."""
+        self._wait_for_arrivals(f"knover/arrivals/{min(self.index, other)}/{max(self.index, other)}", 2)
+
+    def _wait_for_arrivals(self, key: str, num_ranks: int) -> None:
         store = paddle.base.core.create_or_get_global_tcp_store()
-        self._barriers_passed += 1
-        arrivals, pause = store.add("knover/arrivals", 1), _FIRST_PAUSE
-        while arrivals < self._barriers_passed * self.degrees.ranks:
+        self._times_met[key] += 1
+        arrivals, pause = store.add(key, 1), _FIRST_PAUSE
+        while arrivals < self._times_met[key] * num_ranks:
             time.sleep(pause)
-            arrivals, pause = store.add("knover/arrivals", 0), min(1.2 * pause, _LONGEST_PAUSE)
+            arrivals, pause = store.add(key, 0), min(1.2 * pause, _LONGEST_PAUSE)
 
 
 def _axis(degrees: Degrees, name: str) -> tuple[int, int]:
