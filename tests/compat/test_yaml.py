@@ -237,6 +237,13 @@ def test_an_evaluation_names_the_line_that_it_cannot_follow(line, words, trained
     run("evaluate", yaml_config=yaml_config, eval_file=EXAMPLE / "test.tsv").refused(words)
 
 
+def test_a_server_takes_the_size_of_its_prefix_cache_from_the_model_config(trained):
+    blocks = "model:\n  model_config:\n    use_past: True\n    block_size: 32\n    num_blocks: 7\n"
+    path = write(Path("serve.yaml"), f"load_checkpoint: {trained['UnifiedTransformer']}\n{blocks}")
+    options = plan("run_server", yaml_config=path).options
+    assert (options["block_size"], options["num_blocks"]) == (32, 7)
+
+
 def test_a_file_with_weights_predicts_whatever_its_training_sections_ask(trained):
     text = f"""
     run_mode: predict

@@ -94,7 +94,9 @@ _CONFIG = {
     "bos_token_id eos_token_id pad_token_id ignore_token_id": not_applicable("the tokenizer says so"),
     "batch_size checkpoint_name_or_path": in_code("as the runner's, and `load_checkpoint`, which win"),
     "offset layers_per_stage pp_interleave_num": PIPELINE,
-    "use_past block_size num_blocks use_flash_attention bias_swiglu_fusion apply_rope_fusion is_dynamic qkv_concat "
+    "block_size": option("block_size", note="for the server's prefix cache"),
+    "num_blocks": option("num_blocks", note="for the server's prefix cache"),
+    "use_past use_flash_attention bias_swiglu_fusion apply_rope_fusion is_dynamic qkv_concat "
     "use_contiguous_weight_layout_attention use_interleaved_weight_layout_mlp fine_grain_interleave": SPEED,
     "pet_config.pet_type": in_code("lora, with a `lora_rank`; others are refused"),
     "pet_config.lora_rank": option("lora_rank"),
