@@ -19,7 +19,7 @@ def signature_of(plan: Plan, inputs: Iterable[Path], without_effect: Collection[
     options = {
         name: plan.options[name]
         for name, spec in SPECS.items()
-        if spec.owner not in (RunOptions, ParallelOptions) and name not in without_effect
+        if spec.owner not in (RunOptions, ParallelOptions) and name not in ("prompt_lookup", *without_effect)
     }
     models = [
         [model.checkpoint and model.checkpoint.fingerprint(), model.architecture.to_json(), model.tokenizer.vocabulary]

@@ -122,6 +122,12 @@ class DecodingOptions:
         11,
         "Seeds sampling. Each example has its own stream. Unless it is set, OpenAI's routes draw a new seed each time.",
     )
+    prompt_lookup: bool = option(
+        True,
+        "Guess tokens from the input and the reply so far, and check several in one pass: the same replies, sooner "
+        "where they quote.",
+        when={"decoding_strategy": ("topk_sampling", "topp_sampling", "topk_topp_sampling")},
+    )
     mem_efficient: bool = option(
         False, "Decode one context at a time: the same replies in less memory.", is_in_json=True
     )

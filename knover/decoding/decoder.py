@@ -28,7 +28,7 @@ class Decoder:
         self._searches.append(search)
 
     def step(self) -> None:
-        """Extend every live hypothesis by one token."""
+        """Extend every live hypothesis by one token, or by more where prompt lookup has guessed them."""
         for search, logits in run_to_end(self.logits_in_steps()):
             search.step(logits)
         run_to_end(self.advance_in_steps())
@@ -58,7 +58,9 @@ class Decoder:
             tokens += [hypothesis.token_ids[-1] for hypothesis in search.live]
         self._searches = [search for search in self._searches if search.live]
         if parents:
-            yield from self._session.advance_in_steps(as_ints(parents), as_ints(tokens))
+            limits = self._session.guess_limits(as_ints(parents))
+            guesses = [token_ids for search in self._first_sequences for token_ids in search.prepare_pass(limits)]
+            yield from self._session.advance_in_steps(as_ints(parents), as_ints(tokens), guesses)
         else:
             self._session.end()
             self._session = Session(self._encoder)

@@ -120,10 +120,12 @@ class Preparer:
             strategy = Sampling(seeds, options)
         records = [prompt.example.record for prompt in prompts]
         constraints = Constraints(records, self._barred(options.ignore_unk), self._tokenizer, options)
-        rules = [
-            ReplyRules(self._max_reply_length(prompt.example.record, options), prompt.text.has_ended, prompt.guide)
-            for prompt in prompts
-        ]
+        # Beams compete at each length, so none can run ahead of the others.
+        guesses = options.prompt_lookup and options.decoding_strategy != "beam_search"
+        rules = []
+        for prompt, record in zip(prompts, records, strict=True):
+            max_length, lookup_ids = self._max_reply_length(record, options), record.token_ids if guesses else ()
+            rules.append(ReplyRules(max_length, prompt.text.has_ended, prompt.guide, lookup_ids))
         return Search(strategy, constraints, rules, self._tokenizer, options)
 
     def _of_dialogue(

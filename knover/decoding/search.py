@@ -17,6 +17,8 @@ from knover.decoding.constraints import Constraints
 from knover.decoding.guide import Guide
 from knover.decoding.hypothesis import Hypothesis
 from knover.decoding.log_probs import LogProbs, log_probs_of, token_logprobs
+from knover.decoding.pass_cost import GuessLimits
+from knover.decoding.prompt_lookup import PromptLookup
 from knover.runtime.tensors import Floats
 
 
@@ -38,6 +40,8 @@ class ReplyRules(NamedTuple):
     max_length: int
     has_ended: Callable[[tuple[int, ...]], bool]
     guide: Guide | None = None
+    lookup_ids: Sequence[int] = ()
+    """The tokens in which prompt lookup searches. Without any, nothing is guessed."""
 
 
 class Search:
@@ -56,34 +60,81 @@ class Search:
         self.live = [dataclasses.replace(item, guide=guides[item.prompt]) for item in strategy.start()]
         self.done: list[Hypothesis] = []
         self.num_sequences = len(rules)
-        """Those that it has in the session: at first one for each prompt, and then one for each live hypothesis."""
+        """In the session: at first one for each prompt, and then one for each live hypothesis and each guess."""
         self._parents = as_ints(hypothesis.prompt for hypothesis in self.live)
+        self._guessed: dict[tuple[int, int], int] = {}
+        """For a sequence and the token that was guessed to follow it, the sequence that has that token too."""
+        self._lookups: dict[tuple[int, int], PromptLookup] = {}
+        """By prompt and sample."""
         self._strategy = strategy
         self._constraints = constraints
         self._rules = rules
         self._tokenizer = tokenizer
         self._options = options
 
-    def step(self, logits: Logits) -> None:
-        """`logits` is [num_sequences, vocab_size]."""
-        edits = self._constraints.edits(self.live, vocab_size=logits.shape[1])
-        log_probs = log_probs_of(logits, self._parents, edits)
-        remaining = self._strategy.step(self.live, log_probs, self._parents, self.done)
+    def step(self, logits: Logits) -> int:
+        """Extend each live hypothesis by a token, and by another for each right guess. Returns how many in all.
+
+        `logits` is [num_sequences, vocab_size].
+        """
+        ready, sequences, waiting, count = self.live, self._parents, [], 0
+        while ready:
+            count += len(ready)
+            extended = self._extend(ready, sequences, logits)
+            ready, guessed = [], []
+            for hypothesis in extended:
+                sequence = self._guessed.get((hypothesis.parent, hypothesis.token_ids[-1]))
+                if sequence is None:
+                    waiting.append(hypothesis)
+                else:
+                    ready.append(hypothesis)
+                    guessed.append(sequence)
+            sequences = as_ints(guessed)
+        self.live = waiting
+        return count
+
+    def prepare_pass(self, limits: GuessLimits) -> list[list[int]]:
+        """The guesses that follow each live hypothesis. This numbers the sequences as the session will."""
+        guesses = [self._guesses_after(hypothesis, limits) for hypothesis in self.live]
+        self._guessed, parents, sequence = {}, [], 0
+        for token_ids in guesses:
+            parents.append(sequence)
+            for token_id in token_ids:
+                self._guessed[sequence, token_id] = sequence + 1
+                sequence += 1
+            sequence += 1
+        self._parents, self.num_sequences = as_ints(parents), sequence
+        return guesses
+
+    def _guesses_after(self, hypothesis: Hypothesis, limits: GuessLimits) -> list[int]:
+        rules = self._rules[hypothesis.prompt]
+        most = min(limits.most, rules.max_length - len(hypothesis.token_ids) - 1)  # the last token is never fed
+        if not rules.lookup_ids or not most:
+            return []
+        key = (hypothesis.prompt, hypothesis.sample)
+        if key not in self._lookups:
+            self._lookups[key] = PromptLookup(rules.lookup_ids)
+        return self._lookups[key].guess(hypothesis.token_ids, most, limits.least_chance)
+
+    def _extend(self, hypotheses: list[Hypothesis], sequences: Ints, logits: Logits) -> list[Hypothesis]:
+        """Choose a token for each, from its sequence's logits. Returns those that go on, and adds the rest to done."""
+        edits = self._constraints.edits(hypotheses, vocab_size=logits.shape[1])
+        log_probs = log_probs_of(logits, sequences, edits)
+        remaining = self._strategy.step(hypotheses, log_probs, sequences, self.done)
 
         done_before = set(map(id, self.done))
         self.done = [hypothesis for hypothesis in remaining if id(hypothesis) in done_before]
         extended = [self._guided(hypothesis) for hypothesis in remaining if id(hypothesis) not in done_before]
         if self._options.logprobs and extended:
             extended = self._with_logprobs(extended, logits)
-        self.live = []
+        live = []
         for hypothesis in extended:
             rules, ids = self._rules[hypothesis.prompt], hypothesis.token_ids
             if len(ids) >= rules.max_length or rules.has_ended(ids):
                 self.done.append(hypothesis)
             else:
-                self.live.append(hypothesis)
-        self.num_sequences = len(self.live)
-        self._parents = np.arange(self.num_sequences)
+                live.append(hypothesis)
+        return live
 
     def _guided(self, hypothesis: Hypothesis) -> Hypothesis:
         """Move its guide past its new token. Close to the length limit, the guide may put another in its place."""

@@ -3,6 +3,8 @@
 The sequences that continue a prompt share one slot of the cache. Each new token takes the slot's next free position,
 and a sequence is a mask of the positions that hold its own tokens. So a prompt's keys and values exist once, nothing is
 copied as replies grow, and reordering beams moves only masks.
+
+A token that prompt lookup has guessed makes one more sequence. If the guess was wrong, that sequence gets no child.
 """
 
 import math
@@ -15,8 +17,9 @@ from knover.backends.base import Cache, CacheIndex, Logits, Pass
 from knover.common.steps import Steps
 from knover.data.batch import Ints, Sequences, as_ints
 from knover.decoding.log_probs import concatenate, rows_of
-from knover.decoding.pass_cost import StepShape
+from knover.decoding.pass_cost import MOST_GUESSES, GuessLimits, StepShape
 from knover.decoding.prompts import Encoded, Prompt, PromptEncoder
+from knover.models import rotary
 from knover.models.layout import Bools, Layout, index_within_group
 
 # Each sequence is scored against all the keys of its slot, so a slot's cost grows with the square of its sequences.
@@ -38,6 +41,8 @@ class _CachedSequences(NamedTuple):
 class _History(NamedTuple):
     prompt: Prompt
     generated: tuple[int, ...] = ()
+    is_guess: bool = False
+    """Whether its last token was guessed."""
 
     def as_prompt(self) -> Prompt:
         record = self.prompt.record
@@ -84,8 +89,26 @@ class Session:
             placed = yield from self._place(moves, cache, free_slots)
             self._cached = _joined([self._cached, placed])
 
-    def advance_in_steps(self, parents: Ints, token_ids: Ints) -> Steps[None]:
-        """Sequence i becomes the former sequence parents[i] plus token_ids[i]. Those without a child are dropped."""
+    def guess_limits(self, parents: Ints) -> GuessLimits:
+        """For the step that will continue these sequences."""
+        config = self._encoder.config
+        if rotary.depends_on_length(config):
+            # A guess makes its slot's sequence longer, which must not change how the tokens before it are rotated.
+            to_limit = config.rope_original_positions - self._last_ids[parents, _POSITION]
+            if config.rope_type == "dynamic" or ((to_limit > 0) & (to_limit <= 1 + MOST_GUESSES)).any():
+                return GuessLimits()
+        cache, slots, _ = self._cached
+        shape = StepShape(
+            len(parents), cache.num_slots, int(np.bincount(slots[parents]).max()), int(self._filled.max())
+        )
+        return self._encoder.cost.guess_limits(self._encoder.step_tokens, shape)
+
+    def advance_in_steps(self, parents: Ints, token_ids: Ints, guesses: Sequence[Sequence[int]] = ()) -> Steps[None]:
+        """Each former sequence parents[i] gets a child that ends in token_ids[i]. The former ones are dropped.
+
+        The child is followed by a sequence for each token of guesses[i], a token longer than the one before it.
+        """
+        had_guesses = any(history.is_guess for history in self._histories)
         self._remember_ended(parents)
         self._last_ids = self._last_ids[parents]
         self._last_ids[:, _TOKEN] = token_ids
@@ -94,23 +117,53 @@ class Session:
             _History(self._histories[parent].prompt, (*self._histories[parent].generated, token_id))
             for parent, token_id in zip(parents.tolist(), token_ids.tolist(), strict=True)
         ]
-        if self._crosses_longrope_limit():
+        if self._crosses_longrope_limit():  # guess_limits allows no guesses here
             encoded = yield from self._encoder.encode_in_steps([history.as_prompt() for history in self._histories])
             yield encoded[-1].last_work
             yield from self._start(encoded)
             return
 
         self._cached = _CachedSequences(self._cached.cache, self._cached.slots[parents], self._cached.visible[parents])
-        yield from self._make_room()
+        if had_guesses:
+            self._free_wrong_guesses()
+        num_guesses = as_ints(map(len, guesses)) if guesses else np.zeros_like(parents)
+        yield from self._make_room(1 + num_guesses)
+        if num_guesses.any():
+            self._add_guesses(guesses)
         cache, slots, visible = self._cached
         positions = self._filled[slots] + index_within_group(slots)
         self._filled += np.bincount(slots, minlength=cache.num_slots)
-        visible[np.arange(len(parents)), positions] = True
+        visible[np.arange(len(slots)), positions] = True
+        for sequence, history in enumerate(self._histories):
+            if history.is_guess:
+                visible[sequence] |= visible[sequence - 1]
         yield from self._forward(positions)
 
     def end(self) -> None:
         """Drop all the sequences."""
         self._remember_ended(as_ints([]))
+
+    def _add_guesses(self, guesses: Sequence[Sequence[int]]) -> None:
+        """Put a sequence for each guess after the one that it continues."""
+        histories = []
+        for history, token_ids in zip(self._histories, guesses, strict=True):
+            histories.append(history)
+            for token_id in token_ids:
+                histories.append(_History(history.prompt, (*histories[-1].generated, token_id), is_guess=True))
+        self._histories = histories
+        origins = np.repeat(np.arange(len(guesses)), [1 + len(token_ids) for token_ids in guesses])
+        self._last_ids = self._last_ids[origins]
+        self._last_ids[:, _TOKEN] = [history.generated[-1] for history in histories]
+        self._last_ids[:, _POSITION] += index_within_group(origins)
+        cache, slots, visible = self._cached
+        self._cached = _CachedSequences(cache, slots[origins], visible[origins])
+
+    def _free_wrong_guesses(self) -> None:
+        """Each slot is in use only up to the last position that one of its sequences sees."""
+        _, slots, visible = self._cached
+        ends = visible.shape[1] - visible[:, ::-1].argmax(axis=1)
+        self._filled[:] = 0
+        np.maximum.at(self._filled, slots, ends)
 
     def _forward(self, positions: Ints) -> Steps[None]:
         """Feed each sequence's last token, which goes to this position of its slot, and set the logits."""
@@ -142,10 +195,14 @@ class Session:
         if not self._encoder.remembers_replies:
             return
         cache, slots, visible = self._cached
-        is_alone = np.bincount(slots)[slots] == 1
-        for sequence in np.setdiff1d(np.flatnonzero(is_alone), parents):
+        is_reply = [not history.is_guess for history in self._histories]
+        replies_per_slot = np.bincount(slots[is_reply], minlength=cache.num_slots)
+        replies_per_slot[slots[parents]] = 0  # these go on
+        for slot in np.flatnonzero(replies_per_slot == 1):
+            # The reply may have ended at any of its guesses. The last of them has the keys and values of all.
+            sequence = np.flatnonzero(slots == slot)[-1]
             positions = np.flatnonzero(visible[sequence])
-            entries = CacheIndex(np.full_like(positions, slots[sequence]), positions)
+            entries = CacheIndex(np.full_like(positions, slot), positions)
             self._encoder.remember(self._histories[sequence].as_prompt().record, cache, entries)
 
     def _crosses_longrope_limit(self) -> bool:
@@ -154,24 +211,26 @@ class Session:
         is_longrope = config.position_type == "rotary" and config.rope_type == "longrope"
         return is_longrope and bool((self._last_ids[:, _POSITION] == config.rope_original_positions).any())
 
-    def _make_room(self) -> Steps[None]:
-        """Move to a new cache if this one is too large, too crowded or too short for another step."""
+    def _make_room(self, new_tokens: Ints) -> Steps[None]:
+        """Move to a new cache if this one is too large, too crowded, or too short for each sequence's new tokens."""
         cache = self._cached.cache
         sequences_per_slot = np.bincount(self._cached.slots, minlength=cache.num_slots)
         is_half_empty = 2 * np.count_nonzero(sequences_per_slot) <= cache.num_slots
         self._half_empty_steps = self._half_empty_steps + 1 if is_half_empty else 0
         is_crowded = sequences_per_slot.max() > _MAX_SEQUENCES_PER_SLOT
-        is_full = (self._filled + sequences_per_slot).max() > cache.capacity
+        tokens_per_slot = np.bincount(self._cached.slots, new_tokens, minlength=cache.num_slots)
+        is_full = (self._filled + tokens_per_slot).max() > cache.capacity
+        num_guesses = int((tokens_per_slot - sequences_per_slot).max())
         if self._half_empty_steps > (_STEPS_TO_WAIT_FOR_ARRIVALS if self._has_arrivals else 0):
-            yield from self._compact([_Move(self._cached)])
+            yield from self._compact([_Move(self._cached)], num_guesses=num_guesses)
         elif is_crowded or is_full:
-            yield from self._compact([_Move(self._cached)], cache.num_slots if self._has_arrivals else 0)
+            yield from self._compact([_Move(self._cached)], cache.num_slots if self._has_arrivals else 0, num_guesses)
 
-    def _compact(self, moves: Sequence["_Move"], least_slots: int = 0) -> Steps[None]:
+    def _compact(self, moves: Sequence["_Move"], least_slots: int = 0, num_guesses: int = 0) -> Steps[None]:
         """Copy the entries that some sequence still sees into one new cache."""
         filled = np.concatenate([move.filled for move in moves])
         growth = max(int(np.bincount(move.new_slots).max()) for move in moves)
-        cache = self._backend.cache(max(len(filled), least_slots), int(filled.max()), growth)
+        cache = self._backend.cache(max(len(filled), least_slots), int(filled.max()) + num_guesses, growth)
         self._filled = np.zeros(cache.num_slots, np.int64)
         self._half_empty_steps = 0
         self._cached = yield from self._place(moves, cache, np.arange(cache.num_slots), is_new=True)

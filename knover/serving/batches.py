@@ -121,11 +121,12 @@ class Batch:
             searches = yield from self._decoder.logits_in_steps()
             replies = {reply.draft.search: reply for reply in self._replies}
             for search, logits in searches:
-                reply, count = replies[search], len(search.live)
-                self._choices += count
-                self._controls += reply.shape.controls
+                reply = replies[search]
+                controls_per_token = reply.shape.controls / max(len(search.live), 1)
                 try:
-                    search.step(logits)
+                    count = search.step(logits)
+                    self._choices += count
+                    self._controls += controls_per_token * count
                     reply.generated_tokens += count
                     reply.on_step(reply, count)  # before the next pass, which the client need not wait for
                 except Exception as error:

@@ -61,9 +61,9 @@ def test_a_context_is_encoded_once_and_finished_rows_leave(infer, monkeypatch):
     encode, advance = PromptEncoder._encode, session.Session.advance_in_steps
     monkeypatch.setattr(PromptEncoder, "_encode", lambda s, p: encoded.append(len(p)) or encode(s, p))
     monkeypatch.setattr(
-        session.Session, "advance_in_steps", lambda s, p, t: advanced.append(len(p)) or advance(s, p, t)
+        session.Session, "advance_in_steps", lambda s, p, *rest: advanced.append(len(p)) or advance(s, p, *rest)
     )
-    lengths = [len(sample) for row in tokens(infer(num_samples=6)) for sample in row]
+    lengths = [len(sample) for row in tokens(infer(num_samples=6, prompt_lookup=False)) for sample in row]
     assert sum(encoded) == 7
     assert len(set(lengths)) > 3
     assert sum(advanced) == sum(lengths) - len(lengths)

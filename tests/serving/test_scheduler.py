@@ -296,3 +296,20 @@ def test_a_failure_ends_only_the_requests_that_it_touches(causal, monkeypatch):
     service.work_until_done(again)
     assert again.replies == sound.replies
     assert service.scheduler.status() == {"active": 0, "waiting": 0}
+
+
+def test_prompt_lookup_saves_passes_beside_other_requests_and_keeps_to_their_size(causal):
+    repeating = {"logit_bias": '{"50": 100, "51": 100}', "frequency_penalty": 2.0, "temperature": 0.0}
+    service, found, counts = Service(**causal, max_batch_tokens=9, block_size=4), [], []
+    for prompt_lookup in (False, True):
+        service.passes.clear()
+        clients = [service.send(**repeating, max_dec_len=40, prompt_lookup=prompt_lookup)]
+        for _ in range(2):
+            service.steps(8)
+            clients.append(service.send(["Tea?"], max_dec_len=3, prompt_lookup=prompt_lookup))
+        service.work_until_done(*clients)
+        assert [client.request.usage.generated_tokens for client in clients] == [40, 3, 3]
+        found.append([client.replies for client in clients])
+        counts.append(len(service.passes))
+    assert found[0] == found[1]
+    assert counts[1] < 0.7 * counts[0] and max(service.passes) <= 9
