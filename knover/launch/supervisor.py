@@ -8,7 +8,6 @@ import math
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -105,7 +104,7 @@ class Supervisor:
     def _run_once(self, extra_flags: list[str]) -> list[Failure]:
         """Start the ranks, wait for them, and return the failures on all machines."""
         host = self._options.master.split(":")[0] if self._options.nnodes > 1 else LOOPBACK
-        master_address = f"{host}:{self._nodes.broadcast(_free_port())}"
+        master_address = f"{host}:{self._nodes.broadcast(rank_environment.free_port())}"
         command = [*self._command, *extra_flags]
         self._processes = {}
         try:
@@ -214,8 +213,3 @@ def follow_the_supervisor() -> None:
 
 def _first_signal(numbers: list[int | None]) -> int | None:
     return next((number for number in numbers if number), None)
-
-
-def _free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as server:
-        return int(server.getsockname()[1])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from importlib import metadata
 from pathlib import Path
 
@@ -71,3 +72,8 @@ def remove_environment_dumps() -> None:
         for pattern in ("envlog.*", "backup_env.*.json", f"{job}.*.log"):
             for path in Path(folder).glob(pattern):
                 path.unlink(missing_ok=True)
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return int(server.getsockname()[1])

@@ -72,9 +72,30 @@ class Ranks:
     def make_groups(self, wanted: Sequence[tuple[int, ...]]) -> list[Any]:
         """A process group for each tuple of ranks. Every rank must call this, with the tuples that it is in."""
         for members in sorted(set().union(*self.gather(wanted)) - self._groups.keys()):
-            self._groups[members] = dist.new_group(list(members))
-            self.barrier()  # gloo's groups fail to connect if the next is made at once
+            self._groups[members] = self._new_group(members)
         return [self._groups[members] for members in wanted]
+
+    def _new_group(self, members: tuple[int, ...]) -> Any:
+        from paddle.distributed import collective
+
+        if len(members) == self.degrees.ranks:
+            return collective._get_default_group()
+        if dist.get_backend().lower() != "gloo":
+            return dist.new_group(list(members))
+        # Every gloo group writes its ranks' addresses under the same keys of the store. In a store that has been
+        # used, a rank may read another group's address and hang. So rank 0 serves an empty one while this connects.
+        core = paddle.base.core
+        host = os.environ.get("MASTER_ADDR") or os.environ["PADDLE_MASTER"].rpartition(":")[0]
+        port = environment.free_port() if self.is_first else 0
+        server = core.TCPStore(host, port, is_master=True, world_size=1) if self.is_first else None
+        port = self.broadcast(port)
+        if self.index in members:
+            collective._set_default_store(core.TCPStore(host, port, is_master=False, world_size=1))
+        group = dist.new_group(list(members))
+        collective._set_default_store(core.create_or_get_global_tcp_store())
+        self.barrier()
+        del server
+        return group
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
