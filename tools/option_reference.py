@@ -5,6 +5,7 @@ from collections import defaultdict
 from knover.config.describe import default_text, explanation
 from knover.config.jobs import EVERY_JOB, all_jobs
 from knover.config.model_config import KEYS
+from knover.config.most_used import MOST_USED
 from knover.config.options import GROUPS, INACTIVE_NAMES, SPECS
 from knover.config.schema import Spec, as_text
 
@@ -49,17 +50,24 @@ def jobs_cell(spec: Spec) -> str:
     return ", ".join(filter(None, [letters, *(name for name in names if name not in LETTERS)]))
 
 
+def table(title: str, specs: list[Spec]) -> list[str]:
+    lines = ["", f"### {title}", "", row("Name", "Default", "Jobs", "Meaning"), row(*["---"] * 4)]
+    for spec in specs:
+        name = f"`{spec.name}` †" if spec.is_recorded else f"`{spec.name}`"
+        lines.append(row(name, default_cell(spec), jobs_cell(spec), explanation(spec)))
+    return lines
+
+
 def page() -> str:
     all_jobs()
-    lines = [INTRODUCTION]
+    others = dict(SPECS)
+    lines = [INTRODUCTION, "", "## The options that most users need"]
+    for title, names in MOST_USED.items():
+        lines += table(title, [others.pop(name) for name in names])
+    lines += ["", "## All other options"]
     for group in GROUPS:
-        lines += ["", f"## {group.__doc__}", "", row("Name", "Default", "Jobs", "Meaning"), row(*["---"] * 4)]
-        for spec in SPECS.values():
-            if spec.owner is group:
-                jobs = jobs_cell(spec)
-                lines.append(
-                    row(f"`{spec.name}`{' †' * spec.is_recorded}", default_cell(spec), jobs, explanation(spec))
-                )
+        if specs := [spec for spec in others.values() if spec.owner is group]:
+            lines += table(str(group.__doc__), specs)
     lines += [
         "",
         "## Keys of the architecture JSON",

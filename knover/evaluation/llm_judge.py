@@ -8,7 +8,7 @@ from typing import Any
 
 import urllib3
 
-from knover.common.errors import UserError, excerpt
+from knover.common.errors import UserError, counted, excerpt
 from knover.common.progress import progress_bar
 from knover.data.batching import sample
 from knover.evaluation.judge_options import JudgeOptions
@@ -132,7 +132,7 @@ class LlmJudge:
         win_rate = Bootstrap([row.dialogue for row, _ in judged]).estimate(mean(points))
         swayed = sum(as_second != as_first for _, (as_second, as_first) in judged)
         caption = (
-            f"{self._model} judged {len(judged):,} rows, each in both orders. A tie counts as half a win. "
+            f"{self._model} judged {counted(len(judged), 'row')}, each in both orders. A tie counts as half a win. "
             f"The order changed its verdict on {swayed:,}."
         )
         if without_verdict:

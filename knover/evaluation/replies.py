@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.common.reading import TextFile
 from knover.data.words import words
 from knover.evaluation.rows import Row
@@ -30,7 +30,7 @@ def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[s
             cells.pop()
         if len(cells) != len(fields):
             raise UserError(
-                f"{place}: expected {len(fields)} ({', '.join(fields)}) but found {len(cells)} fields. "
+                f"{place}: expected {len(fields)} ({', '.join(fields)}) but found {counted(len(cells), 'field')}. "
                 "Set output_name to what it was when the file was written."
             )
         named = dict(zip(fields, cells, strict=True))

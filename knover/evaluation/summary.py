@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from knover.common.plurals import counted_sentence
 from knover.common.writing import metrics_json, replacing
 from knover.evaluation.baselines import Lead, baselines, leads
 from knover.evaluation.classification import commonest_confusions
@@ -39,6 +40,10 @@ class Summary:
         self.signatures = signatures(references) if references else {}
 
     @property
+    def has_overlap(self) -> bool:
+        return bool(self.overlap.get("overlapping_dialogues") or self.overlap.get("repeated_rows"))
+
+    @property
     def notes(self) -> list[str]:
         """Caveats for the reader, where a figure says less than it seems to."""
         rows, notes = self.rows, []
@@ -49,6 +54,8 @@ class Summary:
             )
         if cut := sum(bool(row.is_cut) for row in rows):
             notes.append(f"max_tgt_len cuts {cut:,} of the replies, and bits_per_byte covers only what is left.")
+        if self.overlap and not self.has_overlap:
+            notes.append("None of these dialogues overlaps the training data.")
         if rows[0].has_latent:
             notes.append(
                 "Plato's ppl and bits_per_byte use a latent value inferred from the reply itself, so they are too low "
@@ -58,7 +65,8 @@ class Summary:
             notes.append(f"r10_at_1 and mrr need {DISTRACTORS + 1} different replies, which this file lacks.")
         with_several = sum(bool(row.other_references) for row in rows)
         if self.leads and 0 < with_several < len(rows):
-            notes.append(f"Only {with_several:,} rows have several references, so a person's reply is not scored.")
+            having = counted_sentence(with_several, "rows have several references")
+            notes.append(f"Only {having}, so a person's reply is not scored.")
         if self.dialogues < 2:
             notes.append("The rows are of one dialogue, so there are no intervals.")
         return notes

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from knover.common.errors import excerpt
+from knover.common.errors import counted, excerpt
+from knover.common.plurals import counted_sentence
 from knover.common.terminal import printable
 from knover.evaluation.baselines import Lead
 from knover.evaluation.leakage import without_overlap
@@ -71,24 +72,26 @@ def metrics_table(summaries: Mapping[str, Summary]) -> Table:
         for summary in summaries.values()
         for family, count in summary.rows_measured.items()
     )
-    caption = f"{len(first.rows):,} rows of {first.dialogues:,} dialogues; {', '.join(counts)}. Intervals are 95%."
+    size = f"{counted(len(first.rows), 'row')} of {counted(first.dialogues, 'dialogue')}"
+    caption = f"{size}; {', '.join(counts)}. Intervals are 95%."
     return _by_metric("Metrics", caption, columns)
 
 
 def question_tables(summary: Summary) -> list[Table]:
     tables = [_leads_table(summary.leads)] if summary.leads else []
-    if counts := summary.overlap:
+    if summary.has_overlap:
+        counts = summary.overlap
         rows = len(summary.rows)
         caption = (
-            f"{counts['overlapping_dialogues']:,} of {summary.dialogues:,} dialogues share an exchange with the "
-            f"training data, and {counts['repeated_dialogues']:,} are in it whole. So are "
+            f"The training data has an exchange from {counts['overlapping_dialogues']:,} of "
+            f"{counted(summary.dialogues, 'dialogue')}, and the whole of {counts['repeated_dialogues']:,}. It has "
             f"{counts['repeated_rows'] / rows:.1%} of the rows, and the last exchange of "
             f"{counts['repeated_last_exchanges'] / rows:.1%}."
         )
         if "classification" in summary.rows_measured:  # its rows have no replies, and so no exchanges
-            caption = f"{counts['repeated_rows']:,} of the {rows:,} rows have a text that is in the training data."
+            caption = f"The training data has the text of {counts['repeated_rows']:,} of {counted(rows, 'row')}."
         if "copied_replies" in counts:
-            caption += f" {counts['copied_replies']:,} replies are copies of a training turn."
+            caption += f" {counted_sentence(counts['copied_replies'], 'replies repeat a training turn')}."
         columns = {"all": summary.metrics, "without overlap": summary.without_overlap, "overlap": summary.only_overlap}
         tables.append(_by_metric("Is the score leakage?", caption, list(columns.items())))
     if summary.context_use:
@@ -168,7 +171,7 @@ def comparison_tables(names: tuple[str, str], first: Sequence[Row], second: Sequ
             [name, figure(item.before), figure(item.after), with_interval(item.difference, "+"), verdict(name, item)]
             for name, item in found.items()
         ]
-        caption = f"A paired bootstrap over whole dialogues, on the {len(members):,} rows in common{which}."
+        caption = f"A paired bootstrap over whole dialogues, on the {counted(len(members), 'row')} in common{which}."
         for name, family in FAMILIES.items():
             if 0 < (count := sum(all(map(family.has, pair)) for pair in members)) < len(members):
                 caption += f" Both measured {name.replace('_', ' ')} on {count:,} of them."
@@ -189,9 +192,9 @@ def _likelihood_caveats(pairs: Sequence[tuple[Row, Row]]) -> str:
     if pairs[0][0].has_latent != pairs[0][1].has_latent:
         caveats += " Plato has seen each reply, so its likelihood does not compare."
     if cut:
-        caveats += f" Likelihood leaves out {cut:,} replies that the two cut differently."
+        caveats += f" Likelihood leaves out {counted(cut, 'reply', 'replies')} that the two cut differently."
     if lossy:
-        caveats += f" One tokenizer loses some text of {lossy:,} replies, which flatters its likelihood."
+        caveats += f" One tokenizer loses text in {lossy:,} of the replies, which flatters its likelihood."
     return caveats
 
 

@@ -42,7 +42,7 @@ def _main(job: JobSpec, arguments: Sequence[str] | None) -> int:
     is_whole_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
-        print(help_text(job, _usage(job)))
+        print(help_text(job, _usage(job), is_short="--help" not in arguments))
         return 0
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):

@@ -173,6 +173,15 @@ def test_two_ranks_find_what_one_does(trained, data, tmp_path):
     assert evaluation("one") == evaluation("two")
 
 
+def test_without_overlap_one_line_takes_the_place_of_the_leakage_table():
+    options = {"eval_file": write(Path("test.txt"), "Tea? __eou__ Yes. __eou__\n")}
+    options |= {"replies_file": write(Path("replies.txt"), "No.\n")}
+    out = run("score_replies", **options, overlap_with=write(Path("train.txt"), "Hi. __eou__ Hey. __eou__\n")).ok().out
+    assert "None of these dialogues overlaps" in out and "leakage?" not in out
+    out = run("score_replies", **options, overlap_with="test.txt").ok().out
+    assert "None of these dialogues overlaps" not in out and "an exchange from 1 of 1 dialogue," in out
+
+
 def test_leakage():
     write(Path("train.txt"), "Hello there. __eou__ How are you? __eou__ Fine. __eou__\n")
     test = "HELLO there __eou__ how are you __eou__ Bad. __eou__\nTea? __eou__ Fine! __eou__\n"
