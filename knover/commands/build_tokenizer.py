@@ -10,7 +10,7 @@ from pathlib import Path
 import sentencepiece
 
 from knover.commands.corpus import read_corpus
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.common.seeds import derive_seed
 from knover.common.writing import new_folder
 from knover.config.jobs import DATA_JOBS
@@ -66,7 +66,7 @@ def run(plan: ToolPlan) -> None:
         (folder / "model.json").write_text(json.dumps({"vocab_size": len(pieces), **_ARCHITECTURE}, indent=2) + "\n")
     files = {"vocab_path": "vocab.txt", "spm_model_file": "spm.model", "config_path": "model.json"}
     conf = "".join(f"\n{option}={shlex.quote(str(target / name))}" for option, name in files.items())
-    logger.info(f"Built {len(pieces):,} tokens from {len(texts):,} distinct turns. For your conf:{conf}")
+    logger.info(f"Built {len(pieces):,} tokens from {counted(len(texts), 'distinct turn')}. For your conf:{conf}")
 
 
 def _sample(plan: ToolPlan) -> list[str]:

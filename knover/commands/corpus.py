@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.common.registry import DATA_FORMATS
 from knover.common.writing import replacing
 from knover.config.schema import option
@@ -92,7 +92,7 @@ def write_corpus(rows: Iterable[Dialogue], data_format: str, path: Path) -> int:
             written.add(row)
     if lost := (given.counts - written.counts).total():
         logger.warning(
-            f"{path}: {lost:,} of the {count:,} rows do not read back as they were. "
+            f"{path}: reading it back changes {lost:,} of {counted(count, 'row')}. "
             f"{data_format} may have no place for their line breaks, knowledge, roles or labels, "
             "or their replies are the user's: for those, set reply_turns=all."
         )

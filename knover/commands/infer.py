@@ -13,7 +13,7 @@ import numpy as np
 
 from knover.commands.resolved_conf import write_resolved_conf
 from knover.commands.signature import signature_of
-from knover.common.errors import Findings
+from knover.common.errors import Findings, counted
 from knover.common.progress import progress_bar
 from knover.common.resumable import ResumableLines
 from knover.common.writing import explaining_write_errors, sync_to_disk
@@ -72,7 +72,7 @@ def run(plan: Plan) -> None:
         output.finish()
         path = _as_array(output.path, output.count, plan) if options.files.save_name else output.path
         write_resolved_conf(plan)
-        logger.info(f"Wrote {output.count:,} rows to {path} in {time.monotonic() - began:.1f} s.")
+        logger.info(f"Wrote {counted(output.count, 'row')} to {path} in {time.monotonic() - began:.1f} s.")
 
 
 class _Window(NamedTuple):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
 
+from knover.common.errors import counted
 from knover.config.jobs import TRAIN
 from knover.config.options import Options
 from knover.data.dataset import DataSet, Example, Reader
@@ -44,7 +45,7 @@ def _describe(data: DataSet, options: Options, is_training: bool) -> None:
     total = sum(length * count for length, count in lengths.items())
     verb = "trained" if is_training else "scored"
     print(
-        f"{lengths.total():,} rows, {total:,} tokens"
+        f"{counted(lengths.total(), 'row')}, {total:,} tokens"
         + (f", {marked_tokens:,} of them {verb}." if marked_tokens else ".")
     )
     print(f"\nTokens in a row (the budgets allow {options.records.total_budget}):")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from knover.commands.signature import signature_of
-from knover.common.errors import Findings, Interrupted, UserError
+from knover.common.errors import Findings, Interrupted, UserError, counted
 from knover.common.progress import progress_bar
 from knover.common.reading import TextFile, read_entries
 from knover.common.resumable import ResumableLines
@@ -102,7 +102,7 @@ def run(plan: Plan) -> None:
                 print(*lines, sep="", end="", flush=True)
     except (KeyboardInterrupt, Interrupted):
         if output:
-            logger.info(f"{output.count:,} episodes are kept in {output.partial}. Run the job again to continue.")
+            logger.info(f"{output.partial} keeps {counted(output.count, 'episode')}. Run the job again to continue.")
         raise
     for side in dict.fromkeys((task, partner)):
         report_cuts(side, side.engine.builder)
@@ -110,7 +110,7 @@ def run(plan: Plan) -> None:
         return
     if output:
         output.finish()
-        logger.info(f"Wrote {output.count:,} episodes to {output.path}.")
+        logger.info(f"Wrote {counted(output.count, 'episode')} to {output.path}.")
     elif options.of(SelfChatOptions).out_file:
         with replacing(Path(options.of(SelfChatOptions).out_file)) as device:
             device.writelines(shown)
@@ -144,7 +144,7 @@ def _episodes(options: Options) -> list[_Episode]:
         openings = [line for _, line in read_entries(Path(files.in_file), encoding)]
     personas = _personas(Path(files.persona_file), encoding) if files.persona_file else [("", "")]
     if len(personas) > len(openings):
-        logger.warning(f"There are {len(openings):,} episodes, so only as many lines of persona_file are used.")
+        logger.warning(f"persona_file has more lines than are used in {counted(len(openings), 'episode')}.")
     return [
         _Episode(number, split_turns(opening), pair)
         for number, (opening, pair) in enumerate(zip(openings, cycle(personas), strict=False))

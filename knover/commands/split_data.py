@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knover.commands.corpus import WritingOptions, read_corpus, write_corpus
-from knover.common.errors import Findings, UserError
+from knover.common.errors import Findings, UserError, counted
 from knover.common.writing import new_folder
 from knover.config.jobs import DATA_JOBS
 from knover.config.options import Options
@@ -39,14 +39,14 @@ def run(plan: ToolPlan) -> None:
     parts = assign_groups(groups, {"valid": shares.valid_share, "test": shares.test_share}, options.run.random_seed)
     if empty := [name for name, indices in parts.items() if not indices]:
         raise UserError(
-            f"{options.files.input_file} has {len(groups):,} unrelated dialogue(s), which leaves {empty[0]} empty. "
-            "Add data, or change valid_share and test_share."
+            f"{options.files.input_file} has {counted(len(groups), 'unrelated dialogue')}, which leaves "
+            f"{empty[0]} empty. Add data, or change valid_share and test_share."
         )
     names = {part: f"{part}.{_SUFFIXES.get(data_format, 'txt')}" for part in parts}
     with new_folder(Path(options.run.save_path)) as folder:
         for part, indices in parts.items():
             write_corpus([rows[index] for index in indices], data_format, folder / names[part])
-    sizes = ", ".join(f"{names[part]} ({len(indices):,} rows)" for part, indices in parts.items())
+    sizes = ", ".join(f"{names[part]} ({counted(len(indices), 'row')})" for part, indices in parts.items())
     logger.info(f"{len(rows):,} rows in {len(groups):,} unrelated dialogues. Wrote {sizes} in {options.run.save_path}.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.common.writing import explaining_write_errors, replacing
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class ResumableLines:
 
     def report(self, noun: str) -> None:
         if self.count:
-            logger.info(f"Continuing an interrupted job, after its {self.count:,} {noun}s.")
+            logger.info(f"Continuing an interrupted job, after its {counted(self.count, noun)}.")
         if self._discards_earlier_lines:
             logger.info(
                 f"An interrupted job had other options, weights or data, so this one starts from the first {noun}."

@@ -65,7 +65,7 @@ class Conversation:
         elif message.role == SYSTEM and last is None and not message.has_media:
             self.system = _lines(self.system, content)
         elif last is not None and last.role == message.role != TOOL:
-            remarks["turns are joined to the same speaker's turn before them"] += 1
+            remarks["turns are joined to the same speaker's previous turn"] += 1
             self.messages[-1] = joined(last, message)
         else:
             self.messages.append(message)

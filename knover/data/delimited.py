@@ -17,7 +17,7 @@ DELIMITERS = "\t,;|"
 # A spreadsheet runs a cell that starts like this. After an apostrophe, it is text.
 _FORMULA = re.compile(r"'*(\s*[-=+@－＝＋＠]|[\t\r])")
 _UNGUARDED = "cells lose the apostrophe that keeps a spreadsheet from running them as a formula"
-_UNQUOTED = "rows of a TSV are quoted as a spreadsheet saves them, and are read without those quote marks"
+_UNQUOTED = "rows of a TSV are quoted as a spreadsheet would do it, and are read without those quote marks"
 _NOT_JOINED = "lines have a quote mark that is read as text (if it opens a cell of several lines, set data_format=csv)"
 
 csv.field_size_limit(MAX_LINE_LENGTH)

@@ -22,5 +22,5 @@ def hold_out(paths: Sequence[Path], reading: Reading, size: float) -> set[Hashab
     parts = assign_groups(related_rows(rows, sources), {"valid": share}, _SEED)
     if not parts["train"]:
         raise UserError("val_set_size would hold out all the dialogues. Lower it, or add data.")
-    logger.info(f"val_set_size: {len(parts['valid']):,} of the {len(rows):,} rows are held out, as whole dialogues.")
+    logger.info(f"val_set_size holds out {len(parts['valid']):,} of the {len(rows):,} rows, as whole dialogues.")
     return {sources[index] for index in parts["valid"]}

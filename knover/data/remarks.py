@@ -3,6 +3,7 @@
 from collections import Counter
 
 from knover.common.errors import excerpt
+from knover.common.plurals import counted_sentence
 
 _MOST_KEYS_NAMED = 30
 
@@ -41,7 +42,7 @@ class Remarks(Counter[str]):
     def sentences(self, warnings: bool) -> dict[str, str]:
         """The warnings, or the other remarks: each with its count in front, the commonest first."""
         return {
-            remark: f"{count:,} {remark}"
+            remark: counted_sentence(count, remark)
             for remark, count in self.most_common()
             if count and self.is_warning(remark) == warnings
         }

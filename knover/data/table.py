@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from knover.common.errors import UserError, excerpt, some_of
+from knover.common.errors import UserError, counted, excerpt, some_of
 from knover.data.data_file import DataFile
 from knover.data.delimited import DELIMITERS, read_csv, read_tsv, split_line
 from knover.data.dialogue import RowError
@@ -177,7 +177,7 @@ class Table:
             if remark:
                 self._remarks[remark] += 1
             if len(cells) < named_width or (len(cells) > width and any(map(str.strip, cells[width:]))):
-                expected = f"expected {named_width} cells ({', '.join(columns)}), found {len(cells)}."
+                expected = f"expected {counted(named_width, 'cell')} ({', '.join(columns)}), found {len(cells)}."
                 yield number, RowError(f"{expected} {remedy}")
             elif len(cells[0]) < short and len(cells[-1]) < short and column_names(cells) == columns:
                 self._remarks["rows repeat the header, as in files joined with cat, and are passed over"] += 1

@@ -134,7 +134,7 @@ def test_what_is_not_trained_on_is_counted_and_reported(trained, tmp_path):
     assert texts(rows) == [(["Look.\nWell?", "Wrong.", "No."], "Right.")]
     assert [turn.is_learnt for turn in rows[0].context] == [True, False, True]
     assert sorted(remarks.values()) == [1, 1, 1]
-    assert "1 replies have weight 0" in run("evaluate", init_params=trained["Plato"], eval_file=path).ok().out
+    assert "1 reply has weight 0" in run("evaluate", init_params=trained["Plato"], eval_file=path).ok().out
     assert texts(read(path, allows_open_end=True)[0])[-1] == (
         ["Look.\nWell?", "Wrong.", "No.", "Right.", "Thanks."],
         None,

@@ -71,7 +71,7 @@ def test_each_kind_of_line():
     )
     pairs = [("better", None, "poor"), ("left", None, "right"), ("right", None, "left")]
     rows = [("good", 1), ("bad", 0), *pairs, ("left", 0), ("right", 0)]
-    assert read() == (rows, ["1 votes are ties, and are left out"])
+    assert read() == (rows, ["1 vote is tied, and is left out"])
 
 
 def test_one_line_is_a_file():
@@ -89,7 +89,7 @@ def test_only_the_newest_word_on_a_reply_counts_wherever_it_stands():
         assert sorted(rows) == [("a", 0), ("d", None, "c")]
         assert said == [
             "3 lines of feedback were changed later, and are left out",
-            "1 ratings were taken back, and are left out",
+            "1 rating was taken back, and is left out",
         ]
 
 
@@ -108,10 +108,10 @@ def test_feedback_among_other_records():
     ("entries", "rows", "reason"),
     [
         ([rating("1", "a", True), rating("2", "a ", False)], [], "2 replies are marked as good in one line"),
-        ([vote("1", "a"), rating("2", "left", False)], [("left", 0)], "1 replies are marked as good"),
-        ([vote("1", "a"), correction("2", "left", "b")], [("b", None, "left")], "1 replies are marked as good"),
-        ([rating("1", "a", True, is_unfinished=True)], [], "1 good replies are unfinished"),
-        ([vote("1", "a", a="same", b="same")], [], "1 pairs have the same reply twice"),
+        ([vote("1", "a"), rating("2", "left", False)], [("left", 0)], "1 reply is marked as good"),
+        ([vote("1", "a"), correction("2", "left", "b")], [("b", None, "left")], "1 reply is marked as good"),
+        ([rating("1", "a", True, is_unfinished=True)], [], "1 good reply is unfinished"),
+        ([vote("1", "a", a="same", b="same")], [], "1 pair has the same reply twice"),
     ],
 )
 def test_what_would_teach_the_wrong_thing_is_left_out(entries, rows, reason):
@@ -144,7 +144,7 @@ def test_a_line_that_a_crash_cut_off_anywhere():
     first, second, third = rating("1", "a", True), rating("2", "你好", True), rating("3", "c", True)
     for length in range(1, len(line(second)) - 1):
         write(FILE, line(first) + line(second)[:length])
-        assert read() == ([("a", 1)], ["1 lines at the end of the file are cut off, as by a crash, and are left out"])
+        assert read() == ([("a", 1)], ["1 line at the end of the file is cut off, as by a crash, and is left out"])
     for torn in (line(second)[:5], line(second)[:-2], line(second)[:50] + "\0" * 9, "\0" * 9):
         for before in ("", line(first)):
             FeedbackLog(write(FILE, before + torn)).append(third)
@@ -209,10 +209,10 @@ def test_a_file_of_version_1_opens():
     ("model", "task", "replies", "said"),
     [
         ("UnifiedTransformer", None, ["good", "better", "left"], "2 replies are marked as bad"),
-        ("UnifiedTransformer", "DPO", ["good", "bad", "lone", "better", "left"], "1 rows have thumbs, but no reply"),
-        ("UnifiedTransformer", "KTO", ["good", "bad", "lone", "better", "left"], "1 votes are ties"),
-        ("NSPModel", "RewardModeling", ["good", "bad", "lone", "better", "left"], "1 rows have thumbs, but no reply"),
-        ("NSPModel", None, ["good", "bad", "lone", "better", "left"], "1 lines of feedback were changed later"),
+        ("UnifiedTransformer", "DPO", ["good", "bad", "lone", "better", "left"], "1 row has thumbs, but no reply"),
+        ("UnifiedTransformer", "KTO", ["good", "bad", "lone", "better", "left"], "1 vote is tied"),
+        ("NSPModel", "RewardModeling", ["good", "bad", "lone", "better", "left"], "1 row has thumbs, but no reply"),
+        ("NSPModel", None, ["good", "bad", "lone", "better", "left"], "1 line of feedback was changed later"),
     ],
 )
 def test_every_task_trains_on_it(trained, model, task, replies, said):

@@ -180,7 +180,7 @@ def test_an_unused_key_is_a_warning_if_it_is_common_or_resembles_one_that_matter
     _, warnings = read(tmp_path, lines(*records))
     assert warnings.splitlines() == [
         "9 values of the key 'topic' are not used",
-        "1 values of the key 'wieght' are not used (did you mean weight?)",
+        "1 value of the key 'wieght' is not used (did you mean weight?)",
     ]
     assert "did you mean episode_done" in read(tmp_path, "text:a\tlabels:b\tepisode_end:True\n")[1]
 

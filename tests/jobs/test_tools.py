@@ -130,7 +130,7 @@ def test_converting_keeps_what_it_can_and_says_what_it_cannot(tmp_path):
         ("assistant", 0),
     ]
     err = run("convert_data", input_file=grounded, output_file="out.txt", output_format="dailydialog").ok().err
-    assert "1 of the 1 rows do not read back" in err
+    assert "reading it back changes 1 of 1 row." in err
     assert "2 more rows" in err
     labelled = write(tmp_path / "in.tsv", "src\ttgt\tlabel\nA\x011\tB\x012\t0\n")
     run("convert_data", input_file=labelled, output_file="out.csv").ok()

@@ -247,7 +247,7 @@ def test_a_conversation_is_learnt_in_one_pass_with_its_own_system_turn(llama, tm
     )
     training, validation = out.split("== valid_file")
     assert re.findall("⟦(.*?)⟧", training)[1:] == [f"D{END}", f"F{END}", f"D {END}", f"F {END}"]
-    assert ("read 1 rows" in training, "read 2 rows" in validation) == (True, True)
+    assert ("read 1 row," in training, "read 2 rows" in validation) == (True, True)
     assert "U n" not in out
 
 

@@ -163,7 +163,7 @@ def test_the_classes_come_from_the_training_file(classifying, labels, given, num
         (["0", "2"], {"num_classes": 2}, ["labelled.tsv, line 3", "from 0 to 1", "num_classes"]),
         (["yes", "", "no"], {}, ["labelled.tsv, line 3", "the label is empty"]),
         (["yes", "yes"], {}, ["Every row of train_file has the label 'yes'"]),
-        (["a", "b", "c"], {"num_classes": 2}, ["num_classes is 2, but there are 3 labels"]),
+        (["a", "b", "c"], {"num_classes": 2}, ["num_classes is 2, but the data has 3 labels"]),
         (["good", "baad"], {"label_names": "good,bad"}, ["line 3", "Did you mean bad?"]),
         (["a", "b"], {"label_names": "a,b,a"}, ["each once"]),
         (["a", "b", "c"], {"eval_metric": "f1"}, ["no metric 'f1'", "macro_f1"]),

@@ -54,7 +54,7 @@ def test_a_right_reply_is_never_a_negative_of_its_context_and_given_ones_are_use
     assert found["yes"] == found["sure"] == ["no", "tea"]
     assert sorted(found["tea"]) == ["sure", "yes"]
     err = run("train", **training | {"model": "NSPModel", "train_file": "rows.tsv", "group_loss": True}).ok().err
-    assert "does not use 1 rows labelled 0" in err
+    assert "does not use 1 row labelled 0" in err
     assert negatives(training, pairs())[GOOD][0] == BAD
 
 

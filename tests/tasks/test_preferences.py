@@ -80,7 +80,7 @@ def test_thumbs_on_one_context_become_pairs_and_pairs_become_thumbs(preferring):
     found = texts_of(preferring | {"task": "DPO", "train_file": thumbs(*rows)})
     assert sorted(found) == [("never", False), ("no", False), ("yes", True), ("yes", True)]
     err = run("train", **preferring | {"task": "DPO", "train_file": thumbs(*rows), "max_steps": 3}).ok().err
-    assert err.count("1 rows have thumbs, but no reply with the opposite thumbs") == 1
+    assert err.count("1 row has thumbs, but no reply with the opposite thumbs") == 1
     assert texts_of(preferring | {"task": "KTO"}) == [(GOOD, True), (BAD, False)] * len(QUESTIONS)
 
 
@@ -90,7 +90,7 @@ def test_only_the_rated_replies_of_a_conversation_are_learnt(preferring):
     messages[3]["label"], messages[5]["label"] = True, False
     options = preferring | {"task": "KTO", "train_file": jsonl("chat.jsonl", [{"messages": messages}])}
     assert texts_of(options) == [("yes", True), ("never", False)]
-    assert "1 replies are not rated" in run("train", **options).ok().out
+    assert "1 reply is not rated" in run("train", **options).ok().out
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
+from knover.common.plurals import counted_sentence
 from knover.config.data_options import RecordOptions
 from knover.data.conversation import THOUGHT_IN_TEXT
 from knover.data.dialogue import Dialogue
@@ -39,6 +40,10 @@ REMEMBERED_TURNS = 4096
 def explain_cut(cut: str) -> str:
     """A key of a builder's tally, as a sentence about one input."""
     return _OF_ONE_INPUT.get(cut, f"The input {cut}.")
+
+
+def _with_count(count: int, cut: str) -> str:
+    return f"1 {cut.replace(' their ', ' its ')}" if count == 1 else f"{count:,} {cut}"
 
 
 class RecordBuilder(ABC):
@@ -138,8 +143,9 @@ class RecordBuilder(ABC):
 
     def inform(self, subject: str, noun: str) -> None:
         if records := self._counts["records"]:
-            cuts = "; ".join(f"{count:,} {what}" for what, count in self.tally.most_common()) or "none were cut"
-            logger.info(f"{subject}: read {records:,} {noun}, {self._unknown_rate():.2%} unknown tokens; {cuts}.")
+            read = counted_sentence(records, noun)
+            cuts = "; ".join(_with_count(count, what) for what, count in self.tally.most_common()) or "none were cut"
+            logger.info(f"{subject}: read {read}, {self._unknown_rate():.2%} unknown tokens; {cuts}.")
 
     def warn(self, subject: str, noun: str, already_said: set[str]) -> None:
         """Warn of the losses that are common, and add them to `already_said`."""

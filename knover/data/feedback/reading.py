@@ -80,7 +80,7 @@ class FeedbackIndex:
                 continue
             verdicts = _verdicts(entry)
             if not verdicts:
-                what = "ratings were taken back" if isinstance(entry, Rating) else "votes are ties"
+                what = "ratings were taken back" if isinstance(entry, Rating) else "votes are tied"
                 remarks[f"{what}, and are left out"] += 1
             for verdict in verdicts:
                 if objection := self._objection(entry, verdict):

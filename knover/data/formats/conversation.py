@@ -58,7 +58,7 @@ class ConversationFormat(DataFormat[Dialogue]):
                 self.remarks["lists of negative responses are not used"] += 1
             return [conversation]
         if conversation.references and not (conversation.learns_references or is_written_again):
-            self.remarks["lists of references beside a reply are not used, as they serve only to score replies"] += 1
+            self.remarks["lists of references beside a reply are not used, except to score replies"] += 1
         return conversation.versions()
 
     def parse(self, row: Dialogue) -> Dialogue:

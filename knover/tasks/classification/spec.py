@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from knover.checkpoint.base import Checkpoint
-from knover.common.errors import Findings, UserError, excerpt, some_of
+from knover.common.errors import Findings, UserError, counted, excerpt, some_of
 from knover.config.data_options import RecordOptions
 from knover.config.jobs import SCORED_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
@@ -48,7 +48,7 @@ class ClassificationSpec(TaskSpec):
             )
         elif names and len(names) != own.num_classes:
             findings.problems.append(
-                f"num_classes is {own.num_classes}, but there are {len(names)} labels: {some_of(names)}. "
+                f"num_classes is {own.num_classes}, but the data has {counted(len(names), 'label')}: {some_of(names)}. "
                 "Remove num_classes from the conf and the architecture JSON, or list all the labels in label_names."
             )
         elif checkpoint and not options.job.does(TRAIN):

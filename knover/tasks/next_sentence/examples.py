@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.config.options import Options
 from knover.data.dataset import Example
 from knover.data.negatives import draw_wrong_replies, with_other_reply
@@ -54,7 +54,9 @@ class AddNegatives:
         unused = sum(len(rows) for prompt, rows in wrong_rows.items() if prompt not in prompts)
         if unused and not self._has_warned:
             self._has_warned = True
-            logger.warning(f"group_loss does not use {unused:,} rows labelled 0, whose contexts have no right reply.")
+            logger.warning(
+                f"group_loss does not use {counted(unused, 'row')} labelled 0, as no right reply has the same context."
+            )
         gets_negatives = [self._asks_for_negatives(group) or not group.rejected for group in groups]
         return self._with_made_negatives(groups, gets_negatives, rng)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from knover.common.plurals import counted_sentence
 from knover.data.dataset import Example
 
 logger = logging.getLogger(__name__)
@@ -47,10 +48,8 @@ class Pairing:
         pairs, unpaired = as_pairs(pool, rng)
         if unpaired and not self._has_warned:
             self._has_warned = True
-            logger.warning(
-                f"{unpaired:,} rows have thumbs, but no reply with the opposite thumbs shares their "
-                "context, so they are not used. task=KTO uses every row."
-            )
+            problem = "rows have thumbs, but no reply with the opposite thumbs shares their context"
+            logger.warning(f"{counted_sentence(unpaired, problem)}. Such rows are not used; task=KTO uses every row.")
         return pairs
 
 

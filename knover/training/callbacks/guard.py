@@ -2,7 +2,7 @@
 
 import logging
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.training.step import NOT_FINITE, OVERFLOW, SPIKE, StepResult
 from knover.training.trainer import Callback
 
@@ -38,7 +38,7 @@ class SkipGuard(Callback):
         if state.nonfinite_in_a_row >= limit:
             raise UserError(
                 f"Stopped at step {state.step}: the loss or the gradient was not finite for "
-                f"{state.nonfinite_in_a_row} step(s) in a row ({option}). None of them reached the weights. "
+                f"{counted(state.nonfinite_in_a_row, 'step')} in a row ({option}). None of them reached the weights. "
                 "Lower learning_rate or raise warmup_steps, and resume from the last checkpoint."
             )
 
@@ -51,6 +51,6 @@ class SkipGuard(Callback):
         if state.spikes_in_a_row >= limit:
             raise UserError(
                 f"Stopped at step {state.step}: the gradient norm was above global_norm_spike_threshold="
-                f"{options.global_norm_spike_threshold:g} for {state.spikes_in_a_row} step(s) in a row ({option}). "
-                "Raise the threshold or lower learning_rate, and resume."
+                f"{options.global_norm_spike_threshold:g} for {counted(state.spikes_in_a_row, 'step')} in a row "
+                f"({option}). Raise the threshold or lower learning_rate, and resume."
             )
