@@ -8,11 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 import paddle
-import paddle.nn.functional as F
 from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
 from knover.data.batch import Ints
+from knover.runtime import kernels
 from knover.runtime.tensors import tensor
 
 LOGITS_PER_CHUNK = 2**25
@@ -56,10 +56,8 @@ def chunked_cross_entropy(head: Head, hidden: Tensor, label_ids: Ints, vocab_siz
 
 
 def _plain_losses(head: Head, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logits = head(hidden)  # [labels, vocab_size]
-    losses = F.cross_entropy(logits.astype("float32"), labels, reduction="none")
-    is_correct = logits.detach().argmax(-1) == labels
-    return losses.flatten(), is_correct.astype("float32").sum()
+    losses, likeliest = kernels.cross_entropy(head(hidden), labels)
+    return losses, (likeliest == labels).astype("float32").sum()
 
 
 def _recomputed_losses(head: Head, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

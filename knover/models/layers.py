@@ -1,11 +1,11 @@
 """Linear layers, norms and the feed-forward block."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import paddle
-import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from knover.config.model_config import ModelConfig
@@ -36,10 +36,7 @@ class Linear(Module):
 
 
 def activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
-    if config.hidden_act == "gelu_new":
-        return partial(F.gelu, approximate=True)
-    function: Callable[[Tensor], Tensor] = getattr(F, config.hidden_act)
-    return function
+    return partial(kernels.activate, config.hidden_act)
 
 
 class Norm(Module):
@@ -60,7 +57,7 @@ class Steps(Module):
 
     def __init__(self, command: str, width: int, epsilon: float, dropout: float, norm_type: str) -> None:
         super().__init__()
-        self._command = command
+        self._steps = re.findall("da|.", command)  # one kernel does both of that pair
         self._dropout = dropout
         if "n" in command:
             self.norm = Norm(width, epsilon, norm_type)
@@ -71,11 +68,14 @@ class Steps(Module):
         return cls(command, config.hidden_size, config.epsilon, dropout, config.norm_type)
 
     def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
-        for step in self._command:
+        dropout = self._dropout if self.training else 0.0
+        for step in self._steps:
             if step == "n":
                 hidden = self.norm(hidden)
-            elif step == "d" and self.training:
-                hidden = kernels.dropout(hidden, self._dropout)
+            elif step == "da" and residual is not None:
+                hidden = kernels.dropout_and_add(hidden, dropout, residual)
+            elif step in ("d", "da"):
+                hidden = kernels.dropout(hidden, dropout)
             elif step == "a" and residual is not None:
                 hidden = hidden + residual
         return hidden
@@ -84,7 +84,7 @@ class Steps(Module):
 class FeedForward(Module):
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        self._activation = activation(config)
+        self._activation = config.hidden_act
         self.gate = Linear(config.hidden_size, width, config.mlp_bias) if config.gated_mlp else None
         self.up = Linear(config.hidden_size, width, config.mlp_bias)
         self.down = Linear(width, config.hidden_size, config.mlp_bias)
@@ -92,5 +92,5 @@ class FeedForward(Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """[tokens, hidden_size] -> [tokens, width] -> [tokens, hidden_size]"""
         if self.gate is None:
-            return self.down(self._activation(self.up(hidden)))
-        return self.down(self._activation(self.gate(hidden)) * self.up(hidden))
+            return self.down(kernels.activate(self._activation, self.up(hidden)))
+        return self.down(kernels.activate(self._activation, self.gate(hidden), self.up(hidden)))

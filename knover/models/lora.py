@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from knover.config.job_options import LoraOptions
@@ -31,9 +32,11 @@ class LoraLinear(Module):
         """[tokens, inputs] -> [tokens, outputs]"""
         if not self.uses_adapter:
             return narrow_products.linear(hidden, self.weight, self.bias)
-        adapter_input = kernels.dropout(hidden, self.dropout) if self.training else hidden
-        low_rank = adapter_input @ self.lora_a * self._scale  # [tokens, rank]
-        update: Tensor = low_rank @ self.lora_b
+        dropped = kernels.dropout(hidden, self.dropout) if self.training and self.dropout else None
+        adapter = kernels.Adapter(self.lora_a, self.lora_b, self._scale, dropped)
+        if isinstance(self.weight, Tensor) and self.weight.dtype == paddle.float32:
+            return kernels.adapted_linear(hidden, self.weight, self.bias, adapter)
+        update = adapter.update(hidden)
         return narrow_products.linear(hidden, self.weight, self.bias) + update
 
 

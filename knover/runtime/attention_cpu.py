@@ -1,28 +1,29 @@
-"""Attention on a CPU, in NumPy, one tile of scores at a time.
+"""Attention on a CPU, one tile of scores at a time.
 
 A tile is a block of queries against the keys that they can see, small enough to stay in the CPU's cache. As in
-FlashAttention, the forward pass keeps only each query's log-sum-exp, and the backward pass computes the tile again.
-So memory grows with the tokens, and keys that are out of sight cost nothing.
+FlashAttention, the forward pass keeps no scores, and the backward pass computes the tile again. So memory grows with
+the tokens, and keys that are out of sight cost nothing. The threads share out the tiles.
 """
 
+import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
-from threadpoolctl import ThreadpoolController
 
-from knover.runtime import device
+from knover.runtime import mkl, onednn
 from knover.runtime.attention import MASKED, Mask, Settings
-from knover.runtime.cpu_kernels import CpuOp, DropoutMask, as_array, zeros
+from knover.runtime.cpu_dropout import DropoutMask, Factors
+from knover.runtime.cpu_kernels import CpuOp, Inputs, as_array, empty, zeros
+from knover.runtime.cpu_threads import for_each, for_row_blocks
 from knover.runtime.tensors import Floats
 
 _QUERIES_IN_A_BLOCK = 128
-_SCORES_IN_A_TILE = 2**18
+_SCORES_IN_A_TILE = 2**17
 _ALL = slice(None)
 
 
@@ -41,65 +42,53 @@ class CpuKernel:
     def __init__(self, mask: Mask, settings: Settings) -> None:
         self._mask = mask
         self._settings = settings
-        self._blocks = [(queries, self._tiles(queries)) for queries in mask.query_blocks(_QUERIES_IN_A_BLOCK)]
+        # A dropout mask is drawn for a whole block. A short sequence is one block, but is still worked on in parts.
+        self._blocks = [
+            (queries, [self._tiles(part) for part in _even_parts(queries, _QUERIES_IN_A_BLOCK)])
+            for queries in mask.query_blocks(_QUERIES_IN_A_BLOCK)
+        ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _Attention.run(self, query, key, value)
 
-    def forward(self, tensors: list[Tensor], dropout: DropoutMask | None) -> None:
-        """Fills the last two tensors."""
-        query, key, value, output, log_sum_exp = map(self._by_head, tensors)
+    def forward(self, inputs: list[Tensor], dropout: DropoutMask | None) -> Tensor:
+        query, key, value = map(self._by_head, inputs)
+        result = zeros(*inputs[0].shape[:3], value.shape[-1])
+        output = self._by_head(result)
 
         def compute(tile: _Tile, kept: Floats | None) -> None:
-            scores, _ = self._scores(tile, query[tile.queries] * np.float32(self._settings.scale), key[tile.keys])
-            highest = scores.max(axis=-1, keepdims=True)
-            scores -= highest
-            weights = np.exp(scores, out=scores)
-            total = weights @ np.ones((weights.shape[-1], 1), np.float32)  # faster than np.sum
-            log_sum_exp[tile.queries] = highest + np.log(total)
+            weights, _ = self._weights(tile, query[tile.queries], key[tile.keys])
             if kept is not None:
                 weights *= kept
-            np.divide(weights @ value[tile.keys], total, out=output[tile.queries])
+            mkl.matmul(weights, value[tile.keys], output[tile.queries])
 
         self._for_each_tile(compute, dropout, num_keys=key.shape[3])
+        return result
 
-    def backward(self, tensors: list[Tensor], grads: list[Tensor], dropout: DropoutMask | None) -> None:
-        """`grads` has the output's gradient, and then those of query, key and value, which are filled."""
-        query, key, value, output, log_sum_exp = map(self._by_head, tensors)
-        output_grad, query_grad, key_grad, value_grad = map(self._by_head, grads)
-        scale = np.float32(self._settings.scale)
-        is_grouped = self._settings.heads > self._settings.kv_heads
-        key_grad_by_head, value_grad_by_head = key_grad, value_grad
-        if is_grouped:
-            key_grad_by_head = np.zeros((*query.shape[:3], *key.shape[3:]), np.float32)
-            value_grad_by_head = np.zeros((*query.shape[:3], *value.shape[3:]), np.float32)
-        # The softmax's gradient needs each query's mean of weight_grad under its weights, which equals this.
-        mean_weight_grad = np.einsum("...d,...d->...", output_grad, output)[..., None]
+    def backward(self, inputs: list[Tensor], grad: Tensor, dropout: DropoutMask | None) -> list[Tensor]:
+        """From the output's gradient to those of the query, key and value."""
+        settings = self._settings
+        query, key, value, output_grad = map(self._by_head, (*inputs, grad))
+        grads = [zeros(*item.shape[:2], settings.heads, item.shape[3]) for item in inputs]
+        query_grad, key_grad, value_grad = map(self._by_head, grads)
 
         def compute(tile: _Tile, kept: Floats | None) -> None:
-            scaled_query = query[tile.queries] * scale
-            scores, tanh = self._scores(tile, scaled_query, key[tile.keys])
-            scores -= log_sum_exp[tile.queries]
-            weights = np.exp(scores, out=scores)
-
-            grad = output_grad[tile.queries] @ value[tile.keys].mT
+            weights, tanh = self._weights(tile, query[tile.queries], key[tile.keys])
+            grad = mkl.matmul(output_grad[tile.queries], value[tile.keys].mT, mkl.empty(*weights.shape))
             if kept is not None:
                 grad *= kept
-            grad -= mean_weight_grad[tile.queries]
-            grad *= weights  # now the gradient of the scores
+            _softmax_grad(weights, grad)  # now the gradient of the scores
             if tanh is not None:
                 grad *= 1 - tanh * tanh
-            np.multiply(grad @ key[tile.keys], scale, out=query_grad[tile.queries])
-            key_grad_by_head[tile.key_grads] += grad.mT @ scaled_query
+            mkl.matmul(grad, key[tile.keys], query_grad[tile.queries], settings.scale)
+            mkl.matmul(grad.mT, query[tile.queries], key_grad[tile.key_grads], settings.scale, adds=True)
 
             if kept is not None:
                 weights *= kept
-            value_grad_by_head[tile.key_grads] += weights.mT @ output_grad[tile.queries]
+            mkl.matmul(weights.mT, output_grad[tile.queries], value_grad[tile.key_grads], adds=True)
 
         self._for_each_tile(compute, dropout, num_keys=key.shape[3])
-        if is_grouped:
-            key_grad_by_head.sum(axis=2, keepdims=True, out=key_grad)
-            value_grad_by_head.sum(axis=2, keepdims=True, out=value_grad)
+        return [grads[0], self._sum_over_groups(grads[1]), self._sum_over_groups(grads[2])]
 
     def new_dropout_mask(self) -> DropoutMask | None:
         return DropoutMask(self._settings.dropout) if self._settings.dropout else None
@@ -109,60 +98,63 @@ class CpuKernel:
         batch, tokens, _, size = states.shape
         return as_array(states).reshape(batch, tokens, self._settings.kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
 
-    def _scores(self, tile: _Tile, scaled_query: Floats, key: Floats) -> tuple[Floats, Floats | None]:
-        """The masked scores. With a soft cap, also their tanh, which the gradient needs."""
-        scores, tanh = scaled_query @ key.mT, None
+    def _sum_over_groups(self, by_head: Tensor) -> Tensor:
+        """[batch, keys, heads, size] -> [batch, keys, kv_heads, size]"""
+        batch, keys, heads, size = by_head.shape
+        kv_heads = self._settings.kv_heads
+        if heads == kv_heads:
+            return by_head
+        result, output = empty(batch, keys, kv_heads, size)
+        groups, sums = as_array(by_head).reshape(-1, heads // kv_heads, size), output.reshape(-1, size)
+        for_row_blocks(lambda rows: np.einsum("igd->id", groups[rows], out=sums[rows]), groups)
+        return result
+
+    def _weights(self, tile: _Tile, query: Floats, key: Floats) -> tuple[Floats, Floats | None]:
+        """The softmax of the masked scores. With a soft cap, also the scores' tanh, which the gradient needs."""
+        scores, tanh = mkl.empty(*query.shape[:-1], key.shape[-2]), None
+        mkl.matmul(query, key.mT, scores, self._settings.scale)
         if self._settings.softcap:
             softcap = np.float32(self._settings.softcap)
             tanh = np.tanh(scores / softcap)
-            scores = tanh * softcap
+            np.multiply(tanh, softcap, out=scores)
         for keys, bias in tile.biases:
             scores[..., keys] += bias
+        _softmax(scores)
         return scores, tanh
 
     def _for_each_tile(
         self, compute: Callable[[_Tile, Floats | None], None], dropout: DropoutMask | None, num_keys: int
     ) -> None:
-        def run(tile: _Tile, draws: NDArray[np.uint16] | None) -> None:
-            kept = None
-            if dropout and draws is not None:
-                kept = dropout.factors(draws[(*tile.queries[:3], _ALL, tile.keys[3])])
-            with np.errstate(all="ignore"):  # a run that diverges is caught by its loss
-                compute(tile, kept)
-
-        # The threads share out the tiles. That also spreads the exponentials, which BLAS's own threads would not.
-        with _blas().limit(limits=1):
-            for number, (queries, tiles) in enumerate(self._blocks):
-                draws = self._draws(dropout, number, queries, num_keys) if dropout else None
-                if len(tiles) > 1 and device.threads() > 1:
-                    list(_thread_pool().map(run, tiles, [draws] * len(tiles)))
-                else:
-                    for tile in tiles:
-                        run(tile, draws)
-
-    def _draws(self, dropout: DropoutMask, block_number: int, queries: slice, num_keys: int) -> NDArray[np.uint16]:
-        """[batch, kv_heads, heads in a group, queries, keys]: this rank's share of the draws for all heads."""
+        """`compute` also gets what dropout multiplies the tile's weights by."""
         settings = self._settings
-        batch, group = len(self._mask.starts), settings.heads // settings.kv_heads
-        shape = (batch, settings.mp_degree, settings.kv_heads, group, queries.stop - queries.start, num_keys)
-        return dropout.draws(shape, block_number)[:, settings.mp_rank]
+        all_heads = settings.mp_degree, settings.kv_heads, settings.heads // settings.kv_heads
+
+        def run(factors: Factors | None, block_start: int, tile: _Tile) -> None:
+            kept = None
+            if factors:
+                batch, kv_head, head, queries = tile.queries
+                in_block = slice(queries.start - block_start, queries.stop - block_start)
+                kept = factors.take(batch, settings.mp_rank, kv_head, head, in_block, tile.keys[3])
+            compute(tile, kept)
+
+        for number, (queries, parts) in enumerate(self._blocks):
+            shape = len(self._mask.starts), *all_heads, queries.stop - queries.start, num_keys
+            factors = Factors(dropout, shape, stream=number) if dropout else None
+            for tiles in parts:  # one after the other, since they add to the gradients of the same keys
+                for_each(partial(run, factors, queries.start), tiles)
 
     def _tiles(self, queries: slice) -> list[_Tile]:
-        """A tile has all the heads of several short sequences, or one head of a long one."""
+        """A tile has all the heads of several short sequences, or some heads of a long one."""
         settings = self._settings
+        group = settings.heads // settings.kv_heads
         keys = self._mask.keys_in_sight(_ALL, queries)
-        scores_in_a_sequence = settings.heads * (queries.stop - queries.start) * (keys.stop - keys.start)
-        sequences_in_a_tile = _SCORES_IN_A_TILE // scores_in_a_sequence
-        heads = [(_ALL, _ALL)]
-        if not sequences_in_a_tile:
-            sequences_in_a_tile = 1
-            heads = list(
-                product(_single_slices(settings.kv_heads), _single_slices(settings.heads // settings.kv_heads))
-            )
+        scores_in_a_head = (queries.stop - queries.start) * (keys.stop - keys.start)
+        heads_in_a_tile = max(_SCORES_IN_A_TILE // max(scores_in_a_head, 1), 1)
+        kv_heads = _even_parts(slice(0, settings.kv_heads), max(heads_in_a_tile // group, 1))
+        heads = list(product(kv_heads, _even_parts(slice(0, group), heads_in_a_tile)))
 
         tiles = []
-        for first in range(0, len(self._mask.starts), sequences_in_a_tile):
-            batch = slice(first, first + sequences_in_a_tile)
+        for batch in _even_parts(slice(0, len(self._mask.starts)), max(heads_in_a_tile // settings.heads, 1)):
             keys = self._mask.keys_in_sight(batch, queries)
             if keys.stop == 0:  # nothing but padding
                 continue
@@ -199,20 +191,34 @@ class CpuKernel:
 class _Attention(CpuOp):
     @staticmethod
     def forward(ctx: Any, kernel: CpuKernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output = zeros(*query.shape[:3], value.shape[3])
-        log_sum_exp = zeros(*query.shape[:3], 1)
         ctx.kernel, ctx.dropout = kernel, kernel.new_dropout_mask()
-        kernel.forward([query, key, value, output, log_sum_exp], ctx.dropout)
-        ctx.save_for_backward(query, key, value, output, log_sum_exp)
-        ctx.needs_grad = [not item.stop_gradient for item in (query, key, value)]
-        return output
+        ctx.inputs = Inputs(query=query, key=key, value=value)
+        ctx.save_for_backward(query, key, value)
+        return kernel.forward([query, key, value], ctx.dropout)
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> Any:
-        saved = list(ctx.saved_tensor())
-        grads = [zeros(*item.shape) for item in saved[:3]]
-        ctx.kernel.backward(saved, [output_grad, *grads], ctx.dropout)
-        return tuple(grad if is_needed else None for grad, is_needed in zip(grads, ctx.needs_grad, strict=True))
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        query_grad, key_grad, value_grad = ctx.kernel.backward(list(ctx.saved_tensor()), grad, ctx.dropout)
+        return ctx.inputs.grads(query=lambda: query_grad, key=lambda: key_grad, value=lambda: value_grad)
+
+
+def _softmax(scores: Floats) -> None:
+    """In place."""
+    if onednn.is_available():
+        onednn.softmax(scores)
+        return
+    scores -= scores.max(axis=-1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True)
+
+
+def _softmax_grad(weights: Floats, grad: Floats) -> None:
+    """Turn the gradient of the weights, in place, into that of the scores."""
+    if onednn.is_available():
+        onednn.softmax_grad(weights, grad)
+        return
+    grad -= np.einsum("...k,...k->...", weights, grad)[..., None]
+    grad *= weights
 
 
 def _bias(visible: NDArray[np.bool_]) -> Floats:
@@ -220,16 +226,10 @@ def _bias(visible: NDArray[np.bool_]) -> Floats:
     return np.where(visible, np.float32(0), MASKED)[:, None, None]
 
 
-def _single_slices(count: int) -> list[slice]:
-    return [slice(index, index + 1) for index in range(count)]
-
-
-@cache
-def _thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(device.threads(), thread_name_prefix="attention")
-
-
-@cache
-def _blas() -> Any:
-    """NumPy's BLAS, and not Paddle's MKL."""
-    return ThreadpoolController().select(internal_api="openblas")
+def _even_parts(whole: slice, largest: int) -> list[slice]:
+    """The fewest parts of at most that size, all about equally large."""
+    size = whole.stop - whole.start
+    count = math.ceil(size / largest)
+    return [
+        slice(whole.start + size * part // count, whole.start + size * (part + 1) // count) for part in range(count)
+    ]

@@ -9,17 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from knover.runtime import device
-from knover.runtime.cpu_kernels import CpuOp, as_array
+from knover.runtime import cpu_libraries, device, onednn
+from knover.runtime.cpu_kernels import as_array
+from knover.runtime.tensors import Floats
 
 FEWEST_ROWS = 64
 """With fewer, rounding the weights takes longer than the faster product saves."""
@@ -28,7 +26,7 @@ _is_on: ContextVar[bool] = ContextVar("bfloat16_products", default=False)
 
 
 def is_supported() -> bool:
-    return _library_path().exists() and "avx512_bf16" in device.cpu_info().split()
+    return onednn.is_available() and "avx512_bf16" in device.cpu_info().split()
 
 
 def applies_to(hidden: Tensor) -> bool:
@@ -46,69 +44,35 @@ def enabled() -> Iterator[None]:
         _is_on.reset(token)
 
 
-class Linear(CpuOp):
-    """`hidden @ weight + bias`, or with `is_transposed`, `hidden @ weight.T + bias`."""
-
-    @staticmethod
-    def forward(ctx: Any, is_transposed: bool, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ctx.is_transposed, ctx.has_bias = is_transposed, bias is not None
-        ctx.needs_grad = [item is not None and not item.stop_gradient for item in (hidden, weight, bias)]
-        rounded_hidden = _rounded(hidden)
-        result = _product(rounded_hidden, _rounded(weight), transpose_second=is_transposed)
-        if bias is not None:
-            as_array(result)[...] += as_array(bias)
-        if ctx.needs_grad[1]:
-            ctx.save_for_backward(weight, paddle.from_dlpack(rounded_hidden))
-        else:
-            ctx.save_for_backward(weight)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        weight, *saved = ctx.saved_tensor()
-        rounded_grad = _rounded(grad)
-        hidden_grad = weight_grad = None
-        if ctx.needs_grad[0]:
-            hidden_grad = _product(rounded_grad, _rounded(weight), transpose_second=not ctx.is_transposed)
-        if ctx.needs_grad[1]:
-            hidden: Any = np.from_dlpack(saved[0].detach())
-            factors = (rounded_grad, hidden) if ctx.is_transposed else (hidden, rounded_grad)
-            weight_grad = _product(*factors, transpose_first=True)
-        if not ctx.has_bias:
-            return hidden_grad, weight_grad
-        return hidden_grad, weight_grad, paddle.ones([len(grad)]) @ grad if ctx.needs_grad[2] else None
+def rounded(matrix: Tensor) -> Tensor:
+    """The bits of the nearest bfloat16 values as int16, a type that both NumPy and Paddle can hold."""
+    bits = np.empty(matrix.shape, np.int16)
+    onednn.round_to_bfloat16(as_array(matrix), bits)
+    return paddle.from_dlpack(bits)
 
 
-def _rounded(matrix: Tensor) -> NDArray[np.int16]:
-    """The bits of the nearest bfloat16 values, in a type that both NumPy and Paddle can hold."""
-    return as_array(matrix).astype(ml_dtypes.bfloat16, order="C").view(np.int16)
-
-
-def _product(
-    first: NDArray[np.int16], second: NDArray[np.int16], transpose_first: bool = False, transpose_second: bool = False
-) -> Tensor:
-    """[rows, inner] @ [inner, columns] -> [rows, columns] in float32, after any transposing."""
-    rows, inner = first.T.shape if transpose_first else first.shape
-    columns = len(second) if transpose_second else second.shape[1]
-    result = paddle.empty([rows, columns], "float32")
+def matmul(first: NDArray[np.int16], second: NDArray[np.int16], out: Floats, adds: bool) -> None:
+    """`out = first @ second`, or with `adds`, `out += ...`. A factor is contiguous, or the transpose of one that is."""
+    (first_order, *first_storage), (second_order, *second_storage) = _storage(first), _storage(second)
+    rows, columns = out.shape
     status = _library().dnnl_gemm_bf16bf16f32(
-        *(b"T" if is_transposed else b"N" for is_transposed in (transpose_first, transpose_second)),
-        *(rows, columns, inner),
-        *(1.0, first.ctypes.data, first.shape[1], second.ctypes.data, second.shape[1]),
-        *(0.0, result.data_ptr(), columns),
+        *(first_order, second_order, rows, columns, len(second)),
+        *(1.0, *first_storage, *second_storage, adds, out.ctypes.data, columns),
     )
     if status:
         raise RuntimeError(f"oneDNN's bfloat16 product failed with status {status}.")
-    return result
 
 
-def _library_path() -> Path:
-    return Path(paddle.__file__).parent / "libs" / "libdnnl.so.3"
+def _storage(matrix: NDArray[np.int16]) -> tuple[bytes, int, int]:
+    """Whether it is transposed, its address, and the length of a stored row."""
+    if matrix.flags.c_contiguous:
+        return b"N", matrix.ctypes.data, matrix.shape[1]
+    return b"T", matrix.ctypes.data, matrix.shape[0]
 
 
 @cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_library_path()))
+    library = cpu_libraries.load(cpu_libraries.ONEDNN)
     size, scale, matrix = ctypes.c_int64, ctypes.c_float, (ctypes.c_void_p, ctypes.c_int64)
     # As BLAS's gemm, in row-major order: transposes, sizes, alpha, A, B, beta, C. A matrix comes with its row length.
     library.dnnl_gemm_bf16bf16f32.argtypes = [

@@ -1,10 +1,9 @@
-"""NumPy in the place of the Paddle CPU kernels that are many times slower than they need be.
+"""NumPy and oneDNN, on all threads, in the place of Paddle's CPU kernels, of which most are slow and use one.
 
 Tensors and arrays share their memory. Each kernel has a plain twin in kernels.py.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -13,26 +12,38 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from knover.runtime import onednn
+from knover.runtime.cpu_threads import for_row_blocks
 from knover.runtime.tensors import Floats
+
+_CPU = paddle.CPUPlace()
 
 
 def as_array(source: Tensor) -> Floats:
     return cast(Floats, np.from_dlpack(source.detach().contiguous()))
 
 
-def zeros(*shape: int) -> Tensor:
-    return paddle.zeros(list(shape), "float32")
-
-
-def _empty(*shape: int) -> tuple[Tensor, Floats]:
+def empty(*shape: int) -> tuple[Tensor, Floats]:
     """A new tensor, and the array through which to fill it."""
-    result = paddle.empty(list(shape), "float32")
-    return result, as_array(result)
+    result: Tensor = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # paddle.empty spends far longer on its checks
+    return result, cast(Floats, np.from_dlpack(result))
 
 
-def _column_sums(matrix: Tensor) -> Tensor:
+def zeros(*shape: int) -> Tensor:
+    result, values = empty(*shape)
+    flat = values.reshape(-1)
+    for_row_blocks(lambda part: flat[part].fill(0), flat)
+    return result
+
+
+def column_sums(matrix: Tensor) -> Tensor:
+    """Paddle sums a bias's gradient column by column, which takes longer than the layer's products."""
     sums: Tensor = paddle.ones([len(matrix)]) @ matrix
     return sums
+
+
+def _multiply(first: Floats, second: Floats, out: Floats) -> None:
+    for_row_blocks(lambda rows: np.multiply(first[rows], second[rows], out=out[rows]), out)
 
 
 def _row_means_of_product(first: Floats, second: Floats) -> Floats:
@@ -50,77 +61,136 @@ class CpuOp(PyLayer):
         return result
 
 
-class Linear(CpuOp):
-    """Paddle sums a bias's gradient column by column, which takes longer than the products."""
+class Inputs:
+    """Which of an operation's tensors were given, and which of those need a gradient."""
 
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        ctx.needs_grad = [not item.stop_gradient for item in (hidden, weight, bias)]
-        result: Tensor = hidden @ weight
-        as_array(result)[...] += as_array(bias)
-        return result
+    def __init__(self, **tensors: Tensor | None) -> None:
+        """In the order of the operation's arguments."""
+        self._needs_grad = {name: not item.stop_gradient for name, item in tensors.items() if item is not None}
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        hidden, weight = ctx.saved_tensor()
-        return (
-            paddle.matmul(grad, weight, transpose_y=True) if ctx.needs_grad[0] else None,
-            paddle.matmul(hidden, grad, transpose_x=True) if ctx.needs_grad[1] else None,
-            _column_sums(grad) if ctx.needs_grad[2] else None,
-        )
+    def has(self, name: str) -> bool:
+        return name in self._needs_grad
+
+    def needs_grad(self, name: str) -> bool:
+        return self._needs_grad.get(name, False)
+
+    def grads(self, **makers: Callable[[], Tensor]) -> tuple[Tensor | None, ...]:
+        """What the backward pass returns. Only the gradients that are needed are made."""
+        return tuple(makers[name]() if is_needed else None for name, is_needed in self._needs_grad.items())
 
 
 class AddBias(CpuOp):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, bias: Tensor) -> Tensor:
-        ctx.needs_grad = [not item.stop_gradient for item in (hidden, bias)]
-        result, values = _empty(*hidden.shape)
-        np.add(as_array(hidden), as_array(bias), out=values)
+        ctx.inputs = Inputs(hidden=hidden, bias=bias)
+        values, shift = as_array(hidden), as_array(bias)
+        result, output = empty(*values.shape)
+        for_row_blocks(lambda rows: np.add(values[rows], shift, out=output[rows]), output)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad if ctx.needs_grad[0] else None, _column_sums(grad) if ctx.needs_grad[1] else None
+        return ctx.inputs.grads(hidden=lambda: grad, bias=lambda: column_sums(grad))
+
+
+class Activation(CpuOp):
+    """One of oneDNN's activations. In a gated MLP it is multiplied by `factor`, and not kept for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, hidden: Tensor, factor: Tensor | None) -> Tensor:
+        ctx.name, ctx.inputs = name, Inputs(hidden=hidden, factor=factor)
+        ctx.save_for_backward(*(item for item in (hidden, factor) if item is not None))
+        return Activation._activated(name, as_array(hidden), None if factor is None else as_array(factor))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        values, *factors = map(as_array, ctx.saved_tensor())
+        output_grad = as_array(grad)
+
+        def hidden_grad() -> Tensor:
+            result, output = empty(*values.shape)
+            if factors:
+                _multiply(output_grad, factors[0], output)
+            onednn.activation_grad(ctx.name, values, output if factors else output_grad, output)
+            return result
+
+        return ctx.inputs.grads(hidden=hidden_grad, factor=lambda: Activation._activated(ctx.name, values, output_grad))
+
+    @staticmethod
+    def _activated(name: str, values: Floats, factor: Floats | None) -> Tensor:
+        result, output = empty(*values.shape)
+        onednn.activation(name, values, output)
+        if factor is not None:
+            _multiply(output, factor, output)
+        return result
+
+
+class LayerNorm(CpuOp):
+    """Of [tokens, width], by oneDNN."""
+
+    @staticmethod
+    def forward(ctx: Any, epsilon: float, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.epsilon, ctx.inputs = epsilon, Inputs(hidden=hidden, weight=weight, bias=bias)
+        ctx.save_for_backward(hidden, weight, bias)
+        result, output = empty(*hidden.shape)
+        ctx.statistics = np.empty((2, len(output)), np.float32)  # each token's mean and variance
+        onednn.layer_norm(epsilon, [*map(as_array, (hidden, weight, bias)), *ctx.statistics], output)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        saved = [as_array(item) for item in ctx.saved_tensor()]
+        grads, arrays = zip(*(empty(*values.shape) for values in saved), strict=True)
+        onednn.layer_norm_grad(ctx.epsilon, [*saved, *ctx.statistics], as_array(grad), arrays)
+        return ctx.inputs.grads(hidden=lambda: grads[0], weight=lambda: grads[1], bias=lambda: grads[2])
 
 
 class Norm(CpuOp):
-    """Layer norm, or without a bias, RMS norm, of [tokens, width]."""
+    """Layer norm, or without a bias, RMS norm, of [tokens, width], by NumPy."""
 
     @staticmethod
     def forward(ctx: Any, epsilon: float, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        values = as_array(hidden)
-        normalised_tensor, normalised = _empty(*values.shape)
-        if bias is not None:
-            values = np.subtract(values, values.mean(axis=1, keepdims=True), out=normalised)
-        ctx.inverse_std = (_row_means_of_product(values, values) + np.float32(epsilon)) ** -0.5
-        np.multiply(values, ctx.inverse_std, out=normalised)
-        result, output = _empty(*values.shape)
-        np.multiply(normalised, as_array(weight), out=output)
-        if bias is not None:
-            output += as_array(bias)
+        values, scale = as_array(hidden), as_array(weight)
+        shift = None if bias is None else as_array(bias)
+        normalised_tensor, normalised = empty(*values.shape)
+        result, output = empty(*values.shape)
+        ctx.inverse_std = inverse_std = np.empty((len(values), 1), np.float32)
+
+        def normalise(rows: slice) -> None:
+            centred = values[rows]
+            if shift is not None:
+                centred = np.subtract(centred, centred.mean(axis=1, keepdims=True), out=normalised[rows])
+            inverse_std[rows] = (_row_means_of_product(centred, centred) + np.float32(epsilon)) ** -0.5
+            np.multiply(centred, inverse_std[rows], out=normalised[rows])
+            np.multiply(normalised[rows], scale, out=output[rows])
+            if shift is not None:
+                output[rows] += shift
+
+        for_row_blocks(normalise, values)
         ctx.save_for_backward(normalised_tensor, weight)
-        ctx.has_bias = bias is not None
-        ctx.needs_grad = [item is not None and not item.stop_gradient for item in (hidden, weight, bias)]
+        ctx.inputs = Inputs(hidden=hidden, weight=weight, bias=bias)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        normalised, weight = map(as_array, ctx.saved_tensor())
-        hidden_grad, values = _empty(*normalised.shape)
-        np.multiply(as_array(grad), weight, out=values)
-        along_normalised = normalised * _row_means_of_product(values, normalised)
-        if ctx.has_bias:
-            values -= values.mean(axis=1, keepdims=True)
-        values -= along_normalised
-        values *= ctx.inverse_std
-        grads = [
-            hidden_grad if ctx.needs_grad[0] else None,
-            paddle.to_tensor(np.einsum("ij,ij->j", as_array(grad), normalised)) if ctx.needs_grad[1] else None,
-        ]
-        if ctx.has_bias:
-            grads.append(_column_sums(grad) if ctx.needs_grad[2] else None)
-        return tuple(grads)
+        normalised, scale = map(as_array, ctx.saved_tensor())
+        output_grad, inverse_std, is_centred = as_array(grad), ctx.inverse_std, ctx.inputs.has("bias")
+        hidden_grad, output = empty(*normalised.shape)
+
+        def fill_hidden_grad(rows: slice) -> None:
+            values = np.multiply(output_grad[rows], scale, out=output[rows])
+            along_normalised = normalised[rows] * _row_means_of_product(values, normalised[rows])
+            if is_centred:
+                values -= values.mean(axis=1, keepdims=True)
+            values -= along_normalised
+            values *= inverse_std[rows]
+
+        for_row_blocks(fill_hidden_grad, normalised)
+        return ctx.inputs.grads(
+            hidden=lambda: hidden_grad,
+            weight=lambda: paddle.to_tensor(np.einsum("ij,ij->j", output_grad, normalised)),
+            bias=lambda: column_sums(grad),
+        )
 
 
 class Rotate(CpuOp):
@@ -138,45 +208,47 @@ class Rotate(CpuOp):
     @staticmethod
     def _rotated(states: Tensor, cos: Floats, sin: Floats, halves: tuple[slice, slice]) -> Tensor:
         values = as_array(states)
-        result, rotated = _empty(*values.shape)
-        first, second = values[..., halves[0]], values[..., halves[1]]
-        np.subtract(first * cos, second * sin, out=rotated[..., halves[0]])
-        np.add(second * cos, first * sin, out=rotated[..., halves[1]])
+        result, rotated = empty(*values.shape)
         rotary_size = 2 * cos.shape[-1]
-        rotated[..., rotary_size:] = values[..., rotary_size:]
+
+        def rotate(rows: slice) -> None:
+            first, second = values[rows, :, halves[0]], values[rows, :, halves[1]]
+            np.subtract(first * cos[rows], second * sin[rows], out=rotated[rows, :, halves[0]])
+            np.add(second * cos[rows], first * sin[rows], out=rotated[rows, :, halves[1]])
+            rotated[rows, :, rotary_size:] = values[rows, :, rotary_size:]
+
+        for_row_blocks(rotate, values)
         return result
 
 
-class DropoutMask:
-    """16 random bits for each value. Drawing them again for the backward pass is cheaper than keeping them."""
+class CrossEntropy(CpuOp):
+    """From logits, [labels, vocab_size], to each label's loss. It also fills `likeliest` with the best token of each."""
 
-    _OUTCOMES = 2**16
-
-    def __init__(self, rate: float) -> None:
-        self._seed = int(paddle.randint(0, 2**31 - 1).numpy()[0])  # from Paddle, whose state recomputation restores
-        self.threshold = min(round(rate * self._OUTCOMES), self._OUTCOMES - 1)
-        """A value is dropped where its draw is below this."""
-        self.scale = np.float32(self._OUTCOMES / (self._OUTCOMES - self.threshold))
-
-    def draws(self, shape: Sequence[int], stream: int = 0) -> NDArray[np.uint16]:
-        size = math.prod(shape)
-        bits: NDArray[np.uint16] = np.random.SFC64(self._seed + stream).random_raw(size // 4 + 1).view(np.uint16)
-        return bits[:size].reshape(shape)
-
-    def factors(self, draws: NDArray[np.uint16]) -> Floats:
-        """0 for the values that are dropped, and the scale for those that are kept."""
-        return (draws >= self.threshold) * self.scale
-
-
-class Dropout(CpuOp):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, rate: float) -> Tensor:
-        ctx.mask = DropoutMask(rate)
-        return Dropout.backward(ctx, hidden)  # both passes multiply by the mask
+    def forward(ctx: Any, logits: Tensor, labels: NDArray[np.int64], likeliest: NDArray[np.int64]) -> Tensor:
+        values = as_array(logits)
+        weights_tensor, weights = empty(*values.shape)  # the softmax before it is divided by its total
+        result, losses = empty(len(values))
+        totals = np.empty(len(values), np.float32)
+
+        def compute(rows: slice) -> None:
+            index = np.arange(rows.stop - rows.start)
+            likeliest[rows] = values[rows].argmax(axis=1)
+            shifted = np.subtract(values[rows], values[rows][index, likeliest[rows], None], out=weights[rows])
+            of_labels = shifted[index, labels[rows]]
+            totals[rows] = np.exp(shifted, out=shifted).sum(axis=1)
+            losses[rows] = np.log(totals[rows]) - of_labels
+
+        for_row_blocks(compute, values)
+        ctx.labels, ctx.totals = labels, totals
+        ctx.save_for_backward(weights_tensor)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        result, values = _empty(*grad.shape)
-        np.multiply(as_array(grad), ctx.mask.scale, out=values)
-        values *= ctx.mask.draws(values.shape) >= ctx.mask.threshold
+        (weights,) = map(as_array, ctx.saved_tensor())
+        loss_grad = as_array(grad)
+        result, output = empty(*weights.shape)
+        _multiply(weights, (loss_grad / ctx.totals)[:, None], output)
+        output[np.arange(len(output)), ctx.labels] -= loss_grad
         return result

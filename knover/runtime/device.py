@@ -34,8 +34,8 @@ def start() -> None:
     """Import Paddle and choose the device. The caller's environment, logging and signals are left as they were."""
     global _threads
     _threads = max(usable_cores() // rank_environment.local_size(), 1)
-    if needs_mkl_override(cpu_info()):
-        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+    if cpu_type := mkl_cpu_type(cpu_info()):
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", cpu_type)
     if rank_environment.is_launched():
         os.environ.setdefault("GLOG_minloglevel", "2")  # errors only: each connection would be logged
     warnings.filterwarnings("ignore", message="No ccache found")
@@ -104,9 +104,13 @@ def cpu_info() -> str:
     return _read("/proc/cpuinfo")
 
 
-def needs_mkl_override(cpu_info: str) -> bool:
-    """Paddle's MKL runs at a third of its speed on AMD unless it is told to use AVX2."""
-    return "AuthenticAMD" in cpu_info and "avx2" in cpu_info.split()
+def mkl_cpu_type(cpu_info: str) -> str | None:
+    """Which kernels MKL must be told to use. Left to itself, it uses neither AVX2 nor AVX-512 on AMD."""
+    words = set(cpu_info.split())
+    if "AuthenticAMD" not in words or "avx2" not in words:
+        return None
+    has_avx512 = {"avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl"} <= words
+    return "7" if has_avx512 else "5"
 
 
 def cpu_name() -> str:

@@ -1,10 +1,28 @@
 """The operations that have a faster form on a CPU. Elsewhere they are plain Paddle. `hidden` is [tokens, width]."""
 
+from typing import NamedTuple
+
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from knover.runtime import cpu_bfloat16, cpu_kernels
+from knover.runtime import cpu_bfloat16, cpu_dropout, cpu_kernels, cpu_linear, onednn
+
+
+class Adapter(NamedTuple):
+    """LoRA adds `scale * hidden @ a @ b` to a linear layer's output."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropped: Tensor | None = None
+    """With dropout, what the adapter reads in the place of `hidden`."""
+
+    def update(self, hidden: Tensor) -> Tensor:
+        low_rank = (hidden if self.dropped is None else self.dropped) @ self.a * self.scale  # [tokens, rank]
+        update: Tensor = low_rank @ self.b
+        return update
 
 
 def uses_cpu_kernels() -> bool:
@@ -21,24 +39,43 @@ def autocast_dtype() -> str | None:
     return paddle.amp.get_autocast_dtype() if paddle.amp.is_autocast_enabled() else None
 
 
+def _is_plain_product(hidden: Tensor, weight: Tensor) -> bool:
+    return is_plain(hidden) or weight.is_dist() or hidden.ndim != 2
+
+
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if bias is not None and weight.is_dist():
         # On a GPU, F.linear with a bias would gather a split weight on every rank.
         product: Tensor = hidden @ weight
         return product + bias.astype(product.dtype)
-    if cpu_bfloat16.applies_to(hidden) and not (is_plain(hidden) or weight.is_dist()):
-        return cpu_bfloat16.Linear.run(False, hidden, weight, *([] if bias is None else [bias]))
-    if bias is None or is_plain(hidden):
+    in_bfloat16 = cpu_bfloat16.applies_to(hidden)
+    if (bias is None and not in_bfloat16) or _is_plain_product(hidden, weight):
         return F.linear(hidden, weight, bias)
-    return cpu_kernels.Linear.run(hidden, weight, bias)
+    return cpu_linear.Linear.run(cpu_linear.Form(in_bfloat16), hidden, weight, bias)
+
+
+def adapted_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, adapter: Adapter) -> Tensor:
+    if _is_plain_product(hidden, weight):
+        update = adapter.update(hidden)
+        return linear(hidden, weight, bias) + update
+    form = cpu_linear.Form(cpu_bfloat16.applies_to(hidden), lora_scale=adapter.scale)
+    return cpu_linear.Linear.run(form, hidden, weight, bias, adapter.a, adapter.b, adapter.dropped)
 
 
 def linear_transposed(hidden: Tensor, weight: Tensor) -> Tensor:
     """`hidden @ weight.T`"""
-    if cpu_bfloat16.applies_to(hidden) and not (is_plain(hidden) or weight.is_dist()):
-        return cpu_bfloat16.Linear.run(True, hidden, weight)
+    if cpu_bfloat16.applies_to(hidden) and not _is_plain_product(hidden, weight):
+        return cpu_linear.Linear.run(cpu_linear.Form(in_bfloat16=True, is_transposed=True), hidden, weight)
     product: Tensor = paddle.matmul(hidden, weight, transpose_y=True)
     return product
+
+
+def activate(name: str, hidden: Tensor, factor: Tensor | None = None) -> Tensor:
+    """`name` is a value of hidden_act. A gated MLP multiplies the result by `factor`."""
+    if name in onednn.ACTIVATIONS and onednn.is_available() and not is_plain(hidden):
+        return cpu_kernels.Activation.run(name, hidden, factor)
+    activated: Tensor = F.gelu(hidden, approximate=True) if name == "gelu_new" else getattr(F, name)(hidden)
+    return activated if factor is None else activated * factor
 
 
 def add_bias(hidden: Tensor, bias: Tensor) -> Tensor:
@@ -48,6 +85,8 @@ def add_bias(hidden: Tensor, bias: Tensor) -> Tensor:
 def layer_norm(hidden: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     if is_plain(hidden):
         return F.layer_norm(hidden, weight.shape, weight, bias, epsilon)
+    if onednn.can_sum_over_threads() and hidden.size:
+        return cpu_kernels.LayerNorm.run(epsilon, hidden, weight, bias)
     return cpu_kernels.Norm.run(epsilon, hidden, weight, bias)
 
 
@@ -84,4 +123,19 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
         return hidden
     if hidden.is_dist():  # each rank's share of the mask that one process would draw
         return hidden * dropout(paddle.ones(hidden.shape, hidden.dtype), rate)
-    return F.dropout(hidden, rate) if is_plain(hidden) else cpu_kernels.Dropout.run(hidden, rate)
+    return F.dropout(hidden, rate) if is_plain(hidden) else cpu_dropout.Dropout.run(rate, hidden, None)
+
+
+def dropout_and_add(hidden: Tensor, rate: float, residual: Tensor) -> Tensor:
+    if not rate or is_plain(hidden) or is_plain(residual):
+        return dropout(hidden, rate) + residual
+    return cpu_dropout.Dropout.run(rate, hidden, residual)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """From [labels, vocab_size] to each label's negative log-probability, and to the likeliest token in its place."""
+    if is_plain(logits):
+        losses = F.cross_entropy(logits.astype("float32"), labels, reduction="none")
+        return losses.flatten(), logits.detach().argmax(-1)
+    likeliest = np.empty(len(labels), np.int64)
+    return cpu_kernels.CrossEntropy.run(logits, labels.numpy(), likeliest), paddle.to_tensor(likeliest)

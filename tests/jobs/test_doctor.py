@@ -40,7 +40,7 @@ def test_wrong_and_missing_kernels_are_named(monkeypatch):
     monkeypatch.setattr(jobs, "job_checks", lambda _: [])
     monkeypatch.setattr(kernels, "_cross_entropy_error", lambda _: float("nan"))
     monkeypatch.setattr(kernels, "device_abilities", lambda: Abilities(bfloat16=True, tf32=True))
-    off_by_a_little(cpu_kernels, "_column_sums")  # a gradient only
+    off_by_a_little(cpu_kernels, "column_sums")  # a gradient only
     off_by_a_little(narrow_products.HalfMatrix, "widen")
     off_by_a_little(attention_cpu.CpuKernel, "__call__")
     outcome = run("doctor").refused("checks failed")

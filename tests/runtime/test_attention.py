@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knover.models.attention import choose_kernel
-from knover.runtime import attention, attention_cpu, attention_fused, kernels
+from knover.runtime import attention, attention_cpu, attention_fused, device, kernels
 from knover.runtime.attention import Mask, PlainKernel, Settings
 from knover.runtime.attention_cpu import CpuKernel
 from knover.runtime.attention_fused import FusedKernel
@@ -25,7 +25,7 @@ def _small_blocks():
         patch.setattr(attention, "SHORT_SEQUENCE", 12)
         patch.setattr(attention_cpu, "_QUERIES_IN_A_BLOCK", 5)
         patch.setattr(attention_cpu, "_SCORES_IN_A_TILE", 400)
-        patch.setattr(attention_cpu.device, "threads", lambda: 2)
+        patch.setattr(device, "threads", lambda: 2)
         patch.setattr(attention_fused.F, "flashmask_attention", documented_flashmask)
         yield
 
@@ -131,8 +131,8 @@ def causal(length, window=0):
 
 
 def test_the_cpu_kernel_skips_the_keys_that_are_out_of_sight(monkeypatch):
-    sizes, scores = [], CpuKernel._scores
-    monkeypatch.setattr(CpuKernel, "_scores", lambda *given: sizes.append(given[3].shape[-2]) or scores(*given))
+    sizes, weights = [], CpuKernel._weights
+    monkeypatch.setattr(CpuKernel, "_weights", lambda *given: sizes.append(given[3].shape[-2]) or weights(*given))
     states = paddle.ones([1, 200, KV_HEADS, SIZE])
     CpuKernel(causal(200, window=10), SETTINGS)(paddle.ones([1, 200, HEADS, SIZE]), states, states)
     assert max(sizes) == 10 + 5 - 1

@@ -6,7 +6,7 @@ import pytest
 from knover.common.errors import UserError
 from knover.config.job_options import PrecisionOptions
 from knover.runtime import precision
-from knover.runtime.device import choose_device, cores_within_quota, needs_mkl_override
+from knover.runtime.device import choose_device, cores_within_quota, mkl_cpu_type
 from knover.runtime.precision import Abilities, gpu_flags, resolve_precision
 from tests.support import losses, run
 
@@ -20,10 +20,13 @@ def test_the_device():
     assert "paddlepaddle-gpu" in choose_device(False, 0, True)[1]
 
 
-def test_mkl_is_overridden_only_on_amd_with_avx2():
-    assert needs_mkl_override("vendor_id : AuthenticAMD\nflags : avx avx2 fma")
-    assert not needs_mkl_override("vendor_id : AuthenticAMD\nflags : avx fma")
-    assert not needs_mkl_override("vendor_id : GenuineIntel\nflags : avx avx2")
+def test_mkl_is_told_its_kernels_only_on_amd():
+    avx512 = "avx avx2 avx512f avx512cd avx512dq avx512bw avx512vl"
+    assert mkl_cpu_type(f"vendor_id : AuthenticAMD\nflags : {avx512}") == "7"
+    assert mkl_cpu_type("vendor_id : AuthenticAMD\nflags : avx avx2 fma") == "5"
+    assert mkl_cpu_type("vendor_id : AuthenticAMD\nflags : avx avx2 avx512f") == "5"
+    assert mkl_cpu_type("vendor_id : AuthenticAMD\nflags : avx fma") is None
+    assert mkl_cpu_type(f"vendor_id : GenuineIntel\nflags : {avx512}") is None
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 64), ("-1 100000", 64), (" ", 64), ("250000 100000", 3)])
