@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from knover.common.errors import UserError, did_you_mean
 from knover.config.decoding_options import DecodingOptions
@@ -12,10 +12,8 @@ from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import persona_items, request_dialogue
 from knover.data.message import messages_of_texts
 from knover.decoding.controls import stop_texts
+from knover.decoding.draft import Request
 from knover.decoding.overrides import OPENAI_NAMES, overrides
-
-if TYPE_CHECKING:
-    from knover.decoding.draft import Request
 
 Turns = str | Sequence[str] | Sequence[Mapping[str, Any]]
 """One turn; alternating turns, the last of them the user's; or OpenAI's messages."""
@@ -44,10 +42,8 @@ def dialogue_of(turns: Turns, persona: str, read_messages: MessageReader) -> Dia
 
 def request_of(
     turns: Turns, persona: str, seed: int | None, stop: str | Sequence[str], given: Mapping[str, Any], options: Options
-) -> "Request":
+) -> Request:
     """`given` has the call's other keyword arguments, and `options` those of the loaded model."""
-    from knover.decoding.draft import Request  # it loads Paddle
-
     if stop and not (isinstance(stop, Collection) and all(isinstance(text, str) for text in stop)):
         raise UserError("stop must be a string or a list of strings.")
     for name in given:

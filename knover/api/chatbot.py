@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from knover.api.arguments import Turns, dialogue_of, request_of
 from knover.common.errors import UserError
@@ -15,15 +15,13 @@ from knover.data.dialogue import Dialogue, RowError
 from knover.data.live import dialogue_of_messages, live_example
 from knover.data.message import ASSISTANT, Message
 from knover.decoding.controls import ControlError
+from knover.decoding.decoder import Decoder
+from knover.decoding.draft import Draft, Request
+from knover.decoding.engine import ReplyEngine
 from knover.decoding.ranking import Candidate
 from knover.retrieval.base import TextKind, Vectors
+from knover.tasks.base import Task
 from knover.tasks.table import task_spec
-
-if TYPE_CHECKING:
-    from knover.decoding.decoder import Decoder
-    from knover.decoding.draft import Draft, Request
-    from knover.decoding.engine import ReplyEngine
-    from knover.tasks.base import Task
 
 logger = logging.getLogger("knover")
 
@@ -44,7 +42,7 @@ class Chatbot:
     decoding option, by its own name or OpenAI's, for that call alone.
     """
 
-    def __init__(self, task: "Task[Any, Any]") -> None:
+    def __init__(self, task: Task[Any, Any]) -> None:
         self._task = task
         self._lock = threading.Lock()
 
@@ -181,7 +179,7 @@ class Chatbot:
         return example
 
     @property
-    def _engine(self) -> "ReplyEngine":
+    def _engine(self) -> ReplyEngine:
         engine: ReplyEngine | None = getattr(self._task, "engine", None)
         if self._is_classifier:
             raise UserError("A classifier cannot write replies. Use classify.")
@@ -196,11 +194,11 @@ class Chatbot:
 
     def _begin_one(
         self, turns: Turns, persona: str, seed: int | None, stop: str | Sequence[str], decoding: Mapping[str, object]
-    ) -> "tuple[Draft, Decoder]":
+    ) -> tuple[Draft, Decoder]:
         decoder = self._engine.decoder()
         return self._begin(request_of(turns, persona, seed, stop, decoding, self._task.options), decoder), decoder
 
-    def _begin(self, request: "Request", decoder: "Decoder") -> "Draft":
+    def _begin(self, request: Request, decoder: Decoder) -> Draft:
         with self._lock:
             try:
                 draft = self._engine.begin(request, decoder)
@@ -213,11 +211,11 @@ class Chatbot:
             logger.warning(note)
         return draft
 
-    def _finish(self, draft: "Draft", winner_only: bool = False) -> list[Candidate]:
+    def _finish(self, draft: Draft, winner_only: bool = False) -> list[Candidate]:
         candidates = self._engine.finish(draft, winner_only)
         return [dataclasses.replace(candidate, sources=draft.sources or []) for candidate in candidates]
 
-    def _pieces(self, draft: "Draft", decoder: "Decoder") -> Iterator[str]:
+    def _pieces(self, draft: Draft, decoder: Decoder) -> Iterator[str]:
         while decoder.is_busy:
             with self._lock:
                 decoder.step()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from knover.api.chatbot import Chatbot, logger
+from knover.commands.building import build_task
 from knover.common.errors import USER_ERROR_STATUS, Findings, UserError
 from knover.common.lock import FolderLock
 from knover.common.paths import BUNDLED
@@ -33,9 +34,7 @@ def load(model: str | os.PathLike[str], /, **options: object) -> "Chatbot":
     plan = make_plan("load", sources, FolderLock(), findings)
     for message in (*findings.warnings, *findings.notes):
         logger.warning(message)
-    device.start()
-    from knover.commands.building import build_task  # it loads Paddle
-
+    device.start(needs_paddle=False)
     return Chatbot(build_task(plan))
 
 

@@ -1,18 +1,20 @@
 """What inference asks of a back end: a key-value cache, and the logits of one forward pass."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Union
 
 import numpy as np
-from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.layout import Layout
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import GeneratorOutline
 from knover.runtime.tensors import Floats
 
-Logits = Floats | Tensor
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+Logits = Union[Floats, "Tensor"]
 """[sequences, vocab_size], in float32: an array, or a tensor that has stayed on a GPU."""
 
 
@@ -28,7 +30,7 @@ class Pass:
     """Plato's latent tokens. In `layout` and `wanted` they come after the others."""
 
     @classmethod
-    def with_latents(cls, model: UnifiedTransformer, tokens: Sequences, wanted: Ints, latent_ids: Ints) -> "Pass":
+    def with_latents(cls, model: GeneratorOutline, tokens: Sequences, wanted: Ints, latent_ids: Ints) -> "Pass":
         """A pass over whole sequences, with a latent value for each. A model without latent values ignores them."""
         layout = model.layout(tokens)
         if model.has_latent_token:
@@ -63,6 +65,8 @@ class Backend(Protocol):
     """How many tokens a pass should hold, where there is a choice."""
     cache_bytes_per_token: int
     is_on_gpu: bool
+    is_paddle: bool
+    """Whether it runs the model's own layers. Otherwise a task's model is only an outline."""
 
     def cache(self, num_slots: int, length: int, growth: int) -> Cache:
         """A cache with `length` positions, and room for some decoding steps that each fill `growth` more."""

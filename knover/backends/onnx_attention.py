@@ -10,7 +10,9 @@ from knover.backends.onnx_layers import Layers
 from knover.backends.onnx_writer import GraphWriter
 from knover.config.model_config import ModelConfig
 from knover.models import rotary
-from knover.runtime.attention import MASKED
+
+_MASKED = -1e9
+"""Added to the score of a key that a query may not see."""
 
 
 class _Padding(NamedTuple):
@@ -130,7 +132,7 @@ class Attention:
             is_behind = op("And", visible, op("LessOrEqual", all_positions, positions))
             distance = op("CumSum", op("Cast", is_behind, to=TensorProto.INT64), 1, reverse=1)
             visible = op("And", visible, op("LessOrEqual", distance, window))
-        return op("Gather", op("Where", visible, 0.0, float(MASKED)), self._padding(wanted).tokens)
+        return op("Gather", op("Where", visible, 0.0, _MASKED), self._padding(wanted).tokens)
 
     def _new_rotation(self, is_local: bool) -> tuple[str, str]:
         """The cosines and sines, as [1, tokens, pairs]."""

@@ -23,6 +23,7 @@ _FATAL_ONLY = 4
 class OnnxBackend:
     tokens_per_pass = 512
     is_on_gpu = False
+    is_paddle = False
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         options = onnxruntime.SessionOptions()

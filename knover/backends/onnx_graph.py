@@ -13,31 +13,26 @@ from knover.backends.support import NotImplementedInOnnx, why_onnx_cannot
 from knover.checkpoint.exported import ONNX_GRAPH, ONNX_WEIGHTS
 from knover.common.errors import some_of
 from knover.config.model_config import ModelConfig
-from knover.models.base import DialogueModel, OnnxHead
-from knover.models.heads import HEAD_EPSILON
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import HEAD_EPSILON, GeneratorOutline, ModelOutline, OnnxHead
 from knover.runtime.tensors import Floats
-
-GRAPH_VERSION = 2
-"""Raise it when a conversion gives another graph, so that the cached ones are not used."""
 
 _TOKEN_TABLE = "transformer.embeddings.token.weight"
 _LATENT_TABLE = "latent.embedding"
 _OTHER_TABLES = {"token_type": "type_ids", "position": "pos_ids", "role": "role_ids"}
 
 
-def write_graph(folder: Path, model: DialogueModel, read: Callable[[str], Floats], int8: bool) -> None:
+def write_graph(folder: Path, model: ModelOutline, read: Callable[[str], Floats], int8: bool) -> None:
     """`read` gives a weight by its name; one at a time is in memory. Raises NotImplementedInOnnx."""
     config, head = model.config, model.onnx_head
     if unsupported := why_onnx_cannot(config):
         raise NotImplementedInOnnx(unsupported)
     if head is None:
         raise NotImplementedInOnnx(f"{type(model).__name__}, which declares no onnx_head")
-    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    shapes = model.weight_shapes()
     weights = Weights(shapes, read)
     with (folder / ONNX_WEIGHTS).open("wb") as file:
         writer = GraphWriter(file)
-        has_latent_token = isinstance(model, UnifiedTransformer) and model.has_latent_token
+        has_latent_token = isinstance(model, GeneratorOutline) and model.has_latent_token
         graph = _Graph(writer, config, weights, int8, has_latent_token)
         logits = graph.head(graph.transformer(), head)
         num_outputs = config.vocab_size if head.output_layer else config.hidden_size

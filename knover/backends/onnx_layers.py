@@ -9,7 +9,7 @@ from onnx import TensorProto
 from knover.backends.onnx_writer import GraphWriter
 from knover.backends.quantization import quantize
 from knover.config.model_config import ModelConfig
-from knover.models.experts import SUM_EPSILON, normalizes_weights
+from knover.models.outlines import SUM_EPSILON, normalizes_weights
 from knover.runtime.tensors import Floats
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -16,6 +16,8 @@ _SPARE_STEPS = 16
 
 
 class PaddleBackend:
+    is_paddle = True
+
     def __init__(self, model: DialogueModel, precision: Precision) -> None:
         self.is_on_gpu = not kernels.uses_cpu_kernels()
         self.tokens_per_pass = 8192 if self.is_on_gpu else 1024

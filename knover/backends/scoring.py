@@ -10,12 +10,11 @@ from knover.data.batch import Batch, Sequences
 from knover.data.batching import batches
 from knover.data.record import Record
 from knover.models.layout import Bools
-from knover.models.nsp_model import NSPModel
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import GeneratorOutline, RerankerOutline
 from knover.runtime.tensors import Floats
 
 
-def pair_scores(model: NSPModel, backend: Backend, records: Sequence[Record]) -> list[float]:
+def pair_scores(model: RerankerOutline, backend: Backend, records: Sequence[Record]) -> list[float]:
     """The probability that each reply fits."""
     scores: list[float] = []
     for group in batches(records, BatchOptions(in_tokens=True, batch_size=backend.tokens_per_pass), len):
@@ -26,7 +25,7 @@ def pair_scores(model: NSPModel, backend: Backend, records: Sequence[Record]) ->
     return scores
 
 
-def label_scores(model: UnifiedTransformer, backend: Backend, batch: Batch, latent_id: int = 0) -> tuple[Floats, Bools]:
+def label_scores(model: GeneratorOutline, backend: Backend, batch: Batch, latent_id: int = 0) -> tuple[Floats, Bools]:
     """For each label, its negative log-probability and whether it is the likeliest token."""
     latent_ids = np.full(len(batch.sequences), latent_id)
     logits = backend.logits(Pass.with_latents(model, batch.sequences, batch.label_places, latent_ids))

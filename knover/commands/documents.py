@@ -1,4 +1,4 @@
-"""Giving a task its sentence encoder and its documents. Importing this loads Paddle."""
+"""Giving a task its sentence encoder and its documents."""
 
 import dataclasses
 import logging

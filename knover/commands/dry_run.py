@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from knover.checkpoint.matching import check_shapes
 from knover.config.jobs import FILE_JOBS, MODEL_JOBS, TRAIN
 from knover.config.model_config import KEYS, OPTIONS_IN_JSON
 from knover.config.options import GROUPS, SPECS, Options
@@ -66,14 +67,14 @@ def _show_architecture(model: ModelPlan) -> None:
 
 def _check_weights(plan: Plan) -> None:
     """Planning has compared the job with a checkpoint's own JSON. Knover's have none, so compare every weight."""
-    from knover.checkpoint.loading import check_shapes  # these two load Paddle
-    from knover.commands.building import declare_model
+    from knover.commands.paddle_models import declare_model  # it loads Paddle
 
     for model_plan in filter(None, (plan.model, plan.reranker)):
         if model_plan.checkpoint and "config_path" not in model_plan.checkpoint.options:
             model, checkpoint = declare_model(model_plan)
             assert checkpoint
-            check_shapes(model, checkpoint, is_new_stage=plan.options.job.does(TRAIN) and not plan.start.resumes)
+            is_new_stage = plan.options.job.does(TRAIN) and not plan.start.resumes
+            check_shapes(model.weight_shapes(), checkpoint, is_new_stage)
 
 
 def _show_memory(plan: Plan) -> None:

@@ -34,8 +34,6 @@ _BREAKS = re.compile("[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]+")
 
 
 def run(plan: Plan) -> None:
-    import paddle
-
     from knover.commands.building import build_task, report_cuts
 
     options = plan.options
@@ -46,7 +44,7 @@ def run(plan: Plan) -> None:
     began, step = time.monotonic(), 0
     reader = Reader(plan.data, plan.data.paths)
     windows = (window for window in _windows(map(task.prompt, reader), options.batches) if window.end > first_row)
-    with progress_bar("infer", initial=rows, unit="row") as bar, paddle.no_grad(), task.precision.autocast():
+    with progress_bar("infer", initial=rows, unit="row") as bar, task.precision.autocast():
         for at_once in chunks(windows, plan.degrees.data):
             lines = {}
             all_batches = [examples for window in at_once for examples in window.batches]

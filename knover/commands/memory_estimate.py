@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from knover.checkpoint.adapter import is_adapter_weight
-from knover.commands.building import declare_model
+from knover.commands.paddle_models import declare_model
 from knover.common.registry import MODELS, TASKS
 from knover.config.degrees import Degrees
 from knover.config.jobs import FILE_JOBS, SCORED_JOBS, TRAIN

@@ -28,13 +28,13 @@ class ExportOptions:
 
 def run(plan: Plan) -> None:
     from knover.backends.onnx_loading import convert
-    from knover.checkpoint.loading import match_weights
-    from knover.commands.building import declare_model
+    from knover.checkpoint.matching import match_weights
+    from knover.commands.paddle_models import declare_model
 
     options = plan.options
     model, checkpoint = declare_model(plan.model)
     assert checkpoint
-    match_weights(model, checkpoint, is_new_stage=False)
+    match_weights(model.weight_shapes(), checkpoint, is_new_stage=False)
     with new_folder(Path(options.of(ExportOptions).inference_model_path)) as folder:
         folder.mkdir()
         convert(model, checkpoint, options.backend.quantization, folder)
@@ -42,7 +42,7 @@ def run(plan: Plan) -> None:
         entries = {
             "options": options.replace(lora_rank=0).recorded(),
             "quantization": options.backend.quantization,
-            "shapes": {name: list(weight.shape) for name, weight in model.named_parameters()},
+            "shapes": model.weight_shapes(),
         }
         seal(folder / EXPORT_MANIFEST, FORMAT_VERSION, plan.tokenizer.files, entries)
     logger.info(f"Wrote {options.of(ExportOptions).inference_model_path}. Use it as init_params or nsp_init_params.")

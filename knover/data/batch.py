@@ -161,3 +161,11 @@ class Batch:
             "labels": len(self.label_ids),
             "reply_labels": int(self.label_is_reply.sum()),
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairBatch(Batch):
+    """Contexts with replies. Its labels are the masked tokens, if there are any."""
+
+    classes: Ints
+    """[examples]: 1 where the reply fits, and 0 where it does not."""

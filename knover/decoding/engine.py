@@ -32,7 +32,7 @@ from knover.decoding.ranking import Candidate, best_first
 from knover.decoding.reranker import Reranker
 from knover.decoding.search import Search
 from knover.decoding.tokenizing import characters_in, tokenizing
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import GeneratorOutline
 from knover.retrieval.retriever import Retriever
 
 _SEQUENCES_PER_TOKEN_OF_WORK = 16
@@ -55,7 +55,7 @@ class ReplyEngine:
 
     def __init__(
         self,
-        model: UnifiedTransformer,
+        model: GeneratorOutline,
         backend: Backend,
         new_builder: Callable[[], RecordBuilder],
         decoding: DecodingOptions,

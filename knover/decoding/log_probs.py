@@ -3,13 +3,13 @@
 A row of a large vocabulary takes milliseconds to copy and to sort on the host, so a GPU sends only the top k.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
-from paddle import Tensor
 
 from knover.backends.base import Logits
 from knover.common.errors import UserError
@@ -18,6 +18,9 @@ from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.token_logprobs import TokenLogprob
 from knover.models.layout import Bools
 from knover.runtime.tensors import Floats, take, tensor
+
+if TYPE_CHECKING:
+    from paddle import Tensor
 
 # Finite, so that something is left to choose even if every real token is blocked.
 _BLOCKED = -1e9
@@ -60,9 +63,9 @@ class LogProbs(Protocol):
 
 def log_probs_of(logits: Logits, rows: Ints, edits: LogitEdits) -> LogProbs:
     """Of these rows of the logits, which are left as they are."""
-    if isinstance(logits, Tensor):
-        return DeviceLogProbs.of(take(logits, rows), edits)
-    return HostLogProbs.of(logits[rows], edits)
+    if isinstance(logits, np.ndarray):
+        return HostLogProbs.of(logits[rows], edits)
+    return DeviceLogProbs.of(take(logits, rows), edits)
 
 
 def token_logprobs(
@@ -81,12 +84,16 @@ def token_logprobs(
 
 
 def rows_of(logits: Logits, rows: Ints) -> Logits:
-    return take(logits, rows) if isinstance(logits, Tensor) else logits[rows]
+    return logits[rows] if isinstance(logits, np.ndarray) else take(logits, rows)
 
 
 def concatenate(parts: Sequence[Logits]) -> Logits:
-    tensors = [part for part in parts if isinstance(part, Tensor)]
-    return paddle.concat(tensors) if tensors else np.concatenate(parts)
+    tensors = [part for part in parts if not isinstance(part, np.ndarray)]
+    if not tensors:
+        return np.concatenate(parts)
+    import paddle
+
+    return paddle.concat(tensors)
 
 
 class HostLogProbs:
@@ -95,7 +102,7 @@ class HostLogProbs:
         self.vocab_size = values.shape[1]
 
     @classmethod
-    def of(cls, logits: Floats, edits: LogitEdits) -> "HostLogProbs":
+    def of(cls, logits: Floats, edits: LogitEdits) -> HostLogProbs:
         """Overwrites `logits`."""
         if not np.isfinite(logits).all():
             raise _not_finite()
@@ -135,7 +142,9 @@ class DeviceLogProbs:
         self.vocab_size = values.shape[1]
 
     @classmethod
-    def of(cls, logits: Tensor, edits: LogitEdits) -> "DeviceLogProbs":
+    def of(cls, logits: Tensor, edits: LogitEdits) -> DeviceLogProbs:
+        import paddle
+
         if not paddle.isfinite(logits).all().item():
             raise _not_finite()
         flat = logits.flatten()
@@ -153,7 +162,7 @@ class DeviceLogProbs:
         return cls(logits - logits.exp().sum(axis=1, keepdim=True).log())
 
     def top_k(self, k: int) -> tuple[Ints, Floats]:
-        log_probs, tokens = paddle.topk(self._values, min(k, self.vocab_size), axis=1)
+        log_probs, tokens = self._values.topk(min(k, self.vocab_size), axis=1)
         return _likeliest_first(tokens.numpy(), log_probs.numpy())
 
     def total_mass(self) -> NDArray[np.float64]:
@@ -166,6 +175,8 @@ class DeviceLogProbs:
 
 
 def _filled(values: Tensor, indices: Ints, value: float) -> Tensor:
+    import paddle
+
     if not len(indices):
         return values
     return paddle.scatter(values, tensor(indices), paddle.full([len(indices)], value, "float32"))

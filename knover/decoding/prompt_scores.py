@@ -14,11 +14,11 @@ from knover.decoding.log_probs import token_logprobs
 from knover.decoding.pass_cost import PassCost
 from knover.decoding.prompts import chunk_of
 from knover.decoding.token_logprobs import TokenLogprob
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import GeneratorOutline
 
 
 def prompt_logprobs(
-    model: UnifiedTransformer, backend: Backend, tokenizer: Tokenizer, record: Record, num_top: int, step_tokens: int
+    model: GeneratorOutline, backend: Backend, tokenizer: Tokenizer, record: Record, num_top: int, step_tokens: int
 ) -> Steps[list[TokenLogprob]]:
     """Of every token but the first, for a causal model. Each step runs the model on at most `step_tokens` tokens."""
     tokens = Sequences.of([record])

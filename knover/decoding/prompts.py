@@ -19,7 +19,7 @@ from knover.decoding.pass_cost import PassCost
 from knover.decoding.prefix_cache import PrefixCache
 from knover.models import rotary
 from knover.models.layout import Bools, Layout, index_within_group
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import GeneratorOutline
 
 
 class Prompt(NamedTuple):
@@ -56,7 +56,7 @@ class _Prefilled(NamedTuple):
 class PromptEncoder:
     def __init__(
         self,
-        model: UnifiedTransformer,
+        model: GeneratorOutline,
         backend: Backend,
         prefix_cache: PrefixCache | None = None,
         step_tokens: int = sys.maxsize,

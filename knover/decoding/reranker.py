@@ -19,12 +19,17 @@ from knover.data.record import Record
 from knover.data.tokenizers.base import LONG_TEXT, Tokenizer, without_chinese_spaces
 from knover.decoding.pass_cost import PassCost
 from knover.decoding.tokenizing import characters_in, tokenizing
-from knover.models.nsp_model import NSPModel
+from knover.models.outlines import RerankerOutline
 
 
 class Reranker:
     def __init__(
-        self, model: NSPModel, backend: Backend, builder: RecordBuilder, generator_tokenizer: Tokenizer, is_cn: bool
+        self,
+        model: RerankerOutline,
+        backend: Backend,
+        builder: RecordBuilder,
+        generator_tokenizer: Tokenizer,
+        is_cn: bool,
     ) -> None:
         self._model = model
         self._backend = backend

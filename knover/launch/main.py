@@ -17,7 +17,7 @@ from knover.common.errors import USER_ERROR_STATUS, Findings, Interrupted, UserE
 from knover.common.lock import FolderLock
 from knover.common.signals import ending_quietly_on_a_closed_pipe, handling_signals
 from knover.config.describe import help_text
-from knover.config.jobs import FILE_JOBS, MODEL_JOBS
+from knover.config.jobs import FILE_JOBS, MODEL_JOBS, REPLY_JOBS
 from knover.config.sources import Sources
 from knover.launch.logs import log_to_folder, log_to_terminal, logger
 from knover.launch.supervisor import Supervisor, follow_the_supervisor
@@ -110,7 +110,7 @@ def _run(job: JobSpec, arguments: Sequence[str], lock: FolderLock) -> int:
         inspect_data.run(plan)
         return 0
     if job.does(MODEL_JOBS) and not sources.last("plugins"):  # importing plugins has started Paddle already
-        device.start()
+        device.start(needs_paddle=not job.does(REPLY_JOBS))
     assert job.run
     job.run(plan)
     return 0

@@ -1,12 +1,14 @@
 """What every model provides."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
+from knover.models.outlines import ModelOutline
 from knover.models.transformer import Transformer
+from knover.models.weight_shapes import Shapes
 
 
 class Term(NamedTuple):
@@ -23,37 +25,16 @@ class Term(NamedTuple):
     """For lm_loss: each label's loss, so that evaluation can report each example's."""
 
 
-class OnnxHead(NamedTuple):
-    """What a model's `logits` computes, by the names of its modules, so that the ONNX back end can do the same."""
-
-    output_layer: str
-    """A VocabularyHead or, after a pooler, a Linear with any number of outputs. Empty: the hidden states."""
-    pooler: str | None = None
-    """A Linear, which is followed by the activation pooler_act."""
-    unused: tuple[str, ...] = ()
-    """The starts of the names of the weights that inference does not need. Any other unread weight is an error."""
-
-
-class DialogueModel(nn.Layer):
+class DialogueModel(nn.Layer, ModelOutline):
     """A transformer and heads. Calling it with a Batch gives a Term for each metric."""
 
-    onnx_head: ClassVar[OnnxHead | None] = None
-    """Without one, the model runs only on Paddle."""
-
     def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
-        """`heads` holds the options that the model's spec declares, or is None if it declares none."""
-        super().__init__()
-        self.config = config
-        self.heads = heads
-        self.mask_id = mask_id
+        nn.Layer.__init__(self)
+        ModelOutline.__init__(self, config, heads, mask_id)
         self.transformer = Transformer(config)
-        self.weights_elsewhere: dict[str, tuple[int, ...]] = {}
-        """The shapes of the weights that a layout has taken out of this rank's model, because other ranks hold them."""
 
-    @property
-    def shape(self) -> ModelConfig:
-        """The earlier name of `config`, which plugins may still use."""
-        return self.config
+    def weight_shapes(self) -> Shapes:
+        return {name: tuple(weight.shape) for name, weight in self.named_parameters()}
 
     def embed(self, sequences: Sequences, latent_ids: Ints) -> Tensor:
         """The transformer's input, [tokens, emb_size]. A model with latent values appends a token for each."""

@@ -10,10 +10,9 @@ from paddle import Tensor, nn
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models.layers import FeedForward, Module, zeros
+from knover.models.outlines import SUM_EPSILON, normalizes_weights
 from knover.models.routing import choose_experts, within_capacity
 from knover.runtime.tensors import take, tensor, to_floats
-
-SUM_EPSILON = 1e-20
 
 
 class Routed(NamedTuple):
@@ -86,13 +85,6 @@ class Experts(Module):
         indices = np.full(chosen.size, len(choices))
         indices[choices] = np.arange(len(choices))
         return take(paddle.concat(outputs), indices).reshape([*chosen.shape, -1])
-
-
-def normalizes_weights(config: ModelConfig) -> bool:
-    """Whether the weights of a token's experts are divided by their sum."""
-    # A softmax over the chosen experts alone equals the softmax over all, normalised like that.
-    is_softmax_of_chosen = config.router_activation == "softmax" and not config.router_pre_softmax
-    return is_softmax_of_chosen or (config.normalize_expert_weights and config.num_experts_per_token > 1)
 
 
 def _normalized(weights: Tensor) -> Tensor:

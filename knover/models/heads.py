@@ -9,10 +9,9 @@ from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints
 from knover.models import narrow_products
 from knover.models.layers import Linear, Module, Steps, activation, zeros
+from knover.models.outlines import HEAD_EPSILON
 from knover.runtime import kernels
 from knover.runtime.tensors import tensor
-
-HEAD_EPSILON = 1e-5
 
 
 class VocabularyHead(Module):

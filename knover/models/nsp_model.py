@@ -1,32 +1,20 @@
 """The reranker: does this reply fit this context?"""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
-from knover.data.batch import Batch, Ints, Sequences
-from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.data.batch import PairBatch
+from knover.models.base import DialogueModel, Term
 from knover.models.cross_entropy import chunked_cross_entropy
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
-from knover.models.layout import Layout
 from knover.models.options import NSPOptions
+from knover.models.outlines import RerankerOutline
 
 
-@dataclass(frozen=True, kw_only=True)
-class PairBatch(Batch):
-    """Contexts with replies. Its labels are the masked tokens, if there are any."""
-
-    classes: Ints
-    """[examples]: 1 where the reply fits, and 0 where it does not."""
-
-
-class NSPModel(DialogueModel):
-    heads: NSPOptions
-    onnx_head = OnnxHead("nsp_head.classifier", pooler="nsp_head.pooler", unused=("lm_head.",))
-
+class NSPModel(DialogueModel, RerankerOutline):
     def __init__(self, config: ModelConfig, heads: NSPOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.nsp_head = PairHead(config)
@@ -50,14 +38,6 @@ class NSPModel(DialogueModel):
             masked = chunked_cross_entropy(head, hidden[len(pooled) :], batch.label_ids, self.config.vocab_size)
             terms["mlm_loss"] = Term(masked.losses.sum(), "labels", weight=1.0)
         return terms
-
-    def layout(self, sequences: Sequences) -> tuple[Layout, Ints]:
-        """The layout, and for each sequence the index of the token that is pooled."""
-        if self.heads.attention_style == "bidirectional":
-            return Layout.of(sequences, sequences.lengths), sequences.starts
-        if self.heads.attention_style == "causal":
-            return Layout.of(sequences, np.zeros_like(sequences.lengths)), sequences.ends - 1
-        return Layout.of(sequences, sequences.context_lengths), sequences.ends - 1
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.nsp_head(hidden)

@@ -11,17 +11,15 @@ from paddle import Tensor
 from knover.common.seeds import random_stream
 from knover.config.model_config import ModelConfig
 from knover.data.batch import NO_LATENT, Batch, Ints, Sequences
-from knover.models.base import OnnxHead, Term
+from knover.models.base import Term
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
 from knover.models.latent_clusters import ReplyClusters
 from knover.models.layers import Linear, Module, zeros
 from knover.models.layout import Layout
 from knover.models.options import PlatoOptions
+from knover.models.outlines import LATENT_COUNTS, PlatoOutline
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import take, tensor
-
-LATENT_COUNTS = "latent_counts"
-"""The name of the term that sums each latent value's probability over the examples."""
 
 _GUMBEL_TEMPERATURE = 0.67
 
@@ -56,10 +54,7 @@ class Latent(Module):
         return embedded
 
 
-class Plato(UnifiedTransformer):
-    heads: PlatoOptions
-    onnx_head = OnnxHead("lm_head", unused=("latent.pooler.", "latent.bias", "bow_head.", "nsp_head.", "clusters."))
-
+class Plato(UnifiedTransformer, PlatoOutline):
     def __init__(self, config: ModelConfig, heads: PlatoOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.latent = Latent(config)
@@ -68,22 +63,6 @@ class Plato(UnifiedTransformer):
             self.bow_head = VocabularyHead(config)
         if heads.use_nsp:
             self.nsp_head = PairHead(config)
-
-    @property
-    def has_latent(self) -> bool:
-        return True
-
-    @property
-    def has_latent_token(self) -> bool:
-        return self.heads.latent_position == "context"
-
-    @property
-    def num_latents(self) -> int:
-        return self.config.latent_type_size
-
-    @property
-    def needs_wrong_pairs(self) -> bool:
-        return self.heads.use_nsp
 
     @property
     def passes_per_row(self) -> int:

@@ -1,15 +1,19 @@
 """Rotary positions (RoPE), and the scalings that extend a model's context."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from paddle import Tensor
 
 from knover.config.model_config import ModelConfig, parse_factors
 from knover.data.batch import Ints
-from knover.runtime import kernels
 from knover.runtime.tensors import Floats, tensor
+
+if TYPE_CHECKING:
+    from paddle import Tensor
 
 
 class Rotary:
@@ -30,6 +34,8 @@ class Rotary:
 
     def __call__(self, states: Tensor) -> Tensor:
         """[tokens, heads, size]"""
+        from knover.runtime import kernels  # the rest of this module also serves ONNX Runtime, without Paddle
+
         return kernels.rotate(states, self._cos, self._sin, self._interleaved)
 
 

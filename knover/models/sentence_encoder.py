@@ -5,17 +5,13 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from knover.config.embedding_options import EmbeddingOptions
 from knover.data.batch import Sequences
-from knover.models.base import DialogueModel, OnnxHead
-from knover.models.layout import Layout
+from knover.models.base import DialogueModel
+from knover.models.outlines import EncoderOutline
 from knover.runtime.tensors import take, tensor
 
 
-class SentenceEncoder(DialogueModel):
-    heads: EmbeddingOptions
-    onnx_head = OnnxHead("")
-
+class SentenceEncoder(DialogueModel, EncoderOutline):
     def forward(self, sequences: Sequences) -> Tensor:
         """[sequences, embedding size]"""
         every_token = np.arange(len(sequences.token_ids))
@@ -23,13 +19,8 @@ class SentenceEncoder(DialogueModel):
         hidden = self.transformer.encode(embeddings, sequences.pos_ids, self.layout(sequences), every_token)
         return self.pool(hidden, sequences)
 
-    def layout(self, sequences: Sequences) -> Layout:
-        if self.config.context_attention == "causal":
-            return Layout.of(sequences, np.zeros_like(sequences.lengths))
-        return Layout.of(sequences, sequences.lengths)
-
     def logits(self, hidden: Tensor) -> Tensor:
-        """There is no head: a back end gives the hidden states, for `pool`."""
+        """There is no head: a back end gives the hidden states, for models/pooling.py."""
         return hidden
 
     def pool(self, hidden: Tensor, sequences: Sequences) -> Tensor:

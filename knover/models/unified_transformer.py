@@ -2,42 +2,20 @@
 
 from typing import Any
 
-import numpy as np
 from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
-from knover.data.batch import Batch, Sequences
-from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.data.batch import Batch
+from knover.models.base import DialogueModel, Term
 from knover.models.cross_entropy import TokenLosses, chunked_cross_entropy
 from knover.models.heads import VocabularyHead
-from knover.models.layout import Layout
+from knover.models.outlines import GeneratorOutline
 
 
-class UnifiedTransformer(DialogueModel):
-    onnx_head = OnnxHead("lm_head")
-
+class UnifiedTransformer(DialogueModel, GeneratorOutline):
     def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self.lm_head = VocabularyHead(config)
-
-    @property
-    def has_latent(self) -> bool:
-        return False
-
-    @property
-    def has_latent_token(self) -> bool:
-        """Whether the latent value is a token before each context. Otherwise it enters where the reply starts."""
-        return self.has_latent
-
-    @property
-    def num_latents(self) -> int:
-        """Each context is answered once for each latent value."""
-        return 1
-
-    @property
-    def needs_wrong_pairs(self) -> bool:
-        """Whether the loss also needs each context with another example's reply."""
-        return False
 
     @property
     def passes_per_row(self) -> int:
@@ -56,11 +34,6 @@ class UnifiedTransformer(DialogueModel):
         sequences = batch.sequences
         embedded = self.transformer.embeddings(sequences)
         return self.transformer.encode(embedded, sequences.pos_ids, self.layout(sequences), batch.label_places)
-
-    def layout(self, sequences: Sequences) -> Layout:
-        is_causal = self.config.context_attention == "causal"
-        prefix_lengths = np.zeros_like(sequences.lengths) if is_causal else sequences.context_lengths
-        return Layout.of(sequences, prefix_lengths, self.has_latent_token)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.token_embeddings)

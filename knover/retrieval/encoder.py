@@ -1,24 +1,22 @@
-"""Embedding texts with a sentence encoder, on either back end. Importing this loads Paddle."""
+"""Embedding texts with a sentence encoder, on either back end."""
 
 import dataclasses
 import hashlib
 import logging
+import pkgutil
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 
 from knover.backends.base import Backend, Pass
-from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.support import NotImplementedInOnnx
 from knover.checkpoint.adapter import plain_weights
 from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.exported import ExportedModel
 from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
-from knover.checkpoint.loading import load_weights
 from knover.checkpoint.opening import open_checkpoint
 from knover.common.errors import Findings, UserError, counted
 from knover.common.reading import read_json_object
@@ -30,12 +28,12 @@ from knover.data.batch import Sequences
 from knover.data.batching import batches
 from knover.data.record import Record
 from knover.data.tokenizers.base import Tokenizer, load_tokenizer
-from knover.models.base import DialogueModel
-from knover.models.sentence_encoder import SentenceEncoder
+from knover.models.outlines import EncoderOutline, ModelOutline
+from knover.models.pooling import pool
 from knover.retrieval.base import Embedded, TextKind, Vectors
 from knover.retrieval.text_records import TextRecords
+from knover.runtime import device
 from knover.runtime.precision import Precision
-from knover.runtime.tensors import tensor, to_floats
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +42,7 @@ class TextEncoder:
     uses_cosine = True
     reads_conversations = False
 
-    def __init__(self, model: SentenceEncoder, backend: Backend, tokenizer: Tokenizer, weights_key: object) -> None:
+    def __init__(self, model: EncoderOutline, backend: Backend, tokenizer: Tokenizer, weights_key: object) -> None:
         """`weights_key` tells these weights from any others, by its repr."""
         self.records = TextRecords(tokenizer, model.heads, model.config.max_position_embeddings)
         self.tokenizer = tokenizer
@@ -104,7 +102,7 @@ class TextEncoder:
         sequences = Sequences.of(records)
         every_token = np.arange(len(sequences.token_ids))
         hidden = self._backend.logits(Pass(sequences, self._model.layout(sequences), every_token))
-        return to_floats(self._model.pool(tensor(hidden), sequences))
+        return pool(hidden, sequences, self._model.heads)
 
 
 def embed_by_length(
@@ -143,10 +141,9 @@ def load_encoder(name: str, option: str = "embedding_model", backend: str = "aut
     tokenizer = load_tokenizer(_group(TokenizerOptions, values))
     attention = values.get("context_attention", "bidirectional")
     config = dataclasses.replace(_architecture(checkpoint), context_attention=attention)
-    with paddle.LazyGuard():
-        model = SentenceEncoder(config, _group(EmbeddingOptions, values), None)
-    model.eval()
-    return TextEncoder(model, load_backend(model, checkpoint, backend), tokenizer, checkpoint.fingerprint())
+    model = EncoderOutline(config, _group(EmbeddingOptions, values), None)
+    loaded = load_backend(model, "knover.models.sentence_encoder:SentenceEncoder", checkpoint, backend)
+    return TextEncoder(model, loaded, tokenizer, checkpoint.fingerprint())
 
 
 def _group(kind: Any, values: dict[str, Any]) -> Any:
@@ -164,10 +161,10 @@ def _architecture(checkpoint: Checkpoint) -> ModelConfig:
     return config
 
 
-def load_backend(model: DialogueModel, checkpoint: Checkpoint, backend: str) -> Backend:
-    """On a CPU, ONNX Runtime is the faster one."""
+def load_backend(model: ModelOutline, paddle_class: str, checkpoint: Checkpoint, backend: str) -> Backend:
+    """On a CPU, ONNX Runtime is the faster one. `paddle_class` is where the model itself is, as `module:name`."""
     needs_onnx = backend == "onnx" or isinstance(checkpoint, ExportedModel)
-    if needs_onnx or (backend == "auto" and paddle.get_device() == "cpu"):
+    if needs_onnx or (backend == "auto" and not device.is_gpu()):
         from knover.backends.onnx_loading import load_onnx  # a job on Paddle need not pay for the import
 
         try:
@@ -176,5 +173,14 @@ def load_backend(model: DialogueModel, checkpoint: Checkpoint, backend: str) -> 
             if needs_onnx:
                 raise UserError(f"The sentence encoder cannot be converted for ONNX Runtime: {error}") from None
             logger.info(f"The sentence encoder runs on Paddle: {error}")
-    load_weights(model, checkpoint, is_new_stage=False)
-    return PaddleBackend(model, Precision())
+    device.need_paddle()
+    import paddle
+
+    from knover.backends.paddle_backend import PaddleBackend
+    from knover.checkpoint.loading import load_weights
+
+    with paddle.LazyGuard():
+        layers = pkgutil.resolve_name(paddle_class)(model.config, model.heads, model.mask_id)
+    layers.eval()
+    load_weights(layers, checkpoint, is_new_stage=False)
+    return PaddleBackend(layers, Precision())

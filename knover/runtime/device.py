@@ -1,6 +1,7 @@
-"""Loading Paddle, and choosing where it computes. Call `start` before anything imports Paddle."""
+"""Choosing the device and the threads, and loading Paddle. Call `start` before anything imports Paddle."""
 
 import ctypes
+import importlib.util
 import logging
 import math
 import os
@@ -21,8 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_FIRST_GPU = "/dev/nvidia0"
 
 _threads = 1
+_has_paddle = False
 
 
 def threads() -> int:
@@ -30,8 +33,12 @@ def threads() -> int:
     return _threads
 
 
-def start() -> None:
-    """Import Paddle and choose the device. The caller's environment, logging and signals are left as they were."""
+def start(needs_paddle: bool = True) -> None:
+    """Choose the threads and the device. The caller's logging and signals are left as they were.
+
+    Without `needs_paddle`, Paddle's CPU build is not imported until `need_paddle` is called. A GPU build always is,
+    since only it can tell which GPUs it sees.
+    """
     global _threads
     _threads = max(usable_cores() // rank_environment.local_size(), 1)
     if cpu_type := mkl_cpu_type(cpu_info()):
@@ -39,17 +46,10 @@ def start() -> None:
     if rank_environment.is_launched():
         os.environ.setdefault("GLOG_minloglevel", "2")  # errors only: each connection would be logged
     warnings.filterwarnings("ignore", message="No ccache found")
-    with _undoing_paddles_changes():
-        import paddle
-
-        paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
-        paddle.base.core.set_num_threads(_threads)
-    has_gpu_build = paddle.device.is_compiled_with_cuda()
-    gpus = paddle.device.cuda.device_count() if has_gpu_build else 0
-    device, advice = choose_device(has_gpu_build, gpus, machine_has_gpu=os.path.exists("/dev/nvidia0"))
-    if gpus and rank_environment.is_launched():
-        device, advice = f"gpu:{paddle.distributed.ParallelEnv().device_id}", None
-    paddle.set_device(device)
+    if needs_paddle or rank_environment.is_launched() or "paddle" in sys.modules or not _is_cpu_build():
+        device, advice = _start_paddle()
+    else:
+        device, advice = choose_device(has_gpu_build=False, gpus=0, machine_has_gpu=os.path.exists(_FIRST_GPU))
     if device != "cpu":
         logger.info(f"Device: {device}.")
     elif _threads == 1:
@@ -58,6 +58,52 @@ def start() -> None:
         logger.info(f"Device: cpu, {_threads} threads.")
     if advice:
         logger.warning(advice)
+
+
+def need_paddle() -> None:
+    """Call this before importing Paddle, in code that may follow `start(needs_paddle=False)`."""
+    if not _has_paddle:
+        _start_paddle()
+
+
+def has_paddle() -> bool:
+    return _has_paddle
+
+
+def is_gpu() -> bool:
+    return "paddle" in sys.modules and sys.modules["paddle"].get_device() != "cpu"
+
+
+def _start_paddle() -> tuple[str, str | None]:
+    """Import Paddle and set its device. Returns what `choose_device` does."""
+    global _has_paddle
+    with _undoing_paddles_changes():
+        import paddle
+
+        paddle.disable_signal_handler()  # it would answer SIGTERM with a C++ stack trace
+        paddle.base.core.set_num_threads(_threads)
+    has_gpu_build = paddle.device.is_compiled_with_cuda()
+    gpus = paddle.device.cuda.device_count() if has_gpu_build else 0
+    device, advice = choose_device(has_gpu_build, gpus, machine_has_gpu=os.path.exists(_FIRST_GPU))
+    if gpus and rank_environment.is_launched():
+        device, advice = f"gpu:{paddle.distributed.ParallelEnv().device_id}", None
+    paddle.set_device(device)
+    _has_paddle = True
+    return device, advice
+
+
+def _is_cpu_build() -> bool:
+    """Found without importing Paddle. False where it cannot be told."""
+    found = importlib.util.find_spec("paddle")
+    if not (found and found.origin):
+        return False
+    return names_no_gpu(_read(os.path.join(os.path.dirname(found.origin), "version", "__init__.py")))
+
+
+def names_no_gpu(version_source: str) -> bool:
+    """Whether the text of Paddle's `version` module says that it was built for neither CUDA nor ROCm."""
+    versions = dict(re.findall(r"^(cuda|hip)_version\s*=\s*['\"]?([\w.]+)", version_source, re.MULTILINE))
+    return versions.get("cuda") == "False" and versions.get("hip", "None") == "None"
 
 
 @contextmanager
@@ -140,9 +186,9 @@ def cores_within_quota(cores: int, quota: str) -> int:
 
 def total_memory_bytes() -> int:
     """Of the GPU where one is in use. Otherwise this rank's share of the machine's memory, or of its container's."""
-    import paddle
+    if is_gpu():
+        import paddle
 
-    if paddle.get_device() != "cpu":
         return int(paddle.device.cuda.get_device_properties().total_memory)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     container_limit = _read("/sys/fs/cgroup/memory.max").strip()
@@ -153,9 +199,9 @@ def total_memory_bytes() -> int:
 
 def peak_memory_mb() -> float:
     """Of the GPU where one is in use, else of this process."""
-    import paddle
+    if is_gpu():
+        import paddle
 
-    if paddle.get_device() != "cpu":
         return float(paddle.device.cuda.max_memory_allocated()) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from knover.common.errors import UserError
 from knover.config.job_options import PrecisionOptions
+from knover.runtime.device import has_paddle, is_gpu, need_paddle
 
 logger = logging.getLogger(__name__)
 
@@ -127,10 +128,10 @@ def products_use_tf32() -> bool:
 
 def start_precision(options: PrecisionOptions) -> Precision:
     """Resolve the options for the current device, and set its flags."""
-    import paddle
-
-    precision = resolve_precision(options, device_abilities())
-    if paddle.get_device() != "cpu":
+    if options.bf16 == "true":  # the only option for which a CPU has to be asked
+        need_paddle()
+    precision = resolve_precision(options, device_abilities() if has_paddle() else Abilities())
+    if is_gpu():
         set_gpu_flags(gpu_flags(precision, options.deterministic))
     remarks = list(precision.remarks)
     if precision.tf32 is not None:

@@ -1,4 +1,4 @@
-"""This process among the job's ranks. With one rank, everything here is a plain call."""
+"""This process among the job's ranks. With one rank, everything here is a plain call, and Paddle is not imported."""
 
 import io
 import math
@@ -9,9 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from typing import Any, TypeVar
-
-import paddle
-import paddle.distributed as dist
 
 from knover.config.degrees import Degrees
 from knover.runtime import rank_environment as environment
@@ -59,6 +56,8 @@ class Ranks:
         return list(range(first, first + size * stride, stride))
 
     def mesh(self, axis: str) -> Any:
+        import paddle.distributed as dist
+
         return dist.ProcessMesh(self.along(axis), dim_names=[axis])
 
     def group(self, axis: str) -> Any:
@@ -71,6 +70,8 @@ class Ranks:
 
     def make_groups(self, wanted: Sequence[tuple[int, ...]]) -> list[Any]:
         """A process group for each tuple of ranks. Every rank must call this, with the tuples that it is in."""
+        import paddle.distributed as dist
+
         for members in sorted(set().union(*self.gather(wanted)) - self._groups.keys()):
             self._groups[members] = self._new_group(members)
         return [self._groups[members] for members in wanted]
@@ -101,6 +102,8 @@ class Ranks:
         """Every rank's value, on every rank."""
         if self.degrees.ranks == 1:
             return [value]
+        import paddle.distributed as dist
+
         self.barrier()
         values: list[T] = []
         dist.all_gather_object(values, value)
@@ -155,6 +158,8 @@ class Ranks:
         self._wait_for_arrivals(f"knover/arrivals/{min(self.index, other)}/{max(self.index, other)}", 2)
 
     def _wait_for_arrivals(self, key: str, num_ranks: int) -> None:
+        import paddle
+
         store = paddle.base.core.create_or_get_global_tcp_store()
         self._times_met[key] += 1
         arrivals, pause = store.add(key, 1), _FIRST_PAUSE
@@ -180,6 +185,8 @@ def _axis(degrees: Degrees, name: str) -> tuple[int, int]:
 
 
 def _connect() -> None:
+    import paddle.distributed as dist
+
     host = os.environ.get("PADDLE_MASTER", "").partition(":")[0]
     if host == environment.LOOPBACK or environment.local_size() == environment.world_size():
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -1,22 +1,29 @@
-"""Conversions between NumPy and Paddle."""
+"""Conversions between NumPy and Paddle. Importing this does not load Paddle."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
-from paddle import Tensor
+
+if TYPE_CHECKING:
+    from paddle import Tensor
 
 Floats = NDArray[np.float32]
 
 
 def tensor(array: NDArray[Any]) -> Tensor:
     """A copy of an array, on the current device."""
+    import paddle
+
     return paddle.to_tensor(np.ascontiguousarray(array))
 
 
 def take(source: Tensor, rows: NDArray[np.int64]) -> Tensor:
     """`source[rows]`"""
+    import paddle
+
     return paddle.gather(source, tensor(rows))
 
 

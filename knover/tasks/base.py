@@ -1,12 +1,15 @@
-"""What every task provides. The trainer and the jobs know a task by these methods alone."""
+"""What every task provides. The trainer and the jobs know a task by these methods alone.
+
+A task's module imports Paddle only inside the methods that compute a loss, so that a job on ONNX Runtime goes without.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
-
-import paddle
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from knover.backends.base import Backend
 from knover.checkpoint.base import Checkpoint
@@ -21,13 +24,15 @@ from knover.data.stream import Augment, BatchStream
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
 from knover.evaluation.rows import Row
-from knover.models.base import DialogueModel, Term
 from knover.retrieval.base import Encoder
 from knover.retrieval.retriever import Retriever
 from knover.runtime.precision import Precision
 from knover.runtime.ranks import Ranks
 from knover.tasks.table import task_spec
 from knover.tasks.totals import Totals
+
+if TYPE_CHECKING:
+    from knover.models.base import DialogueModel, Term
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +48,7 @@ class TaskBatch(Protocol):
         """What the terms are divided by. It has `examples`, and is known before the forward pass."""
 
 
-Model = TypeVar("Model", bound=DialogueModel)
+Model = TypeVar("Model", bound="DialogueModel")
 BatchType = TypeVar("BatchType", bound=TaskBatch)
 Result = TypeVar("Result")
 
@@ -59,7 +64,7 @@ class Task(ABC, Generic[Model, BatchType]):
         ranks: Ranks,
         reranker: Reranker | None = None,
     ) -> None:
-        """Unless `backend` is Paddle, the model has no weights, and only says how its input is laid out."""
+        """Unless `backend` is Paddle, `model` is only its outline, which says how its input is laid out."""
         self.model = model
         self.backend = backend
         self.tokenizer = tokenizer
@@ -162,7 +167,10 @@ class Task(ABC, Generic[Model, BatchType]):
 
     def evaluate(self, groups: Iterable[Sequence[Example]], totals: Totals) -> None:
         """Add each batch to `totals`. The ranks divide the batches, and add the sums in the order of one process."""
-        self.model.eval()
+        import paddle
+
+        if self.backend.is_paddle:
+            self.model.eval()
         with paddle.no_grad(), self.precision.autocast():
             for one_for_each_rank in chunks(groups, self.ranks.degrees.data):
                 (examples,), _ = self.ranks.scatter(one_for_each_rank)

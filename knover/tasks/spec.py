@@ -59,6 +59,8 @@ class ModelSpec(_Spec):
     """Whether the tokenizer must have [MASK], or the option that decides it."""
     onnx_work: tuple[str, ...] = ()
     """What ONNX Runtime can do for it, out of `generate`, `score` and `evaluate`."""
+    outline: str = ""
+    """Where its ModelOutline is, as `module:name`. Without one, a job on ONNX Runtime imports Paddle to declare it."""
     training_heads: tuple[str, ...] = ()
     """Options that add a head which only the loss uses. Jobs without a loss switch them off."""
     own_weight: str = ""
@@ -73,7 +75,7 @@ class ModelSpec(_Spec):
 
     def inherited(self) -> Entry:
         """The ONNX graph knows nothing of what a subclass changes."""
-        return dataclasses.replace(self, onnx_work=())
+        return dataclasses.replace(self, onnx_work=(), outline="")
 
     def derive_options(self, evidence: "Evidence") -> dict[str, Any]:
         """Values for options that the user has not set."""
@@ -138,6 +140,8 @@ class TaskSpec(_Spec):
     """For a task that learns from rated replies only: a sentence that tells the user what its data must have."""
     drops_metrics: tuple[str, ...] = ()
     """Those of the model's metrics that this task does not report."""
+    imports_paddle: bool = False
+    """Its module does, so that even a job on ONNX Runtime has to start Paddle."""
 
     def derive_options(self, evidence: Evidence, findings: Findings) -> dict[str, Any]:
         """Values for options that the user has not set."""

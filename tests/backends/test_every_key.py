@@ -1,5 +1,6 @@
 """Every architecture key on every back end, cached and uncached, so that a key which one of them forgets fails."""
 
+import pkgutil
 import zlib
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from knover.backends.base import Pass
 from knover.backends.onnx_backend import OnnxBackend
 from knover.backends.onnx_graph import write_graph
 from knover.backends.paddle_backend import PaddleBackend
+from knover.common.registry import MODELS
 from knover.common.steps import run_to_end
 from knover.config.model_config import KEYS, ModelConfig
 from knover.data.batch import Sequences, as_ints
@@ -189,6 +191,8 @@ def test_every_key_has_a_case():
 @pytest.mark.parametrize(("key", "value", "others"), CASES, ids=[f"{key}={value}" for key, value, _ in CASES])
 def test_the_key_has_the_same_effect_on_every_back_end(key, value, others, monkeypatch):
     model, without_key = build(**others | {key: value}), build(**others)
+    outline = pkgutil.resolve_name(MODELS[type(model).__name__].outline)(model.config, model.heads, 0)
+    assert outline.weight_shapes() == model.weight_shapes()
     paddle = PaddleBackend(model, Precision())
     expected = logits_of_whole_sequences(model, paddle)
     unchanged = logits_of_whole_sequences(without_key, PaddleBackend(without_key, Precision()))

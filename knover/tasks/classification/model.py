@@ -1,35 +1,18 @@
 """The classifier: a transformer, a pooler on its first token, and a linear layer with an output for each class."""
 
-from dataclasses import dataclass
-
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from knover.config.model_config import ModelConfig
-from knover.data.batch import Ints, Sequences
-from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.models.base import DialogueModel, Term
 from knover.models.heads import Pooler, cross_entropies
 from knover.models.layers import Linear
-from knover.models.layout import Layout
 from knover.runtime.tensors import tensor
 from knover.tasks.classification.options import ClassifierOptions
+from knover.tasks.classification.outline import ClassifierOutline, LabelledBatch
 
 
-@dataclass(frozen=True)
-class LabelledBatch:
-    sequences: Sequences
-    classes: Ints
-    """[examples]: the index of each one's label."""
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"examples": len(self.classes)}
-
-
-class Classifier(DialogueModel):
-    heads: ClassifierOptions
-    onnx_head = OnnxHead("cls_head", pooler="nsp_head.pooler")
-
+class Classifier(DialogueModel, ClassifierOutline):
     def __init__(self, config: ModelConfig, heads: ClassifierOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         # The pooler has the name that it has in NSPModel, so a reranker's or an encoder's weights carry over.
@@ -52,10 +35,6 @@ class Classifier(DialogueModel):
             "predicted": Term(predicted.sum(0), per="", addends=predicted),
             "labelled": Term(labelled.sum(0), per=""),
         }
-
-    def layout(self, sequences: Sequences) -> tuple[Layout, Ints]:
-        """Every token sees its whole sequence. Also returns the index of each sequence's first token."""
-        return Layout.of(sequences, sequences.lengths), sequences.starts
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.cls_head(self.nsp_head(hidden))

@@ -147,6 +147,7 @@ MODELS = (
     ModelSpec(
         name="Classifier",
         implementation="knover.tasks.classification.model:Classifier",
+        outline="knover.tasks.classification.outline:ClassifierOutline",
         task=TASK.name,
         options=ClassifierOptions,
         record_styles=("knover", "pair"),

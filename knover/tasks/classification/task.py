@@ -1,8 +1,10 @@
 """Training, evaluating and running a classifier."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,17 +17,20 @@ from knover.data.dataset import Example
 from knover.data.stream import record_length
 from knover.evaluation.classification import macro_f1
 from knover.evaluation.rows import Row
-from knover.models.base import Term
 from knover.tasks.base import Task
 from knover.tasks.classification.labels import Labels
-from knover.tasks.classification.model import Classifier, LabelledBatch
 from knover.tasks.classification.options import ClassifierOptions
+from knover.tasks.classification.outline import LabelledBatch
 from knover.tasks.totals import Totals
+
+if TYPE_CHECKING:
+    from knover.models.base import Term
+    from knover.tasks.classification.model import Classifier  # noqa: F401  (named in a string)
 
 _EPSILON = 1e-10  # Knover adds it to the denominators of precision, recall and f1
 
 
-class Classification(Task[Classifier, LabelledBatch]):
+class Classification(Task["Classifier", LabelledBatch]):
     @cached_property
     def labels(self) -> Sequence[str | int]:
         """Each class's name, or its index if the classes have no names."""

@@ -118,6 +118,7 @@ MODELS = (
     ModelSpec(
         name="SentenceEncoder",
         implementation="knover.models.sentence_encoder:SentenceEncoder",
+        outline="knover.models.outlines:EncoderOutline",
         task=TASK.name,
         options=EmbeddingOptions,
         record_styles=("knover", "chat", "pair"),

@@ -1,28 +1,29 @@
 """Running a sentence encoder, and training it to rank a row's passages first."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import paddle.nn.functional as F
 
-from knover.backends.paddle_backend import PaddleBackend
 from knover.common.errors import UserError
 from knover.common.steps import run_to_end
 from knover.data.batch import Ints, Sequences, as_ints
 from knover.data.dataset import Example
 from knover.data.dialogue import Dialogue
 from knover.data.record import Record
-from knover.models.base import Term
-from knover.models.heads import count_correct, cross_entropies
-from knover.models.sentence_encoder import SentenceEncoder
 from knover.retrieval.encoder import TextEncoder
 from knover.retrieval.search import NATS_PER_SCORE, rank_by_words, recent_turns
 from knover.runtime.tensors import Floats, tensor
 from knover.tasks.base import Task
 from knover.tasks.embedding.spec import RetrievalOptions, text_of
+
+if TYPE_CHECKING:
+    from knover.models.base import Term
+    from knover.models.sentence_encoder import SentenceEncoder  # noqa: F401  (named in a string)
 
 _MASKED = -100.0
 
@@ -42,7 +43,7 @@ class RetrievalBatch:
         return {"examples": len(self.targets)}
 
 
-class SentenceEmbedding(Task[SentenceEncoder, RetrievalBatch]):
+class SentenceEmbedding(Task["SentenceEncoder", RetrievalBatch]):
     @cached_property
     def own_encoder(self) -> TextEncoder:
         options = self.options
@@ -87,7 +88,12 @@ class SentenceEmbedding(Task[SentenceEncoder, RetrievalBatch]):
 
         So the encoder is not asked to tell apart two passages that differ only in a subject which the question omits.
         """
-        if isinstance(self.backend, PaddleBackend):
+        import paddle.nn.functional as F
+
+        from knover.models.base import Term
+        from knover.models.heads import count_correct, cross_entropies
+
+        if self.backend.is_paddle:
             vectors = self.model(batch.sequences)
         else:
             vectors = tensor(run_to_end(self.own_encoder.embed_records(batch.records)))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from knover.models.plato import LATENT_COUNTS
+from knover.models.outlines import LATENT_COUNTS
 from knover.tasks.totals import Totals
 
 _COLLAPSED_BELOW = 1.5

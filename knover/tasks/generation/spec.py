@@ -68,6 +68,7 @@ MODELS = (
     ModelSpec(
         name="UnifiedTransformer",
         implementation="knover.models.unified_transformer:UnifiedTransformer",
+        outline="knover.models.outlines:GeneratorOutline",
         task=TASK.name,
         record_styles=("knover", "chat"),
         onnx_work=("generate", "score", "evaluate"),
@@ -76,6 +77,7 @@ MODELS = (
     PlatoSpec(
         name="Plato",
         implementation="knover.models.plato:Plato",
+        outline="knover.models.outlines:PlatoOutline",
         task=TASK.name,
         options=PlatoOptions,
         record_styles=("knover", "chat"),

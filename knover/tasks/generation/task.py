@@ -1,14 +1,14 @@
 """Writing the next turn, or scoring a given one."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import paddle
 
-from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.scoring import label_scores
 from knover.data.batch import Batch, Sequences, as_ints
 from knover.data.dataset import DataSet, Example
@@ -19,18 +19,19 @@ from knover.decoding.judge import SelfRanker
 from knover.decoding.ranking import Candidate, best_first
 from knover.evaluation.rows import Row
 from knover.evaluation.statistics import perplexity
-from knover.models.base import Term
-from knover.models.plato import LATENT_COUNTS, Plato
-from knover.models.unified_transformer import UnifiedTransformer
+from knover.models.outlines import LATENT_COUNTS
 from knover.runtime.tensors import tensor, to_floats
 from knover.tasks.base import Task
-from knover.tasks.generation.clustering import fit_clusters
 from knover.tasks.generation.latent_use import collapse_warnings, latents_in_use
 from knover.tasks.generation.options import GenerationOptions
 from knover.tasks.totals import Totals
 
+if TYPE_CHECKING:
+    from knover.models.base import Term
+    from knover.models.unified_transformer import UnifiedTransformer  # noqa: F401  (named in a string)
 
-class DialogGeneration(Task[UnifiedTransformer, Batch]):
+
+class DialogGeneration(Task["UnifiedTransformer", Batch]):
     @cached_property
     def engine(self) -> ReplyEngine:
         options = self.options
@@ -88,10 +89,13 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         )
 
     def terms(self, batch: Batch) -> dict[str, Term]:
-        is_plain = type(self.model) is UnifiedTransformer and not self.model.config.type_vocab_size
-        if is_plain and self.tokenizer.record_style == "chat" and not self.model.training:
+        from knover.models.base import Term
+
+        is_training = self.backend.is_paddle and self.model.training
+        is_plain = self.options.model.model == "UnifiedTransformer" and not self.model.config.type_vocab_size
+        if is_plain and self.tokenizer.record_style == "chat" and not is_training:
             batch = batch.with_prefixes_merged()  # a dialogue's rows are prefixes of its last one
-        if isinstance(self.backend, PaddleBackend):
+        if self.backend.is_paddle:
             return super().terms(batch)
         losses, is_likeliest = label_scores(self.model, self.backend, batch)
         return {
@@ -110,6 +114,9 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
         return metrics
 
     def begin_training(self, data: DataSet) -> None:
+        from knover.models.plato import Plato
+        from knover.tasks.generation.clustering import fit_clusters
+
         clusters = self.model.clusters if isinstance(self.model, Plato) else None
         if clusters is not None and not clusters.is_fitted:
             fit_clusters(clusters, self.model, data, self.ranks, self.options.run.random_seed)
@@ -142,7 +149,9 @@ class DialogGeneration(Task[UnifiedTransformer, Batch]):
     def reply_losses(self, examples: Sequence[Example], latent_id: int | None = None) -> list[float]:
         """Each reply's negative log-likelihood. Without a `latent_id`, Plato infers one from the reply."""
         batch = self.language_batch(examples, for_training=False)
-        if isinstance(self.backend, PaddleBackend) and latent_id is None:
+        if self.backend.is_paddle and latent_id is None:
+            import paddle
+
             with paddle.no_grad(), self.precision.autocast():
                 return batch.by_example(to_floats(self.model.label_losses(batch)))
         return batch.by_example(label_scores(self.model, self.backend, batch, latent_id or 0)[0])

@@ -5,8 +5,6 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 
-import paddle
-
 from knover.backends.base import Backend, Pass
 from knover.checkpoint.adapter import plain_weights
 from knover.checkpoint.base import Checkpoint
@@ -20,7 +18,7 @@ from knover.data.message import messages_of_texts
 from knover.data.record import Record
 from knover.retrieval.base import Embedded, TextKind, Vectors
 from knover.retrieval.encoder import embed_by_length, load_backend
-from knover.tasks.kag.model import KnowledgeSelector
+from knover.tasks.kag.outlines import SelectorOutline
 from knover.tasks.kag.records import KagBuilder
 from knover.tasks.kag.weights import SelectorWeights
 
@@ -28,19 +26,17 @@ logger = logging.getLogger(__name__)
 
 _PROBE = "Éa"  # its ids show whether the tokenizer lowers case and drops accents
 
-Selector = tuple[KnowledgeSelector, Backend]
+Selector = tuple[SelectorOutline, Backend]
 
 
-def selector_vectors(model: KnowledgeSelector, backend: Backend, records: Sequence[Record]) -> Vectors:
+def selector_vectors(model: SelectorOutline, backend: Backend, records: Sequence[Record]) -> Vectors:
     sequences = Sequences.of(records)
     return backend.logits(Pass(sequences, model.layout(sequences), sequences.starts))
 
 
 def load_selector(checkpoint: Checkpoint, config: ModelConfig, backend: str) -> Selector:
-    with paddle.LazyGuard():
-        model = KnowledgeSelector(config, None, None)
-    model.eval()
-    return model, load_backend(model, SelectorWeights(plain_weights(checkpoint)), backend)
+    model, weights = SelectorOutline(config, None, None), SelectorWeights(plain_weights(checkpoint))
+    return model, load_backend(model, "knover.tasks.kag.model:KnowledgeSelector", weights, backend)
 
 
 class SelectorEncoder:

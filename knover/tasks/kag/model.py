@@ -17,20 +17,18 @@ from knover.config.data_options import RecordOptions
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch, Ints, Sequences, as_ints
 from knover.data.record import Record
-from knover.models.base import DialogueModel, OnnxHead, Term
+from knover.models.base import DialogueModel, Term
 from knover.models.layers import Linear
-from knover.models.layout import Layout
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.runtime.tensors import take, tensor, to_floats
 from knover.tasks.kag.options import JointOptions
+from knover.tasks.kag.outlines import KagOutline, SelectorOutline
 from knover.tasks.kag.records import JointRecord, generator_record
 
 _NEVER = -1e9  # a logarithm of 0 that keeps gradients finite
 
 
-class KnowledgeSelector(DialogueModel):
-    onnx_head = OnnxHead("", pooler="pooler")
-
+class KnowledgeSelector(DialogueModel, SelectorOutline):
     def __init__(self, config: ModelConfig, heads: Any, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         self._activation: Callable[[Tensor], Tensor] = getattr(F, config.pooler_act)
@@ -42,9 +40,6 @@ class KnowledgeSelector(DialogueModel):
         return self.logits(
             self.transformer.encode(embedded, sequences.pos_ids, self.layout(sequences), sequences.starts)
         )
-
-    def layout(self, sequences: Sequences) -> Layout:
-        return Layout.of(sequences, sequences.lengths)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The vector, from the hidden state of a sequence's first token."""
@@ -72,9 +67,7 @@ class JointBatch:
         return {"examples": len(self.rows), "later_tokens": later_tokens}
 
 
-class PlatoKAG(UnifiedTransformer):
-    heads: JointOptions
-
+class PlatoKAG(UnifiedTransformer, KagOutline):
     def __init__(self, config: ModelConfig, heads: JointOptions, mask_id: int | None) -> None:
         super().__init__(config, heads, mask_id)
         if heads.do_kag_training:

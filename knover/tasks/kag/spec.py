@@ -226,6 +226,7 @@ MODELS = (
     KagModelSpec(
         name=_MODEL,
         implementation="knover.tasks.kag.model:PlatoKAG",
+        outline="knover.tasks.kag.outlines:KagOutline",
         task=GENERATION,
         options=JointOptions,
         record_styles=("knover",),
@@ -244,6 +245,7 @@ MODELS = (
     SelectorSpec(
         name=_SELECTOR_MODEL,
         implementation="knover.tasks.kag.model:KnowledgeSelector",
+        outline="knover.tasks.kag.outlines:SelectorOutline",
         bases=(_MODEL,),
         task=EMBEDDING,
         record_styles=("knover",),

@@ -1,20 +1,24 @@
 """PlatoKAG's tasks: replies from knowledge, with or without the selector, and the selector's vectors."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from knover.data.dataset import Example
 from knover.data.dialogue import ROLE_MARK
-from knover.models.base import Term
 from knover.tasks.base import Task
 from knover.tasks.generation.task import DialogGeneration
 from knover.tasks.kag.encoder import Selector, SelectorEncoder, load_selector, selector_vectors
-from knover.tasks.kag.model import JointBatch, KnowledgeSelector, PlatoKAG
 from knover.tasks.kag.options import JointOptions, TopicOptions
 from knover.tasks.kag.records import JointRecord, KagBuilder
 from knover.tasks.kag.weights import SELECTOR_TOKEN_TABLE
 from knover.tasks.totals import Totals
+
+if TYPE_CHECKING:
+    from knover.models.base import Term
+    from knover.tasks.kag.model import KnowledgeSelector, PlatoKAG  # noqa: F401  (named in a string)
 
 
 class KnowledgeAugmentedGeneration(DialogGeneration):
@@ -36,6 +40,8 @@ class KnowledgeAugmentedGeneration(DialogGeneration):
     def make_batch(self, examples: Sequence[Example], for_training: bool) -> Any:
         if not self._is_joint:
             return super().make_batch(examples, for_training)
+        from knover.tasks.kag.model import JointBatch
+
         rows = [example.record for example in examples if isinstance(example.record, JointRecord)]
         return JointBatch.of(rows, self.options.records, self.options.of(JointOptions).select_top_k)
 
@@ -59,7 +65,7 @@ class KnowledgeAugmentedGeneration(DialogGeneration):
         return predictions
 
 
-class DenseEmbedding(Task[KnowledgeSelector, Any]):
+class DenseEmbedding(Task["KnowledgeSelector", Any]):
     @cached_property
     def own_encoder(self) -> SelectorEncoder | None:
         return _encoder(self, lambda: (self.model, self.backend))

@@ -75,6 +75,7 @@ MODELS = (
     ModelSpec(
         name="NSPModel",
         implementation="knover.models.nsp_model:NSPModel",
+        outline="knover.models.outlines:RerankerOutline",
         task=TASK.name,
         options=NSPOptions,
         record_styles=("knover", "pair", "chat"),

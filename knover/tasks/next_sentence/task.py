@@ -1,28 +1,31 @@
 """Judging whether a reply fits its context."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import paddle
 
 from knover.backends.scoring import pair_scores
 from knover.common.seeds import random_stream
-from knover.data.batch import Ints, Sequences, as_ints
+from knover.data.batch import Ints, PairBatch, Sequences, as_ints
 from knover.data.batching import sample
 from knover.data.dataset import Example
 from knover.data.stream import Augment
 from knover.evaluation.rows import Row
-from knover.models.base import Term
-from knover.models.nsp_model import NSPModel, PairBatch
 from knover.tasks.base import Task
 from knover.tasks.next_sentence.examples import AddNegatives, ungrouped
 from knover.tasks.next_sentence.ranking import rank_among_distractors
 from knover.tasks.next_sentence.spec import NextSentenceOptions
 from knover.tasks.totals import Totals
+
+if TYPE_CHECKING:
+    from knover.models.base import Term
+    from knover.models.nsp_model import NSPModel  # noqa: F401  (named in a string)
 
 _SHARE_PREDICTED = 0.15
 _SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
@@ -40,7 +43,7 @@ class GroupedBatch(PairBatch):
         return super().counts | {"groups": len(self.group_sizes)}
 
 
-class NextSentencePrediction(Task[NSPModel, PairBatch]):
+class NextSentencePrediction(Task["NSPModel", PairBatch]):
     @cached_property
     def augment(self) -> Augment:
         return AddNegatives(self.options, self.tokenizer.eos_id, self.model.config.max_position_embeddings)
@@ -52,6 +55,10 @@ class NextSentencePrediction(Task[NSPModel, PairBatch]):
         return GroupedBatch(**vars(pairs), group_sizes=as_ints(1 + len(group.rejected) for group in examples))
 
     def loss(self, batch: PairBatch) -> dict[str, Term]:
+        import paddle
+
+        from knover.models.base import Term
+
         terms = self.terms(batch)
         if isinstance(batch, GroupedBatch):
             log_odds = terms["log_odds"].addends  # [sequences]

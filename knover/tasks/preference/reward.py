@@ -7,11 +7,11 @@ from typing import Any
 
 import paddle.nn.functional as F
 
+from knover.data.batch import PairBatch
 from knover.data.dataset import Example
 from knover.data.stream import Augment
 from knover.evaluation.rows import Row
 from knover.models.base import Term
-from knover.models.nsp_model import PairBatch
 from knover.tasks.next_sentence.task import NextSentencePrediction
 from knover.tasks.preference.examples import Pairing, chosen_then_rejected
 from knover.tasks.preference.options import PreferenceOptions

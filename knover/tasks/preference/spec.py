@@ -96,6 +96,7 @@ _OF_A_GENERATOR: dict[str, Any] = {
     "generated_fields": generation.TASK.generated_fields,
     "scored_fields": generation.TASK.scored_fields,
     "uses_labels": True,
+    "imports_paddle": True,
     "drops_metrics": ("acc",),
 }
 _REWARDS = (Metric("chosen_reward", "higher"), Metric("rejected_reward", "lower"))
@@ -122,6 +123,7 @@ TASKS = (
         options=PreferenceOptions,
         scored_fields=next_sentence.TASK.scored_fields,
         uses_labels=True,
+        imports_paddle=True,
         needs_preferences=_PAIRS,
         drops_metrics=("nsp_loss", "nsp_acc"),
         metrics=(Metric("reward_loss", "lower"), Metric("pair_acc", "higher")),
