@@ -30,7 +30,7 @@ setup(
     long_description=read("README.md"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["knover", "knover.*"]),
-    package_data={"knover": ["py.typed", "**/*.html", "serving/page/static/*"]},
+    package_data={"knover": ["py.typed", "**/*.html", "serving/page/static/*", "backends/compiled/*.[ch]"]},
     cmdclass={"build_py": BuildWithBundle},
     entry_points={"console_scripts": ["knover = knover.command:main"]},
     python_requires=">=3.10,<3.14",

@@ -37,16 +37,24 @@ class Attention:
         self._has_latents = has_latents
         self._slots = writer.input("lines", np.int64, ["rows"])
         self._positions = self._op("Unsqueeze", writer.input("columns", np.int64, ["rows"]), [1])
-        self._visible = writer.input("visible", np.bool_, ["rows", "cache_columns"])
+        self._visible_input = writer.input("visible", np.bool_, ["rows", "cache_columns"])
         self._cache_index = self._op("Concat", self._positions, self._op("Unsqueeze", self._slots, [1]), axis=1)
         self._padding = cache(self._new_padding)
+        self._visible = cache(self._new_visible)
         self._mask = cache(self._new_mask)
         self._rotation = cache(self._new_rotation)
 
     def __call__(self, hidden: str, module: str, depth: int, wanted: str) -> str:
         """[1, tokens, hidden_size] to the same, or, if `wanted` names some tokens, to [1, wanted, hidden_size]."""
+        return self._layers.linear(self._attend(hidden, module, depth, wanted), f"{module}.output")
+
+    def _attend(self, hidden: str, module: str, depth: int, wanted: str) -> str:
+        """[1, tokens or wanted, heads * value_size]"""
         op, config = self._op, self._config
-        query, key, value = self._project(hidden, module, depth)
+        query, key, value = self._split(self._project(hidden, module), module)
+        if config.is_rotary(depth):
+            query = self._rotate(query, config.num_attention_heads, depth)
+            key = self._rotate(key, config.num_key_value_heads, depth)
         if wanted:
             query = op("Gather", query, wanted, axis=1)
         padding = self._padding(wanted)
@@ -59,24 +67,23 @@ class Attention:
         weights = op("Softmax", op("Add", scores, self._mask(config.window(depth), wanted)))
 
         output = op("Gather", op("Reshape", op("MatMul", weights, values), [-1, config.value_size]), padding.unpad)
-        output = op("Reshape", output, [1, -1, config.num_attention_heads * config.value_size])
-        return self._layers.linear(output, f"{module}.output")
+        return op("Reshape", output, [1, -1, config.num_attention_heads * config.value_size])
 
-    def _project(self, hidden: str, module: str, depth: int) -> tuple[str, str, str]:
+    def _project(self, hidden: str, module: str) -> str:
+        """Queries, keys and values side by side."""
+        scale_in_weights = 1.0 if self._config.qk_norm else self._config.attention_scale  # a norm would undo it
+        modules = f"{module}.query", f"{module}.key", f"{module}.value"
+        return self._layers.linear(hidden, *modules, first_scale=scale_in_weights)
+
+    def _split(self, projected: str, module: str) -> tuple[str, str, str]:
         """Scaled queries, keys and values, each [1, tokens, heads * size]."""
         config = self._config
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        scale_in_weights = 1.0 if config.qk_norm else config.attention_scale  # a norm would undo it
-        projected = self._layers.linear(
-            hidden, f"{module}.query", f"{module}.key", f"{module}.value", first_scale=scale_in_weights
-        )
         sizes = [heads * config.key_size, kv_heads * config.key_size, kv_heads * config.value_size]
         query, key, value = self._writer.split(projected, 3, sizes)
         if config.qk_norm:
             query = self._op("Mul", self._head_norm(query, f"{module}.query_norm", heads), config.attention_scale)
             key = self._head_norm(key, f"{module}.key_norm", kv_heads)
-        if config.is_rotary(depth):
-            query, key = self._rotate(query, heads, depth), self._rotate(key, kv_heads, depth)
         return query, key, value
 
     def _head_norm(self, states: str, module: str, heads: int) -> str:
@@ -97,12 +104,13 @@ class Attention:
 
     def _cached(self, name: str, states: str, size: int) -> str:
         """The cache with these tokens in it. Bound to the input's memory, the output is written in place."""
-        kv_heads = self._config.num_key_value_heads
-        shape: list[str | int] = ["cache_columns", "cache_lines", kv_heads, size]
-        store = self._writer.input(name, np.float32, shape)
+        states = self._op("Reshape", states, [-1, self._config.num_key_value_heads, size])
+        return self._op("ScatterND", self._declare_cache(name, size), self._cache_index, states, name=f"new_{name}")
+
+    def _declare_cache(self, name: str, size: int) -> str:
+        shape: list[str | int] = ["cache_columns", "cache_lines", self._config.num_key_value_heads, size]
         self._writer.output(f"new_{name}", shape)
-        states = self._op("Reshape", states, [-1, kv_heads, size])
-        return self._op("ScatterND", store, self._cache_index, states, name=f"new_{name}")
+        return self._writer.input(name, np.float32, shape)
 
     def _new_padding(self, wanted: str) -> _Padding:
         op = self._op
@@ -123,7 +131,12 @@ class Attention:
 
     def _new_mask(self, window: int, wanted: str) -> str:
         """What is added to the scores: [slots, 1, heads in a group * length, cache positions]."""
-        op, visible, positions = self._op, self._visible, self._positions
+        added = self._op("Where", self._visible(window, wanted), 0.0, _MASKED)
+        return self._op("Gather", added, self._padding(wanted).tokens)
+
+    def _new_visible(self, window: int, wanted: str) -> str:
+        """[tokens or wanted, cache positions]"""
+        op, visible, positions = self._op, self._visible_input, self._positions
         if wanted:
             visible, positions = op("Gather", visible, wanted), op("Gather", positions, wanted)
         if window:
@@ -132,7 +145,7 @@ class Attention:
             is_behind = op("And", visible, op("LessOrEqual", all_positions, positions))
             distance = op("CumSum", op("Cast", is_behind, to=TensorProto.INT64), 1, reverse=1)
             visible = op("And", visible, op("LessOrEqual", distance, window))
-        return op("Gather", op("Where", visible, 0.0, _MASKED), self._padding(wanted).tokens)
+        return visible
 
     def _new_rotation(self, is_local: bool) -> tuple[str, str]:
         """The cosines and sines, as [1, tokens, pairs]."""

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from knover.backends.base import Cache, CacheIndex, Pass, cache_values_per_token
+from knover.backends.compiled.library import Kernels, set_num_threads
 from knover.checkpoint.exported import ONNX_GRAPH
 from knover.config.model_config import ModelConfig
 from knover.data.batch import NO_LATENT, Ints
@@ -25,13 +26,16 @@ class OnnxBackend:
     is_on_gpu = False
     is_paddle = False
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, kernels: Kernels | None = None) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads()
         options.enable_mem_pattern = False  # it plans memory for each shape, and ours change at every step
         options.log_severity_level = _FATAL_ONLY  # errors are raised anyway
         # Otherwise a generator's idle threads would spin on the cores that its reranker needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if kernels:
+            set_num_threads(kernels, threads())
+            options.register_custom_ops_library(str(kernels.library))
         self._session = onnxruntime.InferenceSession(folder / ONNX_GRAPH, options, providers=["CPUExecutionProvider"])
         self._input_names = {item.name for item in self._session.get_inputs()}
         self._num_outputs = self._session.get_outputs()[-1].shape[1]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from knover.backends.compiled.graph import CompiledAttention, CompiledLayers
+from knover.backends.compiled.library import InstructionSet
 from knover.backends.onnx_attention import Attention
 from knover.backends.onnx_layers import Layers, Weights
 from knover.backends.onnx_writer import GraphWriter
@@ -16,13 +18,23 @@ from knover.config.model_config import ModelConfig
 from knover.models.outlines import HEAD_EPSILON, GeneratorOutline, ModelOutline, OnnxHead
 from knover.runtime.tensors import Floats
 
+_BITS = {"none": 32, "int8": 8, "int4": 4}
 _TOKEN_TABLE = "transformer.embeddings.token.weight"
 _LATENT_TABLE = "latent.embedding"
 _OTHER_TABLES = {"token_type": "type_ids", "position": "pos_ids", "role": "role_ids"}
 
 
-def write_graph(folder: Path, model: ModelOutline, read: Callable[[str], Floats], int8: bool) -> None:
-    """`read` gives a weight by its name; one at a time is in memory. Raises NotImplementedInOnnx."""
+def write_graph(
+    folder: Path,
+    model: ModelOutline,
+    read: Callable[[str], Floats],
+    quantization: str,
+    instructions: InstructionSet | None = None,
+) -> None:
+    """`read` gives a weight by its name; one at a time is in memory. Raises NotImplementedInOnnx.
+
+    With `instructions`, the graph needs the kernels that were compiled for them. Otherwise it runs anywhere.
+    """
     config, head = model.config, model.onnx_head
     if unsupported := why_onnx_cannot(config):
         raise NotImplementedInOnnx(unsupported)
@@ -33,8 +45,15 @@ def write_graph(folder: Path, model: ModelOutline, read: Callable[[str], Floats]
     with (folder / ONNX_WEIGHTS).open("wb") as file:
         writer = GraphWriter(file)
         has_latent_token = isinstance(model, GeneratorOutline) and model.has_latent_token
-        graph = _Graph(writer, config, weights, int8, has_latent_token)
-        logits = graph.head(graph.transformer(), head)
+        bits = _BITS[quantization]
+        if instructions:
+            layers: Layers = CompiledLayers(writer, config, weights, bits, instructions)
+            attention: Attention = CompiledAttention(writer, layers, config, has_latent_token)
+        else:
+            layers = Layers(writer, config, weights, bits)
+            attention = Attention(writer, layers, config, has_latent_token)
+        graph = _Graph(writer, config, weights, layers, head, has_latent_token)
+        logits = graph.head(graph.transformer(attention))
         num_outputs = config.vocab_size if head.output_layer else config.hidden_size
         if head.pooler and head.output_layer:
             num_outputs = shapes[f"{head.output_layer}.weight"][1]
@@ -49,15 +68,22 @@ class _Graph:
     """Hidden states are [1, tokens, hidden_size], as RotaryEmbedding wants them."""
 
     def __init__(
-        self, writer: GraphWriter, config: ModelConfig, weights: Weights, int8: bool, has_latent_token: bool
+        self,
+        writer: GraphWriter,
+        config: ModelConfig,
+        weights: Weights,
+        layers: Layers,
+        head: OnnxHead,
+        has_latent_token: bool,
     ) -> None:
         self._has_latent_token = has_latent_token
         self._writer, self._op = writer, writer.op
         self._config = config
         self._weights = weights
-        self._layers = Layers(writer, config, weights, int8)
+        self._layers = layers
+        self._head = head
 
-    def transformer(self) -> str:
+    def transformer(self, attention: Attention) -> str:
         """[1, wanted, hidden_size]"""
         config, layers = self._config, self._layers
         hidden = self._op("Unsqueeze", self._embeddings(), [0])
@@ -65,15 +91,14 @@ class _Graph:
             hidden = layers.linear(hidden, "transformer.mapping")
         hidden = layers.steps(hidden, config.pre_encoder_cmd, "transformer.before_layers")
 
-        attention = Attention(self._writer, layers, config, has_latents=self._has_latent_token)
         wanted = self._writer.input("wanted", np.int64, ["wanted"])
         for depth in range(config.num_hidden_layers):
             is_last = depth == config.num_hidden_layers - 1
             hidden = self._layer(hidden, attention, depth, wanted if is_last else "")
         return layers.steps(hidden, config.preprocess_cmd, "transformer.after_layers")
 
-    def head(self, hidden: str, head: OnnxHead) -> str:
-        config, layers, module = self._config, self._layers, head.output_layer
+    def head(self, hidden: str) -> str:
+        config, layers, head, module = self._config, self._layers, self._head, self._head.output_layer
         if head.pooler:
             hidden = layers.activation(layers.linear(hidden, head.pooler), config.pooler_act)
         if not module:  # an encoder gives its hidden states
@@ -84,7 +109,7 @@ class _Graph:
             hidden = layers.activation(layers.linear(hidden, f"{module}.dense"), config.hidden_act)
             hidden = layers.steps(hidden, config.post_cls_cmd, f"{module}.steps", epsilon=HEAD_EPSILON)
         if config.weight_sharing:
-            logits = layers.tied_linear(hidden, module, _TOKEN_TABLE)
+            logits = layers.tied(module, _TOKEN_TABLE).multiply(hidden)
         else:
             logits = layers.linear(hidden, module)
         return layers.softcap(logits, config.final_logit_softcap)
@@ -92,7 +117,7 @@ class _Graph:
     def _embeddings(self) -> str:
         """[tokens, emb_size]"""
         op, weights = self._op, self._weights
-        total = self._lookup(_TOKEN_TABLE, weights.read(_TOKEN_TABLE), "token_ids")
+        total = self._token_embeddings()
         if self._config.scale_embeddings:
             total = op("Mul", total, math.sqrt(self._config.emb_size))
         for table, ids in _OTHER_TABLES.items():
@@ -109,6 +134,14 @@ class _Graph:
             values = np.pad(weights.read(_LATENT_TABLE).T, ((0, 1), (0, 0)))
             total = op("Add", total, self._lookup(_LATENT_TABLE, values, "token_latent_ids"))
         return total
+
+    def _token_embeddings(self) -> str:
+        """A tied table is read from the output layer where that is possible, so that it is stored once."""
+        head = self._head
+        is_tied = self._config.weight_sharing and head.output_layer and not head.pooler
+        if is_tied and (columns := self._layers.tied(head.output_layer, _TOKEN_TABLE).columns):
+            return columns(self._writer.input("token_ids", np.int64, ["tokens"]))
+        return self._lookup(_TOKEN_TABLE, self._weights.read(_TOKEN_TABLE), "token_ids")
 
     def _lookup(self, name: str, table: Floats, ids: str, dimension: str = "tokens") -> str:
         return self._op("Gather", self._writer.weight(name, table), self._writer.input(ids, np.int64, [dimension]))

@@ -1,13 +1,13 @@
 """The ONNX twins of models/layers.py and models/experts.py. A layer is known by the name of its module."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from knover.backends.onnx_writer import GraphWriter
-from knover.backends.quantization import quantize
+from knover.backends.quantization import Quantized, in_nibbles, quantize
 from knover.config.model_config import ModelConfig
 from knover.models.outlines import SUM_EPSILON, normalizes_weights
 from knover.runtime.tensors import Floats
@@ -21,6 +21,8 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "elu": ("Elu", {}),
     "leaky_relu": ("LeakyRelu", {}),
 }
+_IN_8_BITS = 4
+"""The accuracy_level at which MatMulNBits rounds the activations to 8 bits."""
 
 
 class Weights:
@@ -39,16 +41,24 @@ class Weights:
         return self._read(name)
 
 
+class Product(NamedTuple):
+    """The uses of a matrix that has been written. Each adds nodes, and returns the name of their result."""
+
+    multiply: Callable[[str], str]
+    columns: Callable[[str], str] | None = None
+    """[tokens] ids -> [tokens, inputs]. None where a lookup would keep a second copy of the matrix in memory."""
+
+
 class Layers:
     """Each method adds nodes to the graph, and returns the name of their result."""
 
-    def __init__(self, writer: GraphWriter, config: ModelConfig, weights: Weights, int8: bool) -> None:
+    def __init__(self, writer: GraphWriter, config: ModelConfig, weights: Weights, bits: int) -> None:
         self._writer, self._op = writer, writer.op
         self._config = config
         self._weights = weights
-        self._int8 = int8
+        self._bits = bits
         # Layers that share their weights write them once.
-        self._products: dict[str, Callable[[str], str]] = {}
+        self._products: dict[str, Product] = {}
         self._written: set[str] = set()
 
     def linear(self, hidden: str, *modules: str, first_scale: float = 1.0) -> str:
@@ -58,14 +68,15 @@ class Layers:
         """
         name = modules[0]
         if name not in self._products:
-            bias = self._joined(modules, "bias", first_scale) if f"{name}.bias" in self._weights else None
-            self._products[name] = self._product(name, self._joined(modules, "weight", first_scale), bias)
-        return self._products[name](hidden)
+            self._products[name] = self._product(name, *self._joined(modules, first_scale))
+        return self._products[name].multiply(hidden)
 
-    def tied_linear(self, hidden: str, module: str, table: str) -> str:
+    def tied(self, module: str, table: str) -> Product:
         """An output layer whose matrix is an embedding table."""
-        bias = self._weights.read(f"{module}.bias") if f"{module}.bias" in self._weights else None
-        return self._product(module, self._weights.read(table).T, bias)(hidden)
+        if module not in self._products:
+            bias = self._weights.read(f"{module}.bias") if f"{module}.bias" in self._weights else None
+            self._products[module] = self._product(module, self._weights.read(table).T, bias)
+        return self._products[module]
 
     def norm(self, hidden: str, module: str, epsilon: float) -> str:
         weight = self._weight(f"{module}.weight")
@@ -78,7 +89,7 @@ class Layers:
             if step == "n":
                 hidden = self.norm(hidden, f"{module}.norm", epsilon or self._config.epsilon)
             elif step == "a" and residual:
-                hidden = self._op("Add", hidden, residual)
+                hidden = self._add_residual(hidden, residual)
         return hidden
 
     def activation(self, hidden: str, name: str) -> str:
@@ -93,12 +104,10 @@ class Layers:
         return self._op("Mul", self._op("Tanh", self._op("Div", values, float(cap))), float(cap))
 
     def feed_forward(self, hidden: str, module: str) -> str:
-        activation = self._config.hidden_act
         if self._config.gated_mlp:
-            gate, up = self._writer.split(self.linear(hidden, f"{module}.gate", f"{module}.up"), parts=2)
-            inner = self._op("Mul", self.activation(gate, activation), up)
+            inner = self._gated(hidden, f"{module}.gate", f"{module}.up")
         else:
-            inner = self.activation(self.linear(hidden, f"{module}.up"), activation)
+            inner = self.activation(self.linear(hidden, f"{module}.up"), self._config.hidden_act)
         return self.linear(inner, f"{module}.down")
 
     def experts(self, hidden: str, module: str) -> str:
@@ -127,6 +136,13 @@ class Layers:
                 shared = op("Mul", shared, op("Sigmoid", op("MatMul", hidden, self._weight(f"{module}.shared_gate"))))
             mixed = op("Add", mixed, shared)
         return op("Unsqueeze", mixed, [0])
+
+    def _add_residual(self, hidden: str, residual: str) -> str:
+        return self._op("Add", hidden, residual)
+
+    def _gated(self, hidden: str, gate: str, up: str) -> str:
+        gates, values = self._writer.split(self.linear(hidden, gate, up), parts=2)
+        return self._op("Mul", self.activation(gates, self._config.hidden_act), values)
 
     def _route(self, hidden: str, module: str) -> tuple[str, str]:
         """Each token's experts and their weights. The router is never quantised."""
@@ -159,22 +175,46 @@ class Layers:
             self._written.add(self._writer.weight(name, self._weights.read(name)))
         return name
 
-    def _joined(self, modules: tuple[str, ...], kind: str, first_scale: float) -> Floats:
-        parts = [self._weights.read(f"{module}.{kind}") for module in modules]
-        if first_scale != 1:
-            parts[0] = parts[0] * np.float32(first_scale)
-        return np.concatenate(parts, axis=-1)
+    def _joined(self, modules: tuple[str, ...], first_scale: float = 1.0) -> tuple[Floats, Floats | None]:
+        """The matrices of these layers side by side, and their biases if they have any."""
 
-    def _product(self, name: str, matrix: Floats, bias_values: Floats | None) -> Callable[[str], str]:
-        """Write the weights, and return a function that multiplies by them."""
-        op, writer = self._op, self._writer
+        def join(kind: str) -> Floats:
+            parts = [self._weights.read(f"{module}.{kind}") for module in modules]
+            if first_scale != 1:
+                parts[0] = parts[0] * np.float32(first_scale)
+            return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+        return join("weight"), join("bias") if f"{modules[0]}.bias" in self._weights else None
+
+    def _bits_of(self, module: str) -> int:
+        """The output layer and the heads would lose too much in 4 bits."""
+        return self._bits if module.startswith("transformer.layers.") else max(self._bits, 8)
+
+    def _product(self, name: str, matrix: Floats, bias_values: Floats | None) -> Product:
+        op, writer, bits = self._op, self._writer, self._bits_of(name)
         bias = "" if bias_values is None else writer.weight(f"{name}.bias", bias_values)
-        if self._int8:
-            values, scales = quantize(matrix)
-            operands = writer.weight(f"{name}.weight", values), writer.weight(f"{name}.scales", scales), "", "", bias
-            sizes: dict[str, Any] = {"K": matrix.shape[0], "N": matrix.shape[1], "block_size": values.shape[2]}
-            return lambda hidden: op("MatMulNBits", hidden, *operands, bits=8, accuracy_level=4, **sizes)
+        if bits < 32:
+            return self._quantized_product(name, len(matrix), quantize(matrix, bits), bias)
         weight = writer.weight(f"{name}.weight", matrix)
         if bias:
-            return lambda hidden: op("Add", op("MatMul", hidden, weight), bias)
-        return lambda hidden: op("MatMul", hidden, weight)
+            return Product(lambda hidden: op("Add", op("MatMul", hidden, weight), bias))
+        return Product(lambda hidden: op("MatMul", hidden, weight))
+
+    def _quantized_product(self, name: str, inputs: int, quantized: Quantized, bias: str) -> Product:
+        op, writer, bits = self._op, self._writer, self._bits_of(name)
+        outputs, _, block_size = quantized.values.shape
+        values = writer.weight(f"{name}.weight", in_nibbles(quantized.values) if bits == 4 else quantized.values)
+        scales = writer.weight(f"{name}.scales", quantized.scales)
+        zero_points = writer.weight(f"{name}.zero_points", in_nibbles(quantized.zero_points)) if bits == 4 else ""
+        attributes: dict[str, Any] = {"K": inputs, "N": outputs, "bits": bits, "block_size": block_size}
+
+        def multiply(hidden: str) -> str:
+            operands = hidden, values, scales, zero_points, "", bias
+            return op("com.microsoft.MatMulNBits", *operands, accuracy_level=_IN_8_BITS, **attributes)
+
+        def columns(ids: str) -> str:
+            steps = op("Sub", op("Cast", op("Gather", values, ids), to=TensorProto.FLOAT), float(2 ** (bits - 1)))
+            blocks = op("Mul", steps, op("Unsqueeze", op("Gather", scales, ids), [2]))  # [tokens, blocks, block size]
+            return op("Slice", op("Reshape", blocks, [0, -1]), [0], [inputs], [1])
+
+        return Product(multiply, columns)

@@ -13,7 +13,6 @@ from knover import __version__
 from knover.checkpoint.exported import ONNX_WEIGHTS
 
 _OPSET, _IR_VERSION = 23, 11
-_CONTRIB = "com.microsoft"
 _PAGE = 4096
 """A weight that starts on a page can be mapped, and unmapped once ONNX Runtime has repacked it."""
 
@@ -35,19 +34,27 @@ class GraphWriter:
     def output(self, name: str, shape: Sequence[str | int]) -> None:
         self._graph.output.append(_value_info(name, np.float32, shape))
 
+    def node(self, kind: str, operands: Sequence[Operand], outputs: list[str], **attributes: Any) -> list[str]:
+        """An operator outside the standard has its domain before its name, as in com.microsoft.MatMulNBits."""
+        domain, _, kind = kind.rpartition(".")
+        inputs = [self._named(operand) for operand in operands]
+        node = helper.make_node(kind, inputs, outputs, outputs[0], domain=domain or None, **attributes)
+        self._graph.node.append(node)
+        return outputs
+
     def op(self, kind: str, *operands: Operand, name: str = "", **attributes: Any) -> str:
-        return self._node(kind, operands, [name or self._fresh(kind)], attributes)[0]
+        return self.node(kind, operands, [name or self._fresh(kind)], **attributes)[0]
 
     def split(self, value: str, parts: int, sizes: Operand | None = None, axis: int = -1) -> list[str]:
         """Without `sizes`, into equal parts."""
         outputs = [self._fresh("Split") for _ in range(parts)]
         if sizes is None:
-            return self._node("Split", [value], outputs, {"axis": axis, "num_outputs": parts})
-        return self._node("Split", [value, sizes], outputs, {"axis": axis})
+            return self.node("Split", [value], outputs, axis=axis, num_outputs=parts)
+        return self.node("Split", [value, sizes], outputs, axis=axis)
 
     def top_k(self, value: str, count: Operand, largest: bool = True) -> list[str]:
         """The values and their indices, along the last axis. Of equal values, the first comes first."""
-        return self._node("TopK", [value, count], [self._fresh("TopK") for _ in range(2)], {"largest": int(largest)})
+        return self.node("TopK", [value, count], [self._fresh("TopK") for _ in range(2)], largest=int(largest))
 
     def constant(self, values: NDArray[Any]) -> str:
         name = self._fresh("constant")
@@ -68,6 +75,7 @@ class GraphWriter:
         return name
 
     def serialized(self) -> bytes:
+        self._drop_unused_nodes()
         versions = {"": _OPSET} | {node.domain: 1 for node in self._graph.node if node.domain}
         model = helper.make_model(
             self._graph,
@@ -78,13 +86,14 @@ class GraphWriter:
         )
         return bytes(model.SerializeToString())
 
-    def _node(
-        self, kind: str, operands: Sequence[Operand], outputs: list[str], attributes: dict[str, Any]
-    ) -> list[str]:
-        domain = _CONTRIB if kind == "MatMulNBits" else None
-        inputs = [self._named(operand) for operand in operands]
-        self._graph.node.append(helper.make_node(kind, inputs, outputs, outputs[0], domain=domain, **attributes))
-        return outputs
+    def _drop_unused_nodes(self) -> None:
+        needed = {item.name for item in self._graph.output}
+        for index in reversed(range(len(self._graph.node))):
+            node = self._graph.node[index]
+            if needed.isdisjoint(node.output):
+                del self._graph.node[index]
+            else:
+                needed.update(node.input)
 
     def _named(self, operand: Operand) -> str:
         if isinstance(operand, str):

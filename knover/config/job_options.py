@@ -233,8 +233,8 @@ class BackendOptions:
     )
     quantization: str = option(
         "none",
-        "int8 multiplies in 8 bits, with ONNX Runtime on the CPU: faster and smaller, and not quite the same replies.",
-        choices=("none", "int8"),
+        "Weights in 8 or 4 bits, with ONNX Runtime on the CPU: faster and smaller, and not quite the same replies.",
+        choices=("none", "int8", "int4"),
     )
 
 

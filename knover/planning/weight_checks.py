@@ -50,7 +50,7 @@ def check_frozen_weights(
         findings.problems.append(f"{option}: {start.checkpoint} is an ONNX export, whose weights are fixed. Unset it.")
     elif not options.why_unused("backend") and (options.backend.backend == "onnx" or options["quantization"] != "none"):
         findings.problems.append(
-            f"{option} needs Paddle, but backend=onnx and quantization=int8 run on ONNX Runtime. Unset one of them."
+            f"{option} needs Paddle, but backend=onnx and quantization run on ONNX Runtime. Unset one of them."
         )
 
 
