@@ -18,7 +18,8 @@ from unittest import mock
 import pytest
 from safetensors.numpy import load_file
 
-from knover.common.errors import Findings
+from knover.checkpoint.pieces import TensorFiles
+from knover.common.errors import Findings, UserError
 from knover.common.lock import FolderLock
 from knover.config.schema import as_text
 from knover.launch.main import main
@@ -212,14 +213,20 @@ def output_rows(save_path):
 
 
 def weights(checkpoint, file="model.safetensors"):
-    return load_file(Path(checkpoint) / file)
+    """The tensors of this file, or of the ranks' files that stand in its place."""
+    paths = sorted(Path(checkpoint).glob(file.replace(".", "-[0-9][0-9][0-9][0-9][0-9].")))
+    if not paths:
+        return load_file(Path(checkpoint) / file)
+    tensors = TensorFiles(paths, UserError)
+    return {name: tensors.read(name) for name in tensors.shapes}
 
 
 def same_bits(first, second):
-    return all(
-        (Path(first) / name).read_bytes() == (Path(second) / name).read_bytes()
-        for name in ("model.safetensors", "training.safetensors")
+    ours, theirs = (
+        {path.name: path.read_bytes() for path in Path(folder).glob("*.safetensors")} for folder in (first, second)
     )
+    assert len(ours) >= 2, f"{first} lacks its weights or its optimiser state"
+    return ours == theirs
 
 
 def checkpoint_names(save_path):

@@ -9,6 +9,7 @@ from knover.checkpoint.added_tokens import GrownCheckpoint, with_token_delta
 from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference
 from knover.common.errors import Findings, UserError
 from knover.common.reading import read_json_object
+from knover.common.regions import Region
 from knover.config.job_options import LoraOptions
 from knover.config.lora_targets import TOKEN_DELTA, weights_to_save
 from knover.config.model_config import ModelConfig
@@ -89,6 +90,13 @@ class AdapterCheckpoint(Checkpoint):
             return weight + (lora_a * scale) @ lora_b
         return weight
 
+    def weight_part(self, name: str, region: Region) -> Array:
+        if name in self.trained.shapes:
+            return self.trained.weight_part(name, region)
+        if self.merges or self._quantization:
+            return super().weight_part(name, region)
+        return self._grown_base.weight_part(name, region)
+
     def reference(self) -> Reference:
         """The base's reference, because adapters that are trained further keep the same base."""
         return self._base_reference
@@ -107,6 +115,15 @@ class AdapterCheckpoint(Checkpoint):
 
     def training_tensor(self, slot: str, name: str) -> Array | None:
         return self.trained.training_tensor(slot, name)
+
+    def training_shape(self, slot: str, name: str) -> tuple[int, ...] | None:
+        return self.trained.training_shape(slot, name)
+
+    def training_part(self, slot: str, name: str, region: Region) -> Array:
+        return self.trained.training_part(slot, name, region)
+
+    def verified_files(self) -> set[str]:
+        return self.trained.verified_files() | self.base.verified_files()
 
     def verify(self, for_resuming: bool) -> None:
         self.trained.verify(for_resuming)

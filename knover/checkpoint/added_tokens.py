@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from knover.checkpoint.base import TABLES, VOCAB_AXES, Array, Checkpoint, Reference
+from knover.common.regions import Region
 
 CLUSTER_SCORES = "clusters.token_scores"
 """Plato's [vocab_size, clusters] table, which is stored as a vector."""
@@ -45,6 +46,11 @@ class GrownCheckpoint(Checkpoint):
         mean = weight.mean(axis, dtype=np.float64, keepdims=True).astype(np.float32)
         num_added = self.shapes[name][axis] - weight.shape[axis]
         return np.concatenate([weight, np.repeat(mean, num_added, axis)], axis)
+
+    def weight_part(self, name: str, region: Region) -> Array:
+        if self.shapes[name] == self._original.shapes[name]:
+            return self._original.weight_part(name, region)
+        return super().weight_part(name, region)
 
     def reference(self) -> Reference:
         return self._original.reference()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knover.common.errors import Findings
+from knover.common.regions import Region, slices
 from knover.config.model_config import ModelConfig
 
 Array = NDArray[np.float32]
@@ -63,6 +64,10 @@ class Checkpoint(ABC):
     def weight(self, name: str) -> Array:
         """Read one weight, in float32. A matrix is [inputs, outputs]."""
 
+    def weight_part(self, name: str, region: Region) -> Array:
+        """The part of a weight that a rank holds. Only our own format can avoid reading the rest."""
+        return np.ascontiguousarray(self.weight(name)[slices(region)])
+
     @abstractmethod
     def reference(self) -> Reference:
         """What a LoRA checkpoint that is trained from this one records as its base."""
@@ -88,8 +93,22 @@ class Checkpoint(ABC):
         """A weight's optimiser slot, or its value before averaging (slot `weight`)."""
         return None
 
+    def training_shape(self, slot: str, name: str) -> tuple[int, ...] | None:
+        tensor = self.training_tensor(slot, name)
+        return None if tensor is None else tensor.shape
+
+    def training_part(self, slot: str, name: str, region: Region) -> Array:
+        """A part of a training tensor that the checkpoint has."""
+        tensor = self.training_tensor(slot, name)
+        assert tensor is not None
+        return np.ascontiguousarray(tensor[slices(region)])
+
     def verify(self, for_resuming: bool) -> None:  # noqa: B027
         """Where the format has checksums, raise UserError if a file that will be read is damaged."""
+
+    def verified_files(self) -> set[str]:
+        """The checksum and path of each file that this process has found sound."""
+        return set()
 
     def table_sizes(self) -> dict[str, Any]:
         """The architecture keys that the embedding tables reveal."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from knover import __version__
 from knover.checkpoint.base import Checkpoint, digest_of
@@ -14,6 +14,7 @@ from knover.common.writing import sync_to_disk
 from knover.config.model_config import unknown_keys
 from knover.config.options import SPECS
 from knover.data.tokenizers.base import TokenizerFile
+from knover.runtime import rank_environment
 
 ARCHITECTURE = "config.json"
 
@@ -22,26 +23,42 @@ class NewerFormatError(UserError):
     """The checkpoint may be sound, but this release cannot read it."""
 
 
+class FileEntry(TypedDict):
+    bytes: int
+    sha256: str
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def seal(path: Path, version: int, tokenizer_files: Mapping[str, TokenizerFile], entries: Mapping[str, Any]) -> None:
-    """Complete a folder: write the tokenizer's files, then the manifest at `path`, and flush them all to disk."""
+def seal(
+    path: Path,
+    version: int,
+    tokenizer_files: Mapping[str, TokenizerFile],
+    entries: Mapping[str, Any],
+    finished: Mapping[str, FileEntry] | None = None,
+) -> None:
+    """Complete a folder: write the tokenizer's files, then the manifest at `path`, and flush them all to disk.
+
+    The `finished` files are on disk already, and are not read again.
+    """
     folder = path.parent
     for file in tokenizer_files.values():
         (folder / file.name).write_bytes(file.content)
+    files = dict(finished or {})
+    others = [item for item in folder.iterdir() if item.name not in files]
+    for item in others:
+        files[item.name] = {"bytes": item.stat().st_size, "sha256": digest_of([item])}
     manifest = {
         "format_version": version,
         "knover_version": __version__,
         **entries,
         "tokenizer_files": {option: file.name for option, file in tokenizer_files.items()},
-        "files": {
-            item.name: {"bytes": item.stat().st_size, "sha256": digest_of([item])} for item in sorted(folder.iterdir())
-        },
+        "files": dict(sorted(files.items())),
     }
     write_json(path, {**manifest, "sha256": _manifest_digest(manifest)})
-    for item in (*folder.iterdir(), folder):
+    for item in (*others, path, folder):
         sync_to_disk(item)
 
 
@@ -78,12 +95,20 @@ class SealedFolder(Checkpoint):
             raise self._damaged(f"{name} does not match its checksum")
         return manifest
 
+    def verified_files(self) -> set[str]:
+        return set(map(self._identity, self._verified))
+
     def _verify(self, names: Iterable[str]) -> None:
+        trusted = rank_environment.verified_files()
         for name in names:
             self._check_size(name)
-            if name not in self._verified and digest_of([self.path / name]) != self._files[name]["sha256"]:
+            is_known = name in self._verified or self._identity(name) in trusted
+            if not is_known and digest_of([self.path / name]) != self._files[name]["sha256"]:
                 raise self._damaged(f"{name} does not match its checksum")
             self._verified.add(name)
+
+    def _identity(self, name: str) -> str:
+        return f"{self._files[name]['sha256']} {self.path.absolute() / name}"
 
     def _check_size(self, name: str) -> None:
         if not (self.path / name).is_file():

@@ -7,6 +7,7 @@ import numpy as np
 from knover.checkpoint.adapter import is_adapter_weight
 from knover.checkpoint.base import SELECTOR, Array, Checkpoint
 from knover.common.errors import UserError, some_of
+from knover.common.regions import Region
 from knover.models.weight_shapes import Shapes
 
 logger = logging.getLogger(__name__)
@@ -18,8 +19,8 @@ _SEPARATE_PARTS = (
 )
 
 
-def finite_weight(checkpoint: Checkpoint, name: str) -> Array:
-    values = checkpoint.weight(name)
+def finite_weight(checkpoint: Checkpoint, name: str, region: Region | None = None) -> Array:
+    values = checkpoint.weight_part(name, region) if region else checkpoint.weight(name)
     if not np.isfinite(values).all():
         raise UserError(f"In {checkpoint}, {checkpoint.stored_name(name)} is not finite. Use an earlier checkpoint.")
     return values

@@ -1,5 +1,10 @@
-"""Our format: a folder of safetensors, JSON and the tokenizer, with a manifest of checksums."""
+"""Our format: a folder of safetensors, JSON and the tokenizer, with a manifest of checksums.
 
+Where ranks hold different parts of the model or of the optimiser, each writes tensor files of its own.
+"""
+
+import hashlib
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,12 +16,14 @@ import safetensors
 import safetensors.numpy
 
 from knover.checkpoint.base import Array, Reference
-from knover.checkpoint.manifest import ARCHITECTURE, SealedFolder, seal, write_json
+from knover.checkpoint.manifest import ARCHITECTURE, FileEntry, SealedFolder, seal, write_json
+from knover.checkpoint.pieces import TensorFiles, Values, write_tensor_file
 from knover.common.reading import read_json_object
+from knover.common.regions import Region
 from knover.config.model_config import uses_keys_after_format_1
 from knover.data.tokenizers.base import TokenizerFile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 TRAINING_STATE = "training.json"
@@ -25,12 +32,12 @@ TRAINING_TENSORS = "training.safetensors"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of everything to save, which training cannot change any more."""
+    """Everything to save. Nothing may change its tensors until they are written."""
 
     options: Mapping[str, Any]
     architecture: Mapping[str, Any]
     tokenizer_files: Mapping[str, TokenizerFile]
-    weights: dict[str, Array]
+    weights: Mapping[str, Values]
     step: int = 0
     saved_at: float = 0.0
     is_healthy: bool = True
@@ -38,17 +45,28 @@ class Snapshot:
     """For LoRA: the frozen weights, which `weights` leaves out."""
     base_quantization: str | None = None
     training_state: Mapping[str, Any] | None = None
-    training_tensors: dict[str, Array] = field(default_factory=dict)
+    training_tensors: Mapping[str, Values] = field(default_factory=dict)
+
+
+def file_of_rank(name: str, rank: int) -> str:
+    """model.safetensors becomes model-00003.safetensors."""
+    return name.replace(".", f"-{rank:05}.")
 
 
 def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
     """Write a checkpoint into a folder that does not exist yet. Raises OSError if the disk is full."""
     folder.mkdir()
+    files = {WEIGHTS: write_tensor_file(folder / WEIGHTS, snapshot.weights)}
+    if snapshot.training_state is not None:
+        files[TRAINING_TENSORS] = write_tensor_file(folder / TRAINING_TENSORS, snapshot.training_tensors)
+    finish_snapshot(snapshot, folder, files)
+
+
+def finish_snapshot(snapshot: Snapshot, folder: Path, tensor_files: Mapping[str, FileEntry]) -> None:
+    """Write everything but the tensors, into the folder that has their files."""
     write_json(folder / ARCHITECTURE, snapshot.architecture)
-    write_tensors(folder / WEIGHTS, snapshot.weights)
     if snapshot.training_state is not None:
         write_json(folder / TRAINING_STATE, snapshot.training_state)
-        write_tensors(folder / TRAINING_TENSORS, snapshot.training_tensors)
     entries = {
         "step": snapshot.step,
         "saved_at": snapshot.saved_at,
@@ -59,9 +77,14 @@ def write_snapshot(snapshot: Snapshot, folder: Path) -> None:
         entries["base"] = snapshot.base._asdict()
     if snapshot.base_quantization:
         entries["base_quantization"] = snapshot.base_quantization
-    # A release that reads only format 1 would ignore the newer keys and compute something else. The version stops it.
-    version = FORMAT_VERSION if uses_keys_after_format_1(snapshot.architecture) else 1
-    seal(folder / MANIFEST, version, snapshot.tokenizer_files, entries)
+    # The lowest version that describes the folder, so that older releases go on reading whatever they can.
+    if tensor_files.keys() - {WEIGHTS, TRAINING_TENSORS}:
+        version = 3
+    elif uses_keys_after_format_1(snapshot.architecture):  # format 1's readers would ignore them
+        version = 2
+    else:
+        version = 1
+    seal(folder / MANIFEST, version, snapshot.tokenizer_files, entries, tensor_files)
 
 
 class NativeCheckpoint(SealedFolder):
@@ -74,42 +97,52 @@ class NativeCheckpoint(SealedFolder):
         self.base_reference = Reference(**manifest["base"]) if "base" in manifest else None
         self.base_quantization = manifest.get("base_quantization")
         self.can_resume = TRAINING_STATE in self._files
-        self._check_size(WEIGHTS)
-        with self._open(WEIGHTS) as weights:
-            self.shapes = {name: tuple(weights.get_slice(name).get_shape()) for name in weights.keys()}  # noqa: SIM118
+        self._weights = self._open(WEIGHTS)
+        self.shapes = self._weights.shapes
 
     def weight(self, name: str) -> Array:
-        return self._read(WEIGHTS, name)
+        return self._weights.read(name)
+
+    def weight_part(self, name: str, region: Region) -> Array:
+        return self._weights.read(name, region)
 
     def reference(self) -> Reference:
-        return Reference(str(self.path.resolve()), self._files[WEIGHTS]["sha256"])
+        digests = [self._files[name]["sha256"] for name in self._files_for(WEIGHTS)]
+        revision = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+        return Reference(str(self.path.resolve()), revision)
 
     def training_state(self) -> dict[str, Any]:
         return read_json_object(self.path / TRAINING_STATE)
 
     def training_tensor(self, slot: str, name: str) -> Array | None:
         key = f"{slot}/{name}"
-        return self._read(TRAINING_TENSORS, key) if key in self._training_keys else None
+        return self._training_tensors.read(key) if key in self._training_tensors.shapes else None
+
+    def training_shape(self, slot: str, name: str) -> tuple[int, ...] | None:
+        return self._training_tensors.shapes.get(f"{slot}/{name}")
+
+    def training_part(self, slot: str, name: str, region: Region) -> Array:
+        return self._training_tensors.read(f"{slot}/{name}", region)
 
     def verify(self, for_resuming: bool) -> None:
-        self._verify([WEIGHTS, TRAINING_STATE, TRAINING_TENSORS] if for_resuming else [WEIGHTS])
+        names = self._files_for(WEIGHTS)
+        if for_resuming:
+            names += [TRAINING_STATE, *self._files_for(TRAINING_TENSORS)]
+        self._verify(names)
 
     @cached_property
-    def _training_keys(self) -> set[str]:
-        with self._open(TRAINING_TENSORS) as tensors:
-            return set(tensors.keys())
+    def _training_tensors(self) -> TensorFiles:
+        return self._open(TRAINING_TENSORS)
 
-    def _read(self, file: str, key: str) -> Array:
-        # Opened for each tensor, so that the file's pages do not stay mapped beside the model.
-        with self._open(file) as tensors:
-            array: Array = tensors.get_tensor(key)
-        return array
+    def _files_for(self, name: str) -> list[str]:
+        """The file of this name, or the ranks' files that stand in its place."""
+        return [file for file in sorted(self._files) if re.sub(r"-\d+\.", ".", file) == name]
 
-    def _open(self, file: str) -> Any:
-        try:
-            return safetensors.safe_open(self.path / file, "numpy")
-        except (safetensors.SafetensorError, OSError):
-            raise self._damaged(f"{file} cannot be read") from None
+    def _open(self, name: str) -> TensorFiles:
+        files = self._files_for(name)
+        for file in files:
+            self._check_size(file)
+        return TensorFiles((self.path / file for file in files), self._damaged)
 
 
 def write_tensors(path: Path, tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> None:

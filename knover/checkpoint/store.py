@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import re
+import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 BEST, LATEST = "best", "latest"
 _NAME = re.compile(rf"{BEST}|{LATEST}|step_\d+")
-_SCRATCH = re.compile(rf"\.({_NAME.pattern})\.(partial|replaced|deleted)")
+_SCRATCH = re.compile(rf"\.({_NAME.pattern})(?:\.[0-9a-f]+)?\.(partial|replaced|deleted)")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -42,20 +43,33 @@ class CheckpointStore:
         return {manifest["saved_at"] for manifest in map(_manifest_or_none, self.folders()) if manifest}
 
     def save(self, snapshot: Snapshot, name: str) -> None:
-        partial = self._scratch(name, "partial")
+        partial = self.partial_folder(name)
         try:
             write_snapshot(snapshot, partial)
-            if not snapshot.is_healthy:
-                self._spare_if_healthy(self.root / name)
-            replace_folder(partial, self.root / name)
-            sync_to_disk(self.root)
+            self.publish(partial, name, snapshot.is_healthy)
         except OSError as error:
-            raise UserError(
-                f"Cannot save {self.root / name}: {error.strerror or error}. Earlier checkpoints are intact. "
-                "Free some space, then set resume_training=true."
-            ) from None
+            raise self.cannot_save(name, error.strerror or str(error)) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def partial_folder(self, name: str) -> Path:
+        """Where to build a checkpoint. No two are alike: to an NFS client, a name that was used before may still
+        mean the folder that has since become the checkpoint.
+        """
+        return self._scratch(name, f"{secrets.token_hex(4)}.partial")
+
+    def publish(self, partial: Path, name: str, is_healthy: bool) -> None:
+        """Give a finished folder its name. The caller removes whatever is left at `partial`."""
+        if not is_healthy:
+            self._spare_if_healthy(self.root / name)
+        replace_folder(partial, self.root / name)
+        sync_to_disk(self.root)
+
+    def cannot_save(self, name: str, reason: str) -> UserError:
+        return UserError(
+            f"Cannot save {self.root / name}: {reason}. Earlier checkpoints are intact. "
+            "Free some space, then set resume_training=true."
+        )
 
     def set_aside_best(self, step: int) -> None:
         """Rename a `best` that records no score, such as Knover's: it may be better than the one that replaces it."""

@@ -4,6 +4,7 @@ Paddle's own launcher garbles exit statuses, kills a rank that takes long to sav
 So it is used only where `distributed_args` asks for it.
 """
 
+import json
 import math
 import os
 import shlex
@@ -14,13 +15,16 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.store import CheckpointStore
-from knover.common.errors import USER_ERROR_STATUS, UserError
+from knover.common.errors import USER_ERROR_STATUS, Findings, UserError
 from knover.common.signals import STOP_SIGNALS
 from knover.common.writing import explaining_write_errors
+from knover.config.degrees import Degrees
 from knover.launch.failures import Failure, last_lines, likeliest_cause, report_failure
 from knover.launch.logs import clear_logs, log_file, logger
 from knover.launch.nodes import NodeLost, Nodes
@@ -28,7 +32,7 @@ from knover.planning.plan import Plan
 from knover.planning.rank_plan import ranks_per_node
 from knover.runtime import rank_environment
 from knover.runtime.device import usable_cores
-from knover.runtime.rank_environment import LIFELINE, LOOPBACK
+from knover.runtime.rank_environment import LIFELINE, LOOPBACK, VERIFIED_FILES
 
 _SECONDS_OF_GRACE = 5.0
 """After the first failure, for the other ranks to report theirs."""
@@ -56,6 +60,10 @@ class Supervisor:
         """Run the job to its end, and return its exit status."""
         with ExitStack() as resources:
             self._make_folders(resources)
+            start, degrees = self._plan.start, self._plan.degrees
+            if start.checkpoint and (start.resumes or degrees != Degrees(dp=degrees.ranks)):
+                start.checkpoint.verify(for_resuming=start.resumes)
+                self._tell_ranks_of(start.checkpoint)
             try:
                 self._nodes = Nodes(self._options, resources)
                 for number in STOP_SIGNALS:
@@ -73,11 +81,18 @@ class Supervisor:
             self._lifeline = self._scratch / "lifeline"
             os.mkfifo(self._lifeline)
             resources.callback(os.close, os.open(self._lifeline, os.O_RDWR))
+        self._verified_list = self._scratch / "verified.json"
+        self._environment = {**os.environ, LIFELINE: str(self._lifeline), VERIFIED_FILES: str(self._verified_list)}
         self._log_folder = Path(self._plan.options.run.log_dir or self._scratch)
         if not self._plan.start.continues_in_place:
             clear_logs(self._log_folder, self._own_ranks, self._world_size)
         with explaining_write_errors(self._log_folder):
             self._log_folder.mkdir(parents=True, exist_ok=True)
+
+    def _tell_ranks_of(self, verified: Checkpoint) -> None:
+        """Checksums are compared here, once for each machine, so that a rank reads only its own part."""
+        with explaining_write_errors(self._verified_list):
+            self._verified_list.write_text(json.dumps(sorted(verified.verified_files())))
 
     def _run_with_restarts(self) -> int:
         sizes = self._nodes.gather(self._ranks_per_node)
@@ -99,7 +114,16 @@ class Supervisor:
             # Resume only from what this job has saved, never from another run's checkpoint.
             if self._nodes.broadcast(bool(store.save_times() - saved_before)):
                 extra_flags = ["--resume_training=true"]
+                self._verify_the_newest(store)
         return 0
+
+    def _verify_the_newest(self, store: CheckpointStore) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            search = thread.submit(store.newest_sound, Findings())
+            while not all(self._nodes.gather(search.done())):  # a machine that is silent counts as lost
+                time.sleep(_SECONDS_BETWEEN_POLLS)
+        if newest := search.result():
+            self._tell_ranks_of(newest)
 
     def _run_once(self, extra_flags: list[str]) -> list[Failure]:
         """Start the ranks, wait for them, and return the failures on all machines."""
@@ -135,8 +159,7 @@ class Supervisor:
     def _start_ranks(self, command: list[str], master_address: str) -> None:
         on_gpus = rank_environment.usable_gpus() > 0
         for rank in self._own_ranks:
-            environment = {**os.environ, LIFELINE: str(self._lifeline)}
-            environment |= rank_environment.environment_of_rank(
+            environment = self._environment | rank_environment.environment_of_rank(
                 rank, self._world_size, self._ranks_per_node, master_address, on_gpus
             )
             if rank == 0:  # it has the terminal, and writes its log file itself
@@ -163,7 +186,7 @@ class Supervisor:
         if master_address.startswith(LOOPBACK) and not spans_machines:
             flags += ["--host", LOOPBACK]
         launcher = [sys.executable, "-m", "paddle.distributed.launch", *flags, *users_flags]  # the last flag wins
-        environment = {**os.environ, LIFELINE: str(self._lifeline), "OMP_NUM_THREADS": str(usable_cores())}
+        environment = self._environment | {"OMP_NUM_THREADS": str(usable_cores())}
         self._processes[self._own_ranks[0]] = subprocess.Popen([*launcher, *command], env=environment)
 
     def _wait(self) -> None:

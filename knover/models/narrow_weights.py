@@ -76,14 +76,17 @@ def fill_weight(weight: Any, values: Floats) -> None:
     """Give one of `named_weights` its memory and its values, rounded to the format that it was declared in."""
     if isinstance(weight, QuantizedMatrix):
         weight.set_value(values)
-        return
+    else:
+        fill_own_part(weight, shard_array(weight, values))
+
+
+def fill_own_part(weight: Any, values: Floats) -> None:
+    """Like `fill_weight`, for a parameter, from only the part that this rank holds."""
     weight.initialize()
+    local = local_value(weight)
     if weight.dtype == paddle.float32:
-        weight.set_value(values)
-        return
-    # Paddle cannot shard a float16 tensor itself, so each rank fills its own part.
-    local, values = local_value(weight), shard_array(weight, values)
-    if weight.dtype == paddle.bfloat16:
+        local.set_value(values)
+    elif weight.dtype == paddle.bfloat16:
         local.set_value(values.astype(ml_dtypes.bfloat16).view(np.uint16))  # how Paddle takes bfloat16 from NumPy
     else:
         local.set_value(values.astype(np.float16))

@@ -7,6 +7,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 
+from knover.common.regions import Region, slices, whole_region
 from knover.runtime.tensors import Floats
 
 REPLICATED: Any = dist.Replicate()
@@ -50,23 +51,21 @@ def is_sharded(weight: Any) -> bool:
     return bool(weight.is_dist() and weight.placements[0].is_shard())
 
 
-def gather_array(weight: Any, local: Tensor) -> Floats:
-    """The whole of something that is sharded as `weight` is, such as its gradient. Every rank must call this.
-
-    On a CPU, the result may share the memory of `local`.
-    """
+def own_region(weight: Any) -> Region:
+    """Where this rank's part of a weight lies in the whole."""
+    region = list(whole_region(weight.shape))
     if is_sharded(weight):
-        local = to_local(from_local(local.detach(), weight.process_mesh, weight.placements[0]), REPLICATED)
-    return np.ascontiguousarray(np.from_dlpack(local.detach().cpu()), np.float32)
+        mesh, axis = weight.process_mesh, weight.placements[0].get_dim()
+        size = weight.shape[axis] // len(mesh.process_ids)
+        region[axis] = range(rank_in(mesh) * size, (rank_in(mesh) + 1) * size)
+    return tuple(region)
 
 
 def shard_array(weight: Any, whole: Floats) -> Floats:
-    """This rank's shard of an array that is shaped like `weight`: the inverse of gather_array."""
+    """This rank's shard of an array that is shaped like `weight`."""
     if not is_sharded(weight):
         return whole
-    mesh = weight.process_mesh
-    shards = np.split(whole, len(mesh.process_ids), axis=weight.placements[0].get_dim())
-    return np.ascontiguousarray(shards[rank_in(mesh)])
+    return np.ascontiguousarray(whole[slices(own_region(weight))])
 
 
 def rank_in(mesh: Any) -> int:

@@ -1,5 +1,6 @@
 """What a launcher, ours or Paddle's, tells a rank. Reading it does not load Paddle."""
 
+import json
 import os
 import re
 import socket
@@ -11,6 +12,8 @@ PEER_LOST_STATUS = 75
 """The exit status of a rank that failed only because another one had."""
 LIFELINE = "KNOVER_LIFELINE"
 """Set by our supervisor: a named pipe that ends when it does. Paddle's launcher would not pass a descriptor on."""
+VERIFIED_FILES = "KNOVER_VERIFIED_FILES"
+"""Set by our supervisor: a JSON list of the checkpoint files whose checksums it has just compared."""
 
 
 def is_launched() -> bool:
@@ -27,6 +30,14 @@ def world_size() -> int:
 
 def local_size() -> int:
     return int(os.environ.get("PADDLE_LOCAL_SIZE", 1)) if is_launched() else 1
+
+
+def verified_files() -> set[str]:
+    """The files that a rank need not read to their end, as it would to compare their checksums itself."""
+    try:
+        return set(json.loads(Path(os.environ[VERIFIED_FILES]).read_bytes()))
+    except (KeyError, FileNotFoundError):
+        return set()
 
 
 def usable_gpus() -> int:

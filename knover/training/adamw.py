@@ -10,7 +10,7 @@ from paddle.base.framework import EagerParamBase
 
 from knover.checkpoint.base import OPTIMIZER_SLOTS
 from knover.config.training_options import StepOptions
-from knover.runtime.dist_tensors import REPLICATED, from_local, local_value, shard_array, to_local
+from knover.runtime.dist_tensors import REPLICATED, from_local, local_value, own_region, to_local
 from knover.runtime.tensors import Floats
 
 
@@ -59,8 +59,9 @@ class AdamW:
         return self._stored(kind, name)
 
     def set_slot(self, kind: str, name: str, values: Floats) -> None:
-        stored = self._stored(kind, name)
-        local_value(stored).set_value(shard_array(stored, values.reshape(stored.shape)))
+        """`values` are those that this rank holds."""
+        local = local_value(self._stored(kind, name))
+        local.set_value(values.reshape(local.shape))
 
     def state_bytes(self) -> int:
         """On this rank."""
@@ -104,6 +105,15 @@ class ShardedAdamW(AdamW):
     def slot(self, kind: str, name: str) -> Tensor:
         whole = to_local(self._stored(kind, name), REPLICATED)
         return whole.reshape(self._values.shape) if kind.startswith("moment") else whole
+
+    def own_slot(self, kind: str, name: str) -> Tensor:
+        """Unlike `slot`, this gathers nothing: of a moment, it has only the elements in `own_range`."""
+        return local_value(self._stored(kind, name))
+
+    @property
+    def own_range(self) -> range:
+        """The elements of the flattened weight whose moments this rank keeps."""
+        return own_region(self._stored("moment1", self._name))[0]
 
     def _flat_on_mesh(self, values: Tensor) -> Any:
         return from_local(values.detach().reshape([-1]), self._mesh, REPLICATED)

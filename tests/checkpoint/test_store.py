@@ -112,5 +112,5 @@ def test_without_an_atomic_swap_a_kill_between_the_renames_is_recovered(tmp_path
 def test_a_newer_format_is_refused_and_not_passed_over(training):
     run("train", **training).ok()
     manifest = training["save_path"] / "latest" / "checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
-    run("train", **training, resume_training=True).refused("format version 3", "Upgrade")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
+    run("train", **training, resume_training=True).refused("format version 4", "Upgrade")
