@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from knover.common.seeds import derive_seed
 from knover.config.data_options import RecordOptions
@@ -17,7 +19,8 @@ from knover.data.dialogue import Dialogue, RowError
 from knover.data.formats.base import Reading
 from knover.data.message import Message, alternating
 from knover.data.record import CONTEXT_TYPE, KNOWLEDGE_TYPE, Record
-from knover.data.rows import START, Cursor, RowReader
+from knover.data.rows import START, Cursor, RowReader, Rows
+from knover.data.sharing import Sharing
 from knover.data.tokenizers.base import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -84,28 +87,46 @@ class DataSet:
 
 
 class Reader:
-    """One pass over a data set's files, from `start` on."""
+    """One pass over a data set's files, from `start` on.
 
-    def __init__(self, data: DataSet, paths: Sequence[Path], start: Cursor = START, is_quiet: bool = False) -> None:
-        self.rows = RowReader(paths, data.reading, start, is_quiet or data.has_reported)
+    With `sharing`, every rank gets all the examples and tokenizes only its share. All must then read equally far.
+    """
+
+    def __init__(
+        self,
+        data: DataSet,
+        paths: Sequence[Path],
+        start: Cursor = START,
+        is_quiet: bool = False,
+        sharing: Sharing | None = None,
+    ) -> None:
+        self.rows = RowReader(paths, data.reading, start, is_quiet or data.has_reported, sharing)
         self._data = data
+        self._sharing = sharing
         self._builder = data.make_builder(data.tokenizer, data.options)
+        # With sharing, `_builder` and `_remarks` count this rank's share of a chunk, which is then added to the totals.
+        self._totals = data.make_builder(data.tokenizer, data.options) if sharing else self._builder
+        self._remarks: Counter[str] = Counter() if sharing else self.rows.remarks
 
     @property
     def cursor(self) -> Cursor:
         return self.rows.cursor
 
     def __iter__(self) -> Iterator[Example]:
-        examples, chosen = filter(None, self.rows.read(self._example)), self._data.sample
+        if self._sharing:
+            made = self.rows.read(_numbered, prepare=self._made_by_all_ranks)
+        else:
+            made = self.rows.read(lambda data_id, content: self._example(data_id, content, self.rows.source))
+        examples, chosen = filter(None, made), self._data.sample
         return examples if chosen is None else (example for example in examples if example.data_id in chosen)
 
     def report(self) -> None:
         """Log, once for each data set, what was read, cut and left out."""
         if not self._data.has_reported:
             self._data.has_reported = True
-            self._builder.inform(self.rows.name, "rows")
+            self._totals.inform(self.rows.name, "rows")
             self.rows.inform()
-            self._builder.warn(self.rows.name, "rows", self._data.warnings_given)
+            self._totals.warn(self.rows.name, "rows", self._data.warnings_given)
             self.rows.warn(self._data.warnings_given)
             if self._data.sample is not None:
                 logger.info(f"{self.rows.name}: only {self._data.most_rows:,} rows are scored (max_eval_rows).")
@@ -113,12 +134,38 @@ class Reader:
     def warn_so_far(self) -> None:
         """Give the warnings that the rows read so far call for, so that they come before training and not after it."""
         if not self._data.has_reported:
-            self._builder.warn(self.rows.name, "rows read so far", self._data.warnings_given)
+            self._totals.warn(self.rows.name, "rows read so far", self._data.warnings_given)
             self.rows.warn(self._data.warnings_given, prefix="so far, ")
 
-    def _example(self, data_id: int, content: Dialogue | Record) -> Example | None:
+    def _made_by_all_ranks(self, rows: Rows) -> Rows:
+        """In each row's place, its example without a number, or its RowError."""
+        assert self._sharing
+        for (line, conversation_number, _), made in self._sharing.map(self._example_to_send, rows, self._add_up_counts):
+            yield line, conversation_number, made
+
+    def _example_to_send(self, row: tuple[int, int, Any]) -> Example | RowError | None:
+        line, conversation_number, content = row
+        if isinstance(content, RowError):
+            return content
+        try:
+            example = self._example(0, content, self.rows.source_at(line, conversation_number))
+        except RowError as error:
+            return error
+        if example and not self._data.keeps_text:
+            example.dialogue = example.unplaced = None
+        return example
+
+    def _add_up_counts(self) -> None:
+        assert self._sharing
+        for counts, remarks in self._sharing.gather((self._builder.counts, self._remarks)):
+            self._totals.add_counts(counts)
+            self.rows.remarks.update(remarks)
+        self._builder.clear_counts()
+        self._remarks = Counter()
+
+    def _example(self, data_id: int, content: Dialogue | Record, source: Hashable) -> Example | None:
         if isinstance(content, Dialogue):
-            if self._data.keeps and not self._data.keeps(self.rows.source):
+            if self._data.keeps and not self._data.keeps(source):
                 return None
             if self._data.ground:
                 if not (self.rows.holds_conversations or self._data.options.max_knowledge_len):
@@ -127,7 +174,7 @@ class Reader:
             is_placed = self.rows.holds_conversations or bool(content.sources)
             dialogue = self._builder.placed(content, stays=bool(content.sources)) if is_placed else content
             if len(dialogue.context) > len(content.context) and not content.sources:
-                self.rows.remarks[_IN_FRONT] += 1
+                self._remarks[_IN_FRONT] += 1
             record = self._builder.build(dialogue)
             if self._data.reading.teachable_replies:
                 record = self._builder.excluding_unlearnt(record, dialogue)
@@ -150,13 +197,19 @@ class Reader:
         rejected = dialogue.reply.rejected if dialogue.reply else ()
         if not rejected:
             if label is None and self._data.reading.needs_preferences:
-                self.rows.remarks["replies are not rated, and are context only"] += 1
+                self._remarks["replies are not rated, and are context only"] += 1
             return ()
         if len(rejected) > 1:
-            self.rows.remarks["pairs go on after their first differing reply, and only that one is compared"] += 1
+            self._remarks["pairs go on after their first differing reply, and only that one is compared"] += 1
         record = self._builder.build(dataclasses.replace(dialogue, reply=rejected[0]))
         self._builder.count(record)
         return (record,)
+
+
+def _numbered(data_id: int, example: Example | None) -> Example | None:
+    if example:
+        example.data_id = data_id
+    return example
 
 
 def dialogue_of(record: Record, tokenizer: Tokenizer) -> Dialogue:

@@ -9,6 +9,7 @@ from knover.data.dialogue import Dialogue, RowError
 from knover.data.formats.base import DataFormat
 from knover.data.message import ASSISTANT
 from knover.data.prefix import prefix
+from knover.data.sharing import Sharing
 
 Teachable = Callable[[Dialogue], Iterable[int]]
 
@@ -19,18 +20,38 @@ class _Row(NamedTuple):
     dialogue: Dialogue
 
 
-def in_one_pass(source: DataFormat[Any], teachable: Teachable) -> Iterator[tuple[int, int, Dialogue | RowError]]:
-    """Rows with their line and the number of their conversation.
+_Conversation = dict[int, _Row]
+"""Its rows, by the index of their reply."""
+_BadRow = tuple[int, int, RowError]
 
-    Neighbouring records that carry on from each other, such as a table's row for every turn, are one conversation.
-    """
-    pending: dict[int, _Row] = {}  # the conversation's rows, by the index of their reply
+
+def in_one_pass(
+    source: DataFormat[Any], teachable: Teachable, sharing: Sharing | None = None
+) -> Iterator[tuple[int, int, Dialogue | RowError]]:
+    """Rows with their line and the number of their conversation. `teachable` tokenizes, so ranks share its calls."""
+
+    def choose(item: _Conversation | _BadRow) -> dict[int, frozenset[int]]:
+        return _fewest_rows(item, teachable) if isinstance(item, dict) else {}
+
+    items = _conversations(source)
+    for item, chosen in sharing.map(choose, items) if sharing else ((item, choose(item)) for item in items):
+        if not isinstance(item, dict):
+            yield item
+            continue
+        for index in sorted(chosen):
+            line, number, row = item[index]
+            yield line, number, dataclasses.replace(row, taught=chosen[index])
+
+
+def _conversations(source: DataFormat[Any]) -> Iterator[_Conversation | _BadRow]:
+    """Neighbouring records that carry on from each other, such as a table's row for every turn, are one."""
+    pending: _Conversation = {}
     last: Dialogue | None = None
     for (line, number, _), group in groupby(_parsed(source), key=_conversation_key):
         parsed = [item[2] for item in group]
         rows = [row for row in parsed if isinstance(row, Dialogue)]
         if not (last and last.context and rows and rows[-1].carries_on(last)):
-            yield from _fewest_rows(pending, teachable)
+            yield pending
             pending = {}
             if rows and not rows[0].conversation and not (last and _repeats_a_part(rows[0], last)):
                 rows = [*_replies_in_context(rows[0]), *rows]
@@ -38,7 +59,7 @@ def in_one_pass(source: DataFormat[Any], teachable: Teachable) -> Iterator[tuple
         for row in rows:
             pending.setdefault(len(row.context), _Row(line, number, row))
         last = rows[-1] if rows else None
-    yield from _fewest_rows(pending, teachable)
+    yield pending
 
 
 def _conversation_key(item: tuple[int, int, Dialogue | RowError]) -> tuple[int, int, int]:
@@ -73,20 +94,24 @@ def _replies_in_context(row: Dialogue) -> Iterator[Dialogue]:
             yield dataclasses.replace(row, context=prefix(row.context, index), reply=message)
 
 
-def _fewest_rows(pending: dict[int, _Row], teachable: Teachable) -> Iterator[_Row]:
-    """From the last reply back: each row teaches the earlier replies that it can, and the others keep their rows."""
-    chosen: list[_Row] = []
+def _fewest_rows(conversation: _Conversation, teachable: Teachable) -> dict[int, frozenset[int]]:
+    """The rows to keep, each with the earlier replies that it teaches.
+
+    From the last reply back: each row teaches the earlier replies that it can, and the others keep their rows.
+    """
+    pending = dict(conversation)
+    chosen: dict[int, frozenset[int]] = {}
     for index in sorted(pending, reverse=True):
         if index not in pending or (index == 0 and chosen):  # an opening turn answers nothing, so it gets no row
             continue
-        line, number, row = pending.pop(index)
+        row = pending.pop(index).dialogue
         taught = []
         for earlier in _indices(teachable, row) if pending else ():
             if earlier in pending and _same_setting(pending[earlier].dialogue, row):
                 taught.append(earlier)
                 del pending[earlier]
-        chosen.append(_Row(line, number, dataclasses.replace(row, taught=frozenset(taught))))
-    return reversed(chosen)
+        chosen[index] = frozenset(taught)
+    return chosen
 
 
 def _indices(teachable: Teachable, row: Dialogue) -> Iterable[int]:

@@ -1,10 +1,11 @@
 """Preparing the next items while the caller works on this one."""
 
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+Prepared = TypeVar("Prepared")
 
 
 def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
@@ -14,3 +15,23 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
         while (item := upcoming.result()) is not None:
             upcoming = thread.submit(next, items, None)
             yield item
+
+
+def prepared_ahead(items: Iterator[T], prepare: Callable[[T], Prepared]) -> Generator[Prepared, None, None]:
+    """Like `prefetched(map(prepare, items))`, for items that must be fetched in the caller's thread."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+
+        def start_the_next() -> Future[Prepared] | None:
+            try:
+                item = next(items, None)
+            except Exception as error:
+                failed: Future[Prepared] = Future()
+                failed.set_exception(error)
+                return failed
+            return None if item is None else thread.submit(prepare, item)
+
+        upcoming = start_the_next()
+        while upcoming:
+            prepared = upcoming.result()
+            upcoming = start_the_next()
+            yield prepared

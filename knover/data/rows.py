@@ -15,6 +15,7 @@ from knover.data.formats.detection import open_format
 from knover.data.formats.tsv import TableFormat
 from knover.data.one_pass import in_one_pass
 from knover.data.remarks import Remarks
+from knover.data.sharing import Sharing
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +35,19 @@ class Cursor(NamedTuple):
 
 START = Cursor()
 
+Rows = Iterator[tuple[int, int, Any]]
+"""Each row, or a RowError in its place, after its line and the number of its conversation."""
+
 
 class RowReader:
-    def __init__(self, paths: Sequence[Path], reading: Reading, start: Cursor = START, is_quiet: bool = False) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        reading: Reading,
+        start: Cursor = START,
+        is_quiet: bool = False,
+        sharing: Sharing | None = None,
+    ) -> None:
         self.name = some_of(map(str, paths), limit=2)
         self.cursor = start
         self.line = 0
@@ -48,6 +59,7 @@ class RowReader:
         self._paths = paths
         self._reading = reading
         self._is_quiet = is_quiet
+        self._sharing = sharing
         # A file that has gone is reported when its turn comes.
         self._sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
         self._format: DataFormat[Any] | None = None
@@ -61,24 +73,33 @@ class RowReader:
     @property
     def source(self) -> Hashable:
         """Of the last row, and shared by the rows of one conversation. A line of JSON may hold many."""
-        assert self._format
-        return self._format.file.path, self.line, self._conversation_number
+        return self.source_at(self.line, self._conversation_number)
 
-    def read(self, make: Callable[[int, Any], T]) -> Iterator[T]:
-        """`make` gets each row's number and its Dialogue or Record, and may raise RowError."""
+    def source_at(self, line: int, conversation_number: int) -> Hashable:
+        """Of a row in the file that is being read."""
+        assert self._format
+        return self._format.file.path, line, conversation_number
+
+    def read(self, make: Callable[[int, Any], T], prepare: Callable[[Rows], Rows] | None = None) -> Iterator[T]:
+        """`make` gets each row's number and its Dialogue or Record, and may raise RowError.
+
+        `prepare` gets each file's parsed rows first. It may read ahead, and put something else in each row's place.
+        """
         first_file, rows_done, data_id = self.cursor
         has_rows = data_id > 0
         for index in range(first_file, len(self._paths)):
             self._files_done = index
             self._format = source = open_format(self._paths[index], self._reading, self.remarks)
             self.holds_conversations = isinstance(source, ConversationFormat)
-            rows: Iterator[tuple[int, int, Any]]
-            rows = ((line, source.conversations_read, row) for line, row in source.rows())
+            rows: Rows = ((line, source.conversations_read, row) for line, row in source.rows())
             is_parsed = False
             joins_rows = self._reading.joins_table_rows and isinstance(source, TableFormat)
             if self._reading.teachable_replies and (self.holds_conversations or joins_rows):
-                rows, is_parsed = in_one_pass(source, self._reading.teachable_replies), True
-            for self.line, self._conversation_number, self.row in islice(rows, rows_done, None):
+                rows, is_parsed = in_one_pass(source, self._reading.teachable_replies, self._sharing), True
+            rows = islice(rows, rows_done, None)
+            if prepare:
+                rows, is_parsed = prepare(rows if is_parsed else _parsed(rows, source)), True
+            for self.line, self._conversation_number, self.row in rows:
                 rows_done += 1
                 try:
                     if isinstance(self.row, RowError):
@@ -126,7 +147,7 @@ class RowReader:
         if self._skipped:
             logger.warning(f"{self.name}: skipped {counted(self._skipped, 'bad row')}.")
 
-    def _any_is_good(self, rows: Iterator[tuple[int, int, Any]], is_parsed: bool) -> bool:
+    def _any_is_good(self, rows: Rows, is_parsed: bool) -> bool:
         """Before the job stops at its first row: whether skip_bad_rows would leave any. It uses up `rows`."""
         if self._reading.skip_bad_rows:
             return True
@@ -152,3 +173,12 @@ class RowReader:
             raise UserError(f"{problem} To pass over such rows, set skip_bad_rows=true.") from None
         else:
             raise UserError(problem) from None
+
+
+def _parsed(rows: Rows, source: DataFormat[Any]) -> Rows:
+    for line, conversation_number, row in rows:
+        try:
+            content = row if isinstance(row, RowError) else source.parse(row)
+        except RowError as error:
+            content = error
+        yield line, conversation_number, content

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
 from knover.data.dataset import DataSet, Example, Reader
 from knover.data.rows import Cursor
+from knover.data.sharing import Sharing
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +60,20 @@ def pool_sizes(options: BatchOptions) -> tuple[int, int]:
 
 class BatchStream:
     def __init__(
-        self, data: DataSet, options: BatchOptions, seed: int, augment: Augment | None, shuffled: bool
+        self,
+        data: DataSet,
+        options: BatchOptions,
+        seed: int,
+        augment: Augment | None,
+        shuffled: bool,
+        sharing: Sharing | None = None,
     ) -> None:
+        """With `sharing`, the ranks divide the tokenizing, so all must take the same batches from their streams."""
         self.data = data
         self._options = options
         self._seed = seed
         self._augment = augment
+        self._sharing = sharing
         self._sort_pool, self._shuffle_pool = pool_sizes(options) if shuffled else (0, 0)
         self._window_size = max(self._sort_pool, self._shuffle_pool, options.neg_pool_size if augment else 0)
         self._drops_remainder = shuffled and options.drop_remainder and not options.in_tokens
@@ -107,9 +116,10 @@ class BatchStream:
         paths = self.data.paths
         if self._sort_pool or self._shuffle_pool:
             paths = [paths[index] for index in random_stream(self._seed, "files", start.epoch).permutation(len(paths))]
-        self._reader = reader = Reader(self.data, paths, start.window)
-        rows = iter(reader)
         position, window_size = start, self._window_size or _UNPOOLED_WINDOW
+        sharing = self._sharing and replace(self._sharing, chunk_size=min(self._sharing.chunk_size, window_size))
+        self._reader = reader = Reader(self.data, paths, start.window, sharing=sharing)
+        rows = iter(reader)
         while True:
             with _without_garbage_collection():
                 examples = list(islice(rows, window_size))

@@ -57,7 +57,7 @@ class Reranker:
         except RowError as error:
             raise UserError(f"nsp_init_params: the reranker {error} Use one that was trained on such data.") from None
         if builder is not self.builder:
-            self.builder.add_counts(builder)
+            self.builder.add_counts(builder.counts)
         scores: list[float] = []
         batching = BatchOptions(in_tokens=True, batch_size=min(step_tokens, self._backend.tokens_per_pass))
         for batch in batches(records, batching, len):

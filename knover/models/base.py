@@ -32,6 +32,8 @@ class DialogueModel(nn.Layer, ModelOutline):
         nn.Layer.__init__(self)
         ModelOutline.__init__(self, config, heads, mask_id)
         self.transformer = Transformer(config)
+        self.weights_elsewhere: Shapes = {}
+        """The shapes of the weights that a layout has taken out of this rank's model, because other ranks hold them."""
 
     def weight_shapes(self) -> Shapes:
         return {name: tuple(weight.shape) for name, weight in self.named_parameters()}

@@ -15,11 +15,13 @@ from knover.backends.base import Backend
 from knover.checkpoint.base import Checkpoint
 from knover.common.progress import progress_bar
 from knover.config.data_options import BatchOptions
+from knover.config.degrees import Degrees
 from knover.config.options import Options
 from knover.data.batch import Sequences
 from knover.data.batching import batches, chunks
 from knover.data.builders.base import RecordBuilder
 from knover.data.dataset import DataSet, Example
+from knover.data.sharing import Sharing
 from knover.data.stream import Augment, BatchStream
 from knover.data.tokenizers.base import Tokenizer
 from knover.decoding.reranker import Reranker
@@ -155,7 +157,13 @@ class Task(ABC, Generic[Model, BatchType]):
         return options
 
     def stream(self, data: DataSet, shuffled: bool) -> BatchStream:
-        return BatchStream(data, self.batch_options, self.options.run.random_seed, self.augment, shuffled)
+        """Every rank must read it, equally far and in its main thread: the ranks divide the tokenizing."""
+        degrees, sharing = self.ranks.degrees, None
+        # A search of the documents may run a model that is itself divided, and then needs every rank for every row.
+        searches_together = data.ground and degrees != Degrees(degrees.dp, degrees.sharding)
+        if degrees.ranks > 1 and not searches_together:
+            sharing = Sharing(self.ranks.index, degrees.ranks, self.ranks.gather)
+        return BatchStream(data, self.batch_options, self.options.run.random_seed, self.augment, shuffled, sharing)
 
     def batch(self, examples: Sequence[Example], for_training: bool) -> BatchType:
         if not self._has_shown_a_batch:

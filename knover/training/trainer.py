@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from knover.common.errors import UserError
 from knover.data.batching import chunks
-from knover.data.prefetch import prefetched
+from knover.data.prefetch import prefetched, prepared_ahead
 from knover.data.stream import BatchStream, PlacedBatch, Position
 from knover.tasks.base import Task, TaskBatch
 from knover.training.state import TrainingState
@@ -122,7 +122,7 @@ class Trainer:
         try:
             while not self._is_over():
                 position = self.state.position
-                with closing(prefetched(self._rest_of_epoch(position))) as steps:
+                with closing(self._rest_of_epoch(position)) as steps:
                     for step in steps:
                         yield step
                         if self._is_over():
@@ -132,14 +132,24 @@ class Trainer:
         except UserError as error:
             self.fail_after_saving(error)
 
-    def _rest_of_epoch(self, start: Position) -> Iterator[_Step]:
-        """Every rank reads the same stream, so its position does not depend on how many there are."""
-        ranks = self.task.ranks
-        batches_per_step = self.task.options.step.gradient_accumulation_steps * ranks.degrees.data
+    def _rest_of_epoch(self, start: Position) -> Generator[_Step, None, None]:
+        """Every rank gets the same stream, so its position does not depend on how many there are."""
+        groups = self._batches_by_step(start)
+        if self.task.ranks.degrees.ranks == 1:
+            return prefetched(map(self._own_step, groups))
+        return prepared_ahead(groups, self._own_step)  # reading talks to the other ranks, as only this thread may
+
+    def _batches_by_step(self, start: Position) -> Iterator[tuple[list[PlacedBatch], bool]]:
+        """All ranks' batches, and whether they end the epoch."""
+        batches_per_step = self.task.options.step.gradient_accumulation_steps * self.task.ranks.degrees.data
         groups = chunks(self.stream.epoch(start), batches_per_step)
         upcoming = next(groups, None)  # reading one step ahead shows which step ends the epoch
         while upcoming:
             current, upcoming = upcoming, next(groups, None)
-            own, num_padding = ranks.scatter(current)
-            batches = [self.task.batch(placed.examples, for_training=True) for placed in own]
-            yield _Step(batches, num_padding, current[-1], ends_epoch=upcoming is None)
+            yield current, upcoming is None
+
+    def _own_step(self, group: tuple[list[PlacedBatch], bool]) -> _Step:
+        of_all_ranks, ends_epoch = group
+        own, num_padding = self.task.ranks.scatter(of_all_ranks)
+        batches = [self.task.batch(placed.examples, for_training=True) for placed in own]
+        return _Step(batches, num_padding, of_all_ranks[-1], ends_epoch)

@@ -128,9 +128,14 @@ class RecordBuilder(ABC):
         self._counts["tokens"] += len(record)
         self._counts["unknown"] += record.token_ids.count(self.tokenizer.unk_id)
 
-    def add_counts(self, other: "RecordBuilder") -> None:
-        self.tally.update(other.tally)
-        self._counts.update(other._counts)
+    @property
+    def counts(self) -> tuple[Counter[str], Counter[str]]:
+        """All that has been counted, for another builder's `add_counts`."""
+        return self.tally.copy(), self._counts.copy()
+
+    def add_counts(self, counts: tuple[Counter[str], Counter[str]]) -> None:
+        self.tally.update(counts[0])
+        self._counts.update(counts[1])
 
     def clear_counts(self) -> None:
         self.tally.clear()
