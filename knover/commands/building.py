@@ -36,13 +36,9 @@ def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, An
     precision = beside.precision if beside else start_precision(options.precision)
     ranks = beside.ranks if beside else Ranks(plan.degrees)
     if ranks.degrees.ranks > 1:
-        degrees = ranks.degrees
-        logger.info(
-            f"Rank {ranks.index} of {degrees.ranks}: dp_degree={degrees.dp}, sharding_degree={degrees.sharding}, "
-            f"mp_degree={degrees.mp}."
-        )
+        logger.info(f"Rank {ranks.index} of {ranks.degrees.ranks}: {ranks.degrees}.")
     is_new_stage = options.job.does(TRAIN) and not plan.start.resumes
-    model, backend = _build(options, plan.model, precision, ranks, is_new_stage)
+    model, backend = _build(options, plan.model, precision, ranks, is_new_stage, gives_losses=not beside)
     if backend.is_paddle:
         device.keep_freed_memory()
     if TASKS[options.model.task].imports_paddle:
@@ -50,9 +46,8 @@ def build_task(plan: Plan, beside: Task[Any, Any] | None = None) -> Task[Any, An
     reference = None
     if plan.reference:
         logger.info(f"The reference is a second, frozen model: {plan.reference.checkpoint}.")
-        reference = TASKS.load(options.model.task)(
-            *_build(options, plan.reference, precision, ranks), plan.tokenizer, options, precision, ranks
-        )
+        frozen = _build(options, plan.reference, precision, ranks, gives_losses=True)
+        reference = TASKS.load(options.model.task)(*frozen, plan.tokenizer, options, precision, ranks)
 
     def build_reranker(own: ModelPlan | None) -> Reranker | None:
         if not own:
@@ -83,7 +78,12 @@ def build_generator(plan: Plan, beside: Task[Any, Any] | None = None) -> DialogG
 
 
 def _build(
-    job: Options, plan: ModelPlan, precision: Precision, ranks: Ranks, is_new_stage: bool = False
+    job: Options,
+    plan: ModelPlan,
+    precision: Precision,
+    ranks: Ranks,
+    is_new_stage: bool = False,
+    gives_losses: bool = False,
 ) -> tuple[Any, Backend]:
     """The model, or on ONNX Runtime its outline, and the back end that runs it."""
     choice = choose_backend(job, plan, ranks.degrees)
@@ -111,7 +111,7 @@ def _build(
     device.need_paddle()
     from knover.commands.paddle_models import load_on_paddle
 
-    return load_on_paddle(job, plan, precision, ranks, is_new_stage)
+    return load_on_paddle(job, plan, precision, ranks, is_new_stage, gives_losses)
 
 
 def _outline(plan: ModelPlan) -> tuple[ModelOutline, Checkpoint | None]:

@@ -17,11 +17,13 @@ from knover.config.degrees import why_unsplittable
 from knover.config.jobs import TRAIN
 from knover.config.lora_targets import weights_to_save
 from knover.config.options import Options
+from knover.config.stages import plan_stages
 from knover.models.base import DialogueModel
 from knover.models.initialization import initialize
 from knover.models.lora import add_adapters
 from knover.models.narrow_weights import named_weights, narrow_weights
 from knover.models.token_adapters import add_token_adapters
+from knover.parallel.pipeline_weights import keep_own_stage
 from knover.parallel.tensor_parallel import split_layers
 from knover.parallel.weight_sharding import shard_layers
 from knover.planning.model_plan import ModelPlan
@@ -33,8 +35,9 @@ logger = logging.getLogger(__name__)
 
 
 def load_on_paddle(
-    job: Options, plan: ModelPlan, precision: Precision, ranks: Ranks, is_new_stage: bool
+    job: Options, plan: ModelPlan, precision: Precision, ranks: Ranks, is_new_stage: bool, gives_losses: bool
 ) -> tuple[DialogueModel, PaddleBackend]:
+    """Only a model that `gives_losses` runs on all ranks at once, as pp_degree, cp_degree and ep_degree need."""
     model, checkpoint = declare_model(plan)
     _freeze(model, plan.options, checkpoint)
     narrow_weights(model, plan.options.weights.weight_format(precision.dtype))
@@ -42,6 +45,9 @@ def load_on_paddle(
         split_layers(model, ranks)
     if ranks.degrees.shards_weights:
         shard_layers(model, ranks)
+    if gives_losses and ranks.degrees.pp > 1:
+        stages = plan_stages(plan.architecture, ranks.degrees.pp, job.parallel.layers_per_stage)
+        keep_own_stage(model, stages[ranks.pp_index])
     fresh = load_weights(model, checkpoint, is_new_stage) if checkpoint else list(named_weights(model))
     initialize(model, set(fresh), job.run.random_seed)
     if not job.job.does(TRAIN):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from knover.common.errors import UserError, counted
-from knover.config.jobs import EVALUATE, LIVE_JOBS, SCORED_JOBS
+from knover.config.jobs import EVALUATE, LIVE_JOBS, SCORED_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
 
@@ -40,8 +40,10 @@ def resolve_degrees(options: Options, ranks: int) -> Degrees:
     given, is_scored = options.parallel, options.job.does(SCORED_JOBS)
     dp, sharding, mp = given.dp_degree, given.sharding_degree if given.use_sharding else 1, given.mp_degree
     pp, cp, ep = given.pp_degree, given.cp_degree, given.ep_degree
+    if pp > 1 and not options.job.does(TRAIN):
+        raise UserError("pp_degree is for training. To split the model here, set pp_degree=1, and mp_degree.")
     if not is_scored:
-        for name, degree in (("sharding", sharding), ("pp", pp), ("cp", cp), ("ep", ep)):
+        for name, degree in (("sharding", sharding), ("cp", cp), ("ep", ep)):
             if degree > 1:
                 raise UserError(
                     f"{name}_degree is for training and evaluation. To split the model here, set mp_degree."

@@ -285,14 +285,15 @@ class ParallelOptions:
     )
     pp_degree: int = option(
         1,
-        "Training and evaluation: pipeline stages, each with some of the layers. "
+        "Training: pipeline stages, each with some of the layers. "
         "A step's gradient_accumulation_steps batches are the micro-batches.",
         at_least=1,
     )
     layers_per_stage: str = option(
         "",
-        "With pp_degree, each stage's number of layers, such as 7,9,9,7. Empty: as even as can be.",
-        jobs=SCORED_JOBS,
+        "With pp_degree, each stage's number of layers, such as 7,9,9,7, or its difference from an even share, "
+        "such as -1,+1,+1,-1. Empty: as even as can be.",
+        jobs=TRAIN,
     )
     cp_degree: int = option(
         1, "Training and evaluation: context-parallel ranks, which divide each batch's tokens.", at_least=1

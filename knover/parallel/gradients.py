@@ -35,7 +35,7 @@ class GradientSum:
         self._weights = model.trainable()
         # DataParallel cannot take sharded weights. With experts it would miss gradients: each of a step's batches
         # uses other experts, and it looks only at those of the last.
-        has_whole_weights = degrees.mp == 1 and not degrees.shards_weights
+        has_whole_weights = degrees.mp == degrees.pp == 1 and not degrees.shards_weights
         self._uses_data_parallel = degrees.data > 1 and has_whole_weights and not model.config.num_experts
         self.loss: Any = loss
         self.loss_factor = 1

@@ -8,7 +8,9 @@ from knover.config.degrees import Degrees, resolve_degrees, why_unsplittable
 from knover.config.jobs import LIVE_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
+from knover.config.stages import plan_stages
 from knover.runtime import rank_environment
+from knover.tasks.table import model_spec
 
 
 def ranks_per_node(options: Options) -> int:
@@ -30,9 +32,13 @@ def needs_supervisor(options: Options) -> bool:
 
 def plan_degrees(options: Options, config: ModelConfig | None, findings: Findings) -> Degrees:
     parallel, degrees = options.parallel, Degrees()
-    for name, kind in (("pp_degree", "pipeline"), ("cp_degree", "context"), ("ep_degree", "expert")):
+    for name, kind in (("cp_degree", "context"), ("ep_degree", "expert")):
         if options[name] > 1:
             findings.problems.append(f"{name}={options[name]}: {kind} parallelism is not supported yet. Use mp_degree.")
+    if options.job.does(TRAIN) and parallel.pp_degree > 1:
+        _check_pipeline(options, config, findings)
+    elif options.job.does(TRAIN) and parallel.layers_per_stage:
+        findings.notes.append("layers_per_stage does not apply: not used with pp_degree=1.")
     if not rank_environment.is_launched():
         _check_launch(options, findings)
         if parallel.distributed_args or options.run.inspect_data:  # the ranks will know how many they are
@@ -48,13 +54,31 @@ def plan_degrees(options: Options, config: ModelConfig | None, findings: Finding
         findings.problems.append(
             "The ranks would need different experts' shards at once. Unset shard_weights, or use_sharding to evaluate."
         )
-    if options.job.does(TRAIN) and options.step.optimizer == "Muon" and degrees.ranks > degrees.dp:
+    if options.job.does(TRAIN) and options.step.optimizer == "Muon" and degrees.sharding * degrees.mp > 1:
         findings.problems.append(
             "optimizer=Muon needs each matrix whole on every rank. Unset use_sharding and mp_degree, or use AdamW."
         )
     if ranks == 1 and (parallel.is_distributed or parallel.use_sharding):
         findings.notes.append("The job runs in one process, which holds the whole model.")
     return degrees
+
+
+def _check_pipeline(options: Options, config: ModelConfig | None, findings: Findings) -> None:
+    stages, micro_batches = options.parallel.pp_degree, options.step.gradient_accumulation_steps
+    if config:
+        with findings.collecting():
+            plan_stages(config, stages, options.parallel.layers_per_stage)
+    spec = model_spec(options)
+    if spec and not spec.is_one_pass:
+        findings.problems.append(
+            f"pp_degree needs a model that runs the layers once for a batch, with its own weights only after them. "
+            f"{spec.name} is not declared to (is_one_pass). Unset pp_degree, and use shard_weights or mp_degree."
+        )
+    if micro_batches < stages:
+        findings.warnings.append(
+            f"With gradient_accumulation_steps={micro_batches}, a step has fewer micro-batches than stages, "
+            f"which then mostly wait for each other. Raise it to {4 * stages} or more, and lower batch_size."
+        )
 
 
 def _check_launch(options: Options, findings: Findings) -> None:

@@ -72,10 +72,12 @@ class ModelSpec(_Spec):
     """Its task has an `own_encoder`, which can search documents."""
     encoder_task: str = ""
     """The task to load it for as embedding_model, if that needs less of the model than its usual one."""
+    is_one_pass: bool = False
+    """It runs the transformer once, and applies its own weights only to the result. A pipeline needs that."""
 
     def inherited(self) -> Entry:
-        """The ONNX graph knows nothing of what a subclass changes."""
-        return dataclasses.replace(self, onnx_work=(), outline="")
+        """The ONNX graph and the pipeline know nothing of what a subclass changes."""
+        return dataclasses.replace(self, onnx_work=(), outline="", is_one_pass=False)
 
     def derive_options(self, evidence: "Evidence") -> dict[str, Any]:
         """Values for options that the user has not set."""

@@ -15,8 +15,14 @@ from knover.runtime.tensors import tensor
 class Balancer:
     """For a model without experts, it does nothing."""
 
-    def __init__(self, model: DialogueModel) -> None:
-        self._config = model.config
+    def __init__(self, model: DialogueModel, depths: range | None = None) -> None:
+        """`depths` are the layers that this rank runs, if it is a stage of a pipeline."""
+        self._config = config = model.config
+        blocks = model.transformer.layers
+        all_depths = range(config.num_hidden_layers)
+        routed = [depth for depth in all_depths if isinstance(blocks[depth // config.n_layer_per_block].mlp, Experts)]
+        self._own_share = sum(depth in (depths or all_depths) for depth in routed) / max(len(routed), 1)
+        """Of the layers with experts. The stages' terms, each weighted by it, add up to the mean over all layers."""
         layers = enumerate(model.transformer.layers)
         self._mixtures = {index: layer.mlp for index, layer in layers if isinstance(layer.mlp, Experts)}
         self._calls: dict[int, list[Routed]] = {}
@@ -39,12 +45,13 @@ class Balancer:
         calls = [call for own in by_layer.values() for call in own]
         if not calls:
             return {}, {}
+        weight = examples * self._own_share
         balance_loss = paddle.add_n([call.balance_loss for call in calls]) / len(calls)
-        terms = {"aux_loss": Term(balance_loss * examples, "examples", self._config.expert_aux_loss_coef)}
+        terms = {"aux_loss": Term(balance_loss * weight, "examples", self._config.expert_aux_loss_coef)}
         if self._config.expert_capacity_factor:
             share = sum(call.dropped for call in calls) / sum(int(call.load.sum()) for call in calls)
-            terms["dropped_share"] = Term(paddle.to_tensor(share * examples), "examples")
-        return terms, {index: np.sum([call.load for call in own], axis=0) for index, own in by_layer.items()}
+            terms["dropped_share"] = Term(paddle.to_tensor(share * weight), "examples")
+        return terms, {index: np.sum([call.load for call in own], axis=0) for index, own in by_layer.items() if own}
 
     def update_biases(self, loads: dict[int, Ints]) -> None:
         """Raise the routing bias of each expert whose load in this step was below the mean, and lower the others."""

@@ -6,7 +6,9 @@ from typing import Any
 
 from knover.checkpoint.base import Checkpoint, Reference
 from knover.checkpoint.store import CheckpointStore
+from knover.config.stages import plan_stages
 from knover.data.dataset import DataSet
+from knover.parallel.pipeline import Pipeline
 from knover.tasks.base import Task
 from knover.training.callbacks.data_watch import DataWatch
 from knover.training.callbacks.expert_load import ExpertLoad
@@ -40,7 +42,7 @@ def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | Non
     if options.monitor.print_struct:
         logger.info("\n".join(f"{name} {list(weight.shape)}" for name, weight in task.model.named_parameters()))
     task.begin_training(data)
-    stepper = Stepper(task, options.schedule)
+    stepper = Stepper(task, options.schedule, _pipeline(task))
     logger.info(f"Optimiser state: {stepper.optimizer.state_bytes() / 2**20:,.2f} MB on this rank.")
     state = TrainingState(step=options.loop.start_step, schedule_origin=options.loop.start_step)
     if resumed:
@@ -64,6 +66,15 @@ def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | Non
     if options.loop.num_epochs % 1:
         trainer.last_step = state.schedule_origin + length.total_steps()
     return trainer
+
+
+def _pipeline(task: Task[Any, Any]) -> Pipeline | None:
+    ranks = task.ranks
+    if ranks.degrees.pp == 1:
+        return None
+    stages = plan_stages(task.model.config, ranks.degrees.pp, task.options.parallel.layers_per_stage)
+    models = [task.model, task.reference.model] if task.reference else [task.model]
+    return Pipeline(models, stages[ranks.pp_index], ranks)
 
 
 def make_callbacks(

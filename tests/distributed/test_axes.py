@@ -35,7 +35,7 @@ def test_the_axes_give_each_rank_its_own_place_and_neighbours_differ_along_one(a
     [
         ("train", {"pp_degree": 3}, "mp_degree=1 x pp_degree=3 is 3, but the job has 4 ranks"),
         ("train", {"pp_degree": 2, "ep_degree": 4}, "ep_degree=4 must divide"),
-        ("infer", {"pp_degree": 2}, "pp_degree is for training and evaluation"),
+        ("infer", {"pp_degree": 2}, "pp_degree is for training"),
     ],
 )
 def test_degrees_that_do_not_fit_four_ranks(job, options, words):

@@ -113,6 +113,18 @@ def test_ranks_listen_on_loopback_and_a_killed_one_ends_the_job(start, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_killed_stage_ends_the_job(start, stage):
+    job = start(nproc_per_node=2, pp_degree=2, gradient_accumulation_steps=4, max_steps=10**6)
+    ranks = ranks_at_work(job)
+    os.kill(ranks[stage], signal.SIGKILL)
+    err = job.communicate(timeout=30)[1]
+    assert job.returncode == 137
+    assert f"Rank {stage} was killed by SIGKILL" in err
+    assert all(map(is_gone, ranks.values()))
+
+
+@pytest.mark.slow
 def test_a_ranks_own_error_reaches_the_terminal(conf, tmp_path):
     fault = "import os, knover.data.batching as b\n"
     fault += "if os.environ.get('PADDLE_TRAINER_ID') == '1': b.batches = lambda *_: 1 / 0\n"
@@ -223,7 +235,7 @@ def test_fleetrun_on_an_entry_point(training, expected):
     [
         ({"nproc_per_node": 3, "mp_degree": 2}, ["mp_degree=2", "3 ranks"]),
         ({"nproc_per_node": 4, "mp_degree": 4}, ["does not divide", "num_attention_heads"]),
-        ({"nproc_per_node": 2, "pp_degree": 2, "cp_degree": 2}, ["pipeline parallelism", "context parallelism"]),
+        ({"nproc_per_node": 2, "cp_degree": 2}, ["context parallelism"]),
         ({"nproc_per_node": 4, "mp_degree": 2, "use_sharding": True, "shard_weights": True}, ["cannot be sharded"]),
         ({"nnodes": 2, "node_rank": 2}, ["master=host:port", "below nnodes=2"]),
     ],

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from knover import __version__
 from knover.commands.doctor.check import Check
 from knover.common.errors import UserError, counted
 from knover.common.writing import explaining_write_errors
+from knover.config.schema import option
 from knover.planning.job_spec import JobSpec
 from knover.planning.plan import ToolPlan
 from knover.runtime import device
@@ -21,11 +23,19 @@ _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "onnxruntime", "safete
 _LONGEST_REASON = 300
 
 
-def run(_plan: ToolPlan) -> None:
+@dataclass(frozen=True)
+class DoctorOptions:
+    """The doctor"""
+
+    check_layouts: bool = option(True, "Also train on several ranks, in each layout. This takes most of the time.")
+
+
+def run(plan: ToolPlan) -> None:
     started = time.monotonic()
     device.start()
-    from knover.commands.doctor.jobs import job_checks  # these two load Paddle
+    from knover.commands.doctor.jobs import job_checks  # these load Paddle
     from knover.commands.doctor.kernels import kernel_checks
+    from knover.commands.doctor.layouts import layout_checks
 
     print("| System | |\n|---|---|")
     for name, value in _system():
@@ -35,6 +45,7 @@ def run(_plan: ToolPlan) -> None:
         scratch = tempfile.TemporaryDirectory(prefix="knover-doctor-")
     with scratch as folder, _only_warnings():
         failed = _run_checks(kernel_checks()) + _run_checks(job_checks(Path(folder)))
+        failed += _run_checks(layout_checks(Path(folder), plan.options.of(DoctorOptions).check_layouts))
     if failed:
         raise UserError(f"{counted(failed, 'check')} failed. Please report that, with both tables above.")
     print(f"\nNo check failed. This took {time.monotonic() - started:.0f} seconds.")
@@ -51,8 +62,8 @@ def _run_checks(checks: Iterable[Check]) -> int:
         try:
             passed, found = check.run()
         except Exception as error:  # Paddle has no one type for what a build or a device lacks
-            reason = " ".join(str(error).replace("|", "/").split())
-            passed, found = False, f"{type(error).__name__}: {reason[:_LONGEST_REASON]}"
+            passed, found = False, f"{type(error).__name__}: {error}"
+        found = " ".join(found.replace("|", "/").split())[:_LONGEST_REASON]
         print(f"{'ok' if passed else '**FAILED**'} | {found} |", flush=True)
         failed += not passed
     return failed
@@ -91,8 +102,9 @@ def _only_warnings() -> Iterator[None]:
 
 SPEC = JobSpec(
     name="doctor",
-    summary="Test this device's kernels and precisions, and print a table for a bug report.",
+    summary="Test this device's kernels, precisions and layouts of ranks, and print a table for a bug report.",
     run=run,
+    options=(DoctorOptions,),
     never_takes=("yaml_config", "plugins"),
     prints_result=True,
 )

@@ -21,10 +21,10 @@ from knover.planning.sources import read_sources
 
 _PRECISIONS: dict[str, dict[str, bool]] = {"float32": {}, "float16": {"fp16": True}, "bfloat16": {"bf16": True}}
 _STEPS = 60
-_CONTEXTS = ("how are you ?", "what time is it ?", "where is the book ?", "do you like tea ?")
-_REPLIES = ("very well .", "it is ten .", "on the table .", "yes , i do .")
+CONTEXTS = ("how are you ?", "what time is it ?", "where is the book ?", "do you like tea ?")
+REPLIES = ("very well .", "it is ten .", "on the table .", "yes , i do .")
 # As in today's chat models, with a head size that the fused attention takes.
-_ARCHITECTURE = {
+ARCHITECTURE = {
     "hidden_size": 64,
     "inner_hidden_size": 128,
     "num_hidden_layers": 2,
@@ -44,6 +44,11 @@ _ARCHITECTURE = {
     "preprocess_cmd": "n",
     "postprocess_cmd": "da",
 }
+NEW_MODEL: dict[str, Any] = {
+    "model": "UnifiedTransformer",
+    "vocab_path": BUNDLED / "package" / "dialog_en" / "vocab.txt",
+    "spm_model_file": BUNDLED / "package" / "dialog_en" / "spm.model",
+}
 
 
 def job_checks(folder: Path) -> Iterator[Check]:
@@ -51,7 +56,7 @@ def job_checks(folder: Path) -> Iterator[Check]:
         if why_skipped := why_unavailable(dtype):
             yield Check(f"{dtype}: jobs", partial(Result, False, ""), why_skipped)
             continue
-        whole = _TinyJob(folder / dtype, options, _REPLIES)
+        whole = _TinyJob(folder / dtype, options, REPLIES)
         yield Check(f"{dtype}: train", whole.train)
         yield Check(f"{dtype}: resume", whole.resume)
         yield Check(f"{dtype}: decode", partial(whole.decode, backend="paddle"))
@@ -59,7 +64,7 @@ def job_checks(folder: Path) -> Iterator[Check]:
             yield Check("float32: decode on ONNX Runtime", whole.decode_exported)
 
         # The adapters must teach that model to give each reply to another context.
-        qlora = _TinyJob(folder / f"{dtype}-qlora", options | {"load_in_4bit": True}, _REPLIES[::-1], whole.checkpoint)
+        qlora = _TinyJob(folder / f"{dtype}-qlora", options | {"load_in_4bit": True}, REPLIES[::-1], whole.checkpoint)
         yield Check(f"{dtype}: train LoRA on a 4-bit base", qlora.train)
         yield Check(f"{dtype}: decode on a 4-bit base", qlora.decode)
 
@@ -77,9 +82,9 @@ class _TinyJob:
 
     def train(self) -> Result:
         self._folder.mkdir()
-        rows = [f"{context}\t{reply}\n" for context, reply in zip(_CONTEXTS, self._replies, strict=True)]
+        rows = [f"{context}\t{reply}\n" for context, reply in zip(CONTEXTS, self._replies, strict=True)]
         self._rows.write_text("src\ttgt\n" + "".join(rows), "utf-8")
-        (self._folder / "tiny.json").write_text(json.dumps(_ARCHITECTURE), "utf-8")
+        (self._folder / "tiny.json").write_text(json.dumps(ARCHITECTURE), "utf-8")
         self._train("whole", save_steps=_STEPS - 10)
         lines = (self._folder / "whole" / "metrics.jsonl").read_text("utf-8").splitlines()
         first, last = (json.loads(line)["loss"] for line in (lines[0], lines[-1]))
@@ -96,35 +101,35 @@ class _TinyJob:
     def decode(self, **options: Any) -> Result:
         output = self._folder / "replies"
         options = {"init_params": self.checkpoint, "topk": 1, "max_dec_len": 12, **self._options, **options}
-        _run("infer", infer_file=self._rows, save_path=output, **options)
+        run_job("infer", infer_file=self._rows, save_path=output, **options)
         replies = (output / "inference_output.txt").read_text("utf-8").splitlines()
         num_right = sum(found == learnt for found, learnt in zip(replies, self._replies, strict=True))
         return Result(num_right == len(replies), f"{num_right} of {len(replies)} replies as learnt")
 
     def decode_exported(self) -> Result:
         """From an export, so that nothing is left in the user's cache of converted models."""
-        _run("save_inference_model", init_params=self.checkpoint, inference_model_path=self._folder / "onnx")
+        run_job("save_inference_model", init_params=self.checkpoint, inference_model_path=self._folder / "onnx")
         return self.decode(init_params=self._folder / "onnx")
 
     def _train(self, name: str, **options: Any) -> None:
         if self._base:
             options |= {"init_params": self._base, "lora_rank": 8, "use_recompute": True}
         else:
-            options |= {
-                "model": "UnifiedTransformer",
-                "config_path": self._folder / "tiny.json",
-                "vocab_path": BUNDLED / "package" / "dialog_en" / "vocab.txt",
-                "spm_model_file": BUNDLED / "package" / "dialog_en" / "spm.model",
-            }
+            options |= NEW_MODEL | {"config_path": self._folder / "tiny.json"}
         options |= {"max_steps": _STEPS, "learning_rate": 0.005, "log_steps": 1, "deterministic": True}
-        _run("train", train_file=self._rows, do_eval=False, save_path=self._folder / name, **self._options, **options)
+        run_job(
+            "train", train_file=self._rows, do_eval=False, save_path=self._folder / name, **self._options, **options
+        )
 
 
-def _run(job: str, **options: Any) -> None:
+def as_flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{name}={as_text(value)}" for name, value in options.items()]
+
+
+def run_job(job: str, **options: Any) -> None:
     findings, lock = Findings(), FolderLock()
-    flags = [f"--{name}={as_text(value)}" for name, value in options.items()]
     try:
-        plan = make_plan(job, read_sources(job, flags, {}, findings), lock, findings)
+        plan = make_plan(job, read_sources(job, as_flags(options), {}, findings), lock, findings)
         if options.get("save_path"):
             lock.acquire(options["save_path"])
         all_jobs()[job].run(plan)

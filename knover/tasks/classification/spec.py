@@ -152,6 +152,7 @@ MODELS = (
         options=ClassifierOptions,
         record_styles=("knover", "pair"),
         onnx_work=("score",),
+        is_one_pass=True,
         own_weight=_HEAD,
         trained_beside_lora=("nsp_head.", "cls_head."),
         metrics=(Metric("cls_loss", "lower"), Metric("cls_acc", "higher")),

@@ -43,6 +43,7 @@ MODELS = (
         task=TASK.name,
         record_styles=("knover", "chat"),
         own_weight="ranking_head.weight",
+        is_one_pass=True,
         trained_beside_lora=("ranking_head.",),
         metrics=(
             *(Metric(name, "lower") for name in ("lm_loss", "ppl", "ranking_loss")),

@@ -123,6 +123,7 @@ MODELS = (
         options=EmbeddingOptions,
         record_styles=("knover", "chat", "pair"),
         onnx_work=("score", "evaluate"),
+        is_one_pass=True,
         has_encoder=True,
     ),
 )

@@ -72,6 +72,7 @@ MODELS = (
         task=TASK.name,
         record_styles=("knover", "chat"),
         onnx_work=("generate", "score", "evaluate"),
+        is_one_pass=True,
         metrics=_LANGUAGE_METRICS,
     ),
     PlatoSpec(

@@ -81,6 +81,7 @@ MODELS = (
         record_styles=("knover", "pair", "chat"),
         needs_mask="use_mlm",
         onnx_work=("score",),
+        is_one_pass=True,
         training_heads=("use_mlm",),
         own_weight="nsp_head.classifier.weight",
         trained_beside_lora=("nsp_head.",),

@@ -18,19 +18,20 @@ class NormMonitor(Callback):
         options = self.options.monitor
         self._board = board
         parameters = trainer.stepper.optimizer.parameters
-        self._watched = {
-            name: parameter
-            for name, parameter in parameters.items()
-            if bool(re.search(options.monitor_target, name)) != options.monitor_invert
+        self._ranks = trainer.task.ranks
+        all_names = self._ranks.merge(dict.fromkeys(parameters))  # a rank may hold only some of the weights
+        self._names = {
+            name for name in all_names if bool(re.search(options.monitor_target, name)) != options.monitor_invert
         }
-        if not self._watched:
-            raise UserError(f"monitor_target selects no parameter. Their names are like {some_of(parameters)}.")
+        if not self._names:
+            raise UserError(f"monitor_target selects no parameter. Their names are like {some_of(all_names)}.")
+        self._watched = {name: parameter for name, parameter in parameters.items() if name in self._names}
 
     def after_step(self, result: StepResult) -> None:
         options = self.options.monitor
         if self.state.step % options.monitor_step_interval:
             return
-        grad_norms = {name: norm for name, norm in result.grad_norms.items() if name in self._watched}
+        grad_norms = {name: norm for name, norm in result.grad_norms.items() if name in self._names}
         self._record("grad_norm", options.local_norm_format, lambda: grad_norms)
         self._record(
             "weight_norm", options.weight_state_format, lambda: self.trainer.stepper.optimizer.norms(self._watched)
@@ -50,7 +51,7 @@ class NormMonitor(Callback):
         destinations = destinations or ("tensorboard" if self._board else "log")
         if destinations == "none":
             return
-        values = measure()
+        values = self._ranks.merge(measure())
         if "log" in destinations:
             logger.info(
                 f"[{group}][{self.state.step}] " + ", ".join(f"{name}: {norm:.4g}" for name, norm in values.items())
