@@ -23,6 +23,8 @@ from knover.models.initialization import initialize
 from knover.models.lora import add_adapters
 from knover.models.narrow_weights import named_weights, narrow_weights
 from knover.models.token_adapters import add_token_adapters
+from knover.parallel.context_parallel import split_context
+from knover.parallel.expert_parallel import split_experts
 from knover.parallel.pipeline_weights import keep_own_stage
 from knover.parallel.tensor_parallel import split_layers
 from knover.parallel.weight_sharding import shard_layers
@@ -41,6 +43,10 @@ def load_on_paddle(
     model, checkpoint = declare_model(plan)
     _freeze(model, plan.options, checkpoint)
     narrow_weights(model, plan.options.weights.weight_format(precision.dtype))
+    if gives_losses and ranks.degrees.cp > 1:
+        split_context(model, ranks)
+    if gives_losses and ranks.degrees.ep > 1:
+        split_experts(model, ranks)
     if ranks.degrees.mp > 1 and not why_unsplittable(plan.architecture, ranks.degrees.mp):  # a reranker may stay whole
         split_layers(model, ranks)
     if ranks.degrees.shards_weights:

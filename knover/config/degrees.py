@@ -86,3 +86,26 @@ def why_unsplittable(config: ModelConfig, mp_degree: int) -> str | None:
         if getattr(config, name) % mp_degree:
             return f"mp_degree={mp_degree} does not divide the model's {name}, {getattr(config, name)}."
     return None
+
+
+def why_context_unsplittable(config: ModelConfig, mp_degree: int, cp_degree: int, is_training: bool) -> str | None:
+    heads = config.num_attention_heads // mp_degree
+    whose = (
+        f"the {heads} attention heads that mp_degree leaves a rank" if mp_degree > 1 else f"the {heads} attention heads"
+    )
+    if cp_degree > heads:
+        return f"cp_degree={cp_degree} is more than {whose}, and each rank attends with at least one. Lower it."
+    if heads % cp_degree and is_training and config.attention_probs_dropout_prob:
+        return (
+            f"cp_degree={cp_degree} does not divide {whose}, which dropout in attention needs. "
+            "Choose a degree that does, or set the architecture's attention_probs_dropout_prob to 0."
+        )
+    return None
+
+
+def why_experts_unsplittable(config: ModelConfig, ep_degree: int) -> str | None:
+    if not config.num_experts:
+        return f"ep_degree={ep_degree} divides a mixture's experts, and this model has none. Unset it."
+    if config.num_experts % ep_degree:
+        return f"ep_degree={ep_degree} does not divide the model's {config.num_experts} experts. Choose one that does."
+    return None

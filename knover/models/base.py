@@ -6,6 +6,7 @@ from paddle import Tensor, nn
 
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
+from knover.models.cross_entropy import chunked_cross_entropy
 from knover.models.outlines import ModelOutline
 from knover.models.transformer import Transformer
 from knover.models.weight_shapes import Shapes
@@ -32,6 +33,8 @@ class DialogueModel(nn.Layer, ModelOutline):
         nn.Layer.__init__(self)
         ModelOutline.__init__(self, config, heads, mask_id)
         self.transformer = Transformer(config)
+        self.cross_entropy = chunked_cross_entropy
+        """Wrapped from outside where ranks divide the tokens."""
         self.weights_elsewhere: Shapes = {}
         """The shapes of the weights that a layout has taken out of this rank's model, because other ranks hold them."""
 

@@ -59,6 +59,8 @@ class Steps(Module):
         super().__init__()
         self._steps = re.findall("da|.", command)  # one kernel does both of that pair
         self._dropout = dropout
+        self.drop: Callable[..., Tensor] = kernels.dropout
+        """Replaced from outside where ranks divide the tokens."""
         if "n" in command:
             self.norm = Norm(width, epsilon, norm_type)
 
@@ -72,10 +74,10 @@ class Steps(Module):
         for step in self._steps:
             if step == "n":
                 hidden = self.norm(hidden)
-            elif step == "da" and residual is not None:
-                hidden = kernels.dropout_and_add(hidden, dropout, residual)
-            elif step in ("d", "da"):
-                hidden = kernels.dropout(hidden, dropout)
+            elif step == "d":
+                hidden = self.drop(hidden, dropout)
+            elif step == "da":
+                hidden = self.drop(hidden, dropout, residual)
             elif step == "a" and residual is not None:
                 hidden = hidden + residual
         return hidden

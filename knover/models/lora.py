@@ -1,6 +1,6 @@
 """Low-rank adapters, added to a finished model from outside."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,13 +26,15 @@ class LoraLinear(Module):
         self.lora_b = self.create_parameter([options.lora_rank, outputs], zeros())
         self._scale = options.lora_alpha / options.lora_rank
         self.dropout = options.lora_dropout
+        self.drop: Callable[[Tensor, float], Tensor] = kernels.dropout
+        """Replaced from outside where ranks divide the tokens."""
         self.uses_adapter = True
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
         if not self.uses_adapter:
             return narrow_products.linear(hidden, self.weight, self.bias)
-        dropped = kernels.dropout(hidden, self.dropout) if self.training and self.dropout else None
+        dropped = self.drop(hidden, self.dropout) if self.training and self.dropout else None
         adapter = kernels.Adapter(self.lora_a, self.lora_b, self._scale, dropped)
         if isinstance(self.weight, Tensor) and self.weight.dtype == paddle.float32:
             return kernels.adapted_linear(hidden, self.weight, self.bias, adapter)

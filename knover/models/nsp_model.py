@@ -8,7 +8,6 @@ from paddle import Tensor
 from knover.config.model_config import ModelConfig
 from knover.data.batch import PairBatch
 from knover.models.base import DialogueModel, Term
-from knover.models.cross_entropy import chunked_cross_entropy
 from knover.models.heads import PairHead, VocabularyHead, count_correct, cross_entropies
 from knover.models.options import NSPOptions
 from knover.models.outlines import RerankerOutline
@@ -35,7 +34,7 @@ class NSPModel(DialogueModel, RerankerOutline):
         }
         if len(batch.label_ids):
             head = partial(self.lm_head, token_embeddings=self.token_embeddings)
-            masked = chunked_cross_entropy(head, hidden[len(pooled) :], batch.label_ids, self.config.vocab_size)
+            masked = self.cross_entropy(head, hidden[len(pooled) :], batch.label_ids, self.config.vocab_size)
             terms["mlm_loss"] = Term(masked.losses.sum(), "labels", weight=1.0)
         return terms
 

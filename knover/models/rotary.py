@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from knover.config.model_config import ModelConfig, parse_factors
 from knover.data.batch import Ints
-from knover.runtime.tensors import Floats, tensor
+from knover.runtime.tensors import Floats, take, tensor
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -37,6 +38,12 @@ class Rotary:
         from knover.runtime import kernels  # the rest of this module also serves ONNX Runtime, without Paddle
 
         return kernels.rotate(states, self._cos, self._sin, self._interleaved)
+
+    def at(self, tokens: Ints) -> Rotary:
+        """The rotation of some of these tokens."""
+        part = copy.copy(self)
+        part._cos, part._sin = take(self._cos, tokens), take(self._sin, tokens)
+        return part
 
 
 def has_local_rope(config: ModelConfig, depth: int) -> bool:

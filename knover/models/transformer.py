@@ -102,20 +102,23 @@ class Transformer(Module):
         Plato's latent tokens come last. They have no entry in `positions`, and are at position 0.
         """
         positions = np.pad(positions, (0, len(embedded) - len(positions)))
-        layers = self._layer_calls(positions, layout, wanted, kv_cache or without_cache(layout))
+        key_values = kv_cache or without_cache(layout)
+        layers = self.layer_calls(positions, layout, wanted, key_values, self.attention_settings())
         hidden = self.before_layers(embedded if self.mapping is None else self.mapping(embedded))
         return self.after_layers(self.run_layers(layers, hidden))
 
     def encode(self, embedded: Tensor, positions: Ints, layout: Layout, wanted: Ints) -> Tensor:
-        """`forward`, without a cache."""
+        """`forward`, without a cache. Context parallelism replaces it."""
         return self(embedded, positions, layout, wanted)
 
-    def _layer_calls(self, positions: Ints, layout: Layout, wanted: Ints, key_values: KeyValues) -> LayerCalls:
+    def layer_calls(
+        self, positions: Ints, layout: Layout, wanted: Ints, key_values: KeyValues, settings: Settings
+    ) -> LayerCalls:
         """Masks, rotations and indices go to the device here, once for all layers, which then never wait for the host.
 
         Only the last layer can skip the tokens that are not wanted: the others supply the next layer's keys.
         """
-        config, settings = self._config, self._attention_settings()
+        config = self._config
 
         @cache
         def attention(window: int, only_wanted: bool) -> Attention:
@@ -144,7 +147,7 @@ class Transformer(Module):
             calls.append(call)
         return calls
 
-    def _attention_settings(self) -> Settings:
+    def attention_settings(self) -> Settings:
         config = self.own_config
         mp_rank, mp_degree = self.own_part
         return Settings(

@@ -7,7 +7,7 @@ from paddle import Tensor
 from knover.config.model_config import ModelConfig
 from knover.data.batch import Batch
 from knover.models.base import DialogueModel, Term
-from knover.models.cross_entropy import TokenLosses, chunked_cross_entropy
+from knover.models.cross_entropy import TokenLosses
 from knover.models.heads import VocabularyHead
 from knover.models.outlines import GeneratorOutline
 
@@ -44,4 +44,4 @@ class UnifiedTransformer(DialogueModel, GeneratorOutline):
         return {"lm_loss": Term(losses.sum(), "labels", weight=1.0, addends=losses), "acc": Term(num_correct, "labels")}
 
     def _token_losses(self, label_states: Tensor, batch: Batch) -> TokenLosses:
-        return chunked_cross_entropy(self.logits, label_states, batch.label_ids, self.config.vocab_size)
+        return self.cross_entropy(self.logits, label_states, batch.label_ids, self.config.vocab_size)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from knover.models.base import DialogueModel, Term
+from knover.parallel.expert_parallel import is_expert_weight, routed_experts
+from knover.parallel.weight_sharding import sharded_modules
+from knover.runtime.backward_order import in_strict_order
 from knover.runtime.dist_tensors import all_reduce_sum, local_value, to_local
 from knover.runtime.ranks import Ranks
 
@@ -35,15 +39,17 @@ class GradientSum:
         self._weights = model.trainable()
         # DataParallel cannot take sharded weights. With experts it would miss gradients: each of a step's batches
         # uses other experts, and it looks only at those of the last.
-        has_whole_weights = degrees.mp == degrees.pp == 1 and not degrees.shards_weights
+        has_whole_weights = degrees.ranks == degrees.data and not degrees.shards_weights
         self._uses_data_parallel = degrees.data > 1 and has_whole_weights and not model.config.num_experts
         self.loss: Any = loss
-        self.loss_factor = 1
+        self.loss_factor = 1 / degrees.cp  # the ranks that divide a batch all compute its loss
         """What to multiply the loss by, so that the result is the sum over the ranks."""
         if self._uses_data_parallel:
             # A batch may have no use for a head.
             self.loss = paddle.DataParallel(_Loss(model, loss), find_unused_parameters=True)
             self.loss_factor = degrees.data  # DataParallel takes the mean
+        elif modules := _communicating_modules(model, ranks):
+            self.loss = partial(_loss_in_strict_order, loss, modules)
 
     def batch(self, is_last: bool) -> AbstractContextManager[Any]:
         """Enter this around a batch's forward and backward passes. Only a step's last batch communicates."""
@@ -55,21 +61,44 @@ class GradientSum:
     def take(self) -> dict[str, Tensor]:
         """Return this rank's shard of each summed gradient, and clear the weights' own."""
         used = {name for name, weight in self._weights.items() if _has_grad(weight)}
-        needs_all_reduce = self._ranks.degrees.data > 1 and not self._uses_data_parallel
+        needs_all_reduce = self._ranks.degrees.data * self._ranks.degrees.cp > 1 and not self._uses_data_parallel
         if needs_all_reduce:  # every rank must take part in the sum for a weight that any of them used
-            used = set().union(*self._ranks.gather(used))
+            used = set().union(*self._ranks.gather_along("data_and_cp", used))
         grads = {}
         with paddle.no_grad():
             for name, weight in self._weights.items():
                 if name in used:
-                    grads[name] = self._all_reduced_grad(weight) if needs_all_reduce else _local_grad(weight)
+                    grads[name] = self._all_reduced_grad(name, weight) if needs_all_reduce else _local_grad(weight)
                     weight.clear_gradient(False)  # by position: a keyword is ignored, and the memory zeroed
         return grads
 
-    def _all_reduced_grad(self, weight: Any) -> Tensor:
-        # The backward pass has already summed a sharded weight's gradient over the ranks that share that weight.
-        is_summed_over_shards = weight.is_dist() and self._ranks.degrees.shards_weights
-        return all_reduce_sum(_local_grad(weight), self._ranks.mesh("dp" if is_summed_over_shards else "data"))
+    def _all_reduced_grad(self, name: str, weight: Any) -> Tensor:
+        axes = ["data_and_cp"]
+        if weight.is_dist() and self._ranks.degrees.shards_weights:
+            axes = ["dp", "cp"]  # the backward pass has summed it over the ranks that share the weight
+        elif self._ranks.degrees.ep > 1 and is_expert_weight(name):
+            axes = ["expert_replicas", "cp"]  # it already covers the batches of all the ranks that sent it tokens
+        grad = _local_grad(weight)
+        for axis in axes:
+            grad = all_reduce_sum(grad, self._ranks.mesh(axis))
+        return grad
+
+
+def _communicating_modules(model: DialogueModel, ranks: Ranks) -> list[nn.Layer]:
+    """Those whose backward passes must come in one order, on ranks that have other batches or use other experts."""
+    degrees = ranks.degrees
+    modules = sharded_modules(model) if degrees.shards_weights else []
+    if degrees.shards_weights or degrees.ep > 1 or degrees.cp > 1:
+        modules += routed_experts(model)
+    if modules:  # a loss may take several passes through the layers
+        for transformer in model.transformers():
+            modules += [transformer.before_layers, transformer.after_layers]
+    return modules
+
+
+def _loss_in_strict_order(loss: Loss, modules: list[nn.Layer], batch: Any) -> dict[str, Term]:
+    with in_strict_order(modules):
+        return loss(batch)
 
 
 def _has_grad(weight: Any) -> bool:

@@ -29,11 +29,9 @@ def choose_backend(job: Options, model: ModelPlan, degrees: Degrees) -> BackendC
     is_export = job_spec(job).needs_onnx
     work = _work(job, model)
     obstacle = _onnx_obstacle(model, work)
-    if degrees.mp > 1 or degrees.shards_weights:
+    if degrees.mp * degrees.cp * degrees.ep > 1 or degrees.shards_weights:
         if backend == "onnx" or quantization != "none" or isinstance(checkpoint, ExportedModel):
-            raise UserError(
-                "ONNX Runtime, which int8, int4 and exports need, cannot split a model. Unset the degrees."
-            )
+            raise UserError("ONNX Runtime, which int8, int4 and exports need, cannot split a model. Unset the degrees.")
         return BackendChoice(False, False, quantization)
     if isinstance(checkpoint, ExportedModel):
         if obstacle or backend == "paddle" or is_export:

@@ -4,8 +4,14 @@ import re
 import shlex
 
 from knover.common.errors import Findings
-from knover.config.degrees import Degrees, resolve_degrees, why_unsplittable
-from knover.config.jobs import LIVE_JOBS, TRAIN
+from knover.config.degrees import (
+    Degrees,
+    resolve_degrees,
+    why_context_unsplittable,
+    why_experts_unsplittable,
+    why_unsplittable,
+)
+from knover.config.jobs import LIVE_JOBS, SCORED_JOBS, TRAIN
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
 from knover.config.stages import plan_stages
@@ -32,13 +38,12 @@ def needs_supervisor(options: Options) -> bool:
 
 def plan_degrees(options: Options, config: ModelConfig | None, findings: Findings) -> Degrees:
     parallel, degrees = options.parallel, Degrees()
-    for name, kind in (("cp_degree", "context"), ("ep_degree", "expert")):
-        if options[name] > 1:
-            findings.problems.append(f"{name}={options[name]}: {kind} parallelism is not supported yet. Use mp_degree.")
     if options.job.does(TRAIN) and parallel.pp_degree > 1:
         _check_pipeline(options, config, findings)
     elif options.job.does(TRAIN) and parallel.layers_per_stage:
         findings.notes.append("layers_per_stage does not apply: not used with pp_degree=1.")
+    if config and options.job.does(SCORED_JOBS):
+        _check_context_and_experts(options, config, findings)
     if not rank_environment.is_launched():
         _check_launch(options, findings)
         if parallel.distributed_args or options.run.inspect_data:  # the ranks will know how many they are
@@ -50,10 +55,6 @@ def plan_degrees(options: Options, config: ModelConfig | None, findings: Finding
         degrees = resolve_degrees(options, ranks)
     if config and (problem := why_unsplittable(config, max(degrees.mp, parallel.mp_degree))):
         findings.problems.append(f"{problem} Choose a degree that does.")
-    if config and config.num_experts and degrees.shards_weights:
-        findings.problems.append(
-            "The ranks would need different experts' shards at once. Unset shard_weights, or use_sharding to evaluate."
-        )
     if options.job.does(TRAIN) and options.step.optimizer == "Muon" and degrees.sharding * degrees.mp > 1:
         findings.problems.append(
             "optimizer=Muon needs each matrix whole on every rank. Unset use_sharding and mp_degree, or use AdamW."
@@ -79,6 +80,14 @@ def _check_pipeline(options: Options, config: ModelConfig | None, findings: Find
             f"With gradient_accumulation_steps={micro_batches}, a step has fewer micro-batches than stages, "
             f"which then mostly wait for each other. Raise it to {4 * stages} or more, and lower batch_size."
         )
+
+
+def _check_context_and_experts(options: Options, config: ModelConfig, findings: Findings) -> None:
+    mp, cp, ep = options.parallel.mp_degree or 1, options.parallel.cp_degree, options.parallel.ep_degree
+    if cp > 1 and (problem := why_context_unsplittable(config, mp, cp, options.job.does(TRAIN))):
+        findings.problems.append(problem)
+    if ep > 1 and (problem := why_experts_unsplittable(config, ep)):
+        findings.problems.append(problem)
 
 
 def _check_launch(options: Options, findings: Findings) -> None:

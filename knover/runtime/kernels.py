@@ -118,18 +118,15 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tenso
     return rotated.astype(states.dtype)
 
 
-def dropout(hidden: Tensor, rate: float) -> Tensor:
-    if not rate:
-        return hidden
-    if hidden.is_dist():  # each rank's share of the mask that one process would draw
-        return hidden * dropout(paddle.ones(hidden.shape, hidden.dtype), rate)
-    return F.dropout(hidden, rate) if is_plain(hidden) else cpu_dropout.Dropout.run(rate, hidden, None)
-
-
-def dropout_and_add(hidden: Tensor, rate: float, residual: Tensor) -> Tensor:
-    if not rate or is_plain(hidden) or is_plain(residual):
-        return dropout(hidden, rate) + residual
-    return cpu_dropout.Dropout.run(rate, hidden, residual)
+def dropout(hidden: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    """Then adds the residual, if there is one."""
+    if rate and not is_plain(hidden) and (residual is None or not is_plain(residual)):
+        return cpu_dropout.Dropout.run(rate, hidden, residual)
+    if rate and hidden.is_dist():  # each rank's share of the mask that one process would draw
+        hidden = hidden * dropout(paddle.ones(hidden.shape, hidden.dtype), rate)
+    elif rate:
+        hidden = F.dropout(hidden, rate) if is_plain(hidden) else dropout(hidden, rate)
+    return hidden if residual is None else hidden + residual
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,6 +32,8 @@ class Ranks:
         self.mp_index, self.cp_index = self.index_along("mp"), self.index_along("cp")
         self.data_index, self.ep_index = self.index_along("data"), self.index_along("ep")
         self.pp_index = self.index_along("pp")
+        self.is_work_replicated = False
+        """Whether, for the moment, the data-parallel ranks all have the same batches."""
         self._groups: dict[tuple[int, ...], Any] = {}
         self._axes_with_groups: set[str] = set()
         self._times_met: Counter[str] = Counter()
@@ -142,8 +144,12 @@ class Ranks:
 
     def map(self, items: Sequence[T], work: Callable[[T], Result]) -> list[Result]:
         """Every item's result, on every rank. Ranks that need each other's weights all do all the work."""
-        if self.degrees.shards_weights:
-            return list(map(work, items))
+        if self.degrees.shards_weights or self.degrees.ep > 1:
+            self.is_work_replicated = True
+            try:
+                return list(map(work, items))
+            finally:
+                self.is_work_replicated = False
         num_ranks = self.degrees.data
         by_rank = self.gather_data(list(map(work, items[self.data_index :: num_ranks])))
         return [by_rank[index % num_ranks][index // num_ranks] for index in range(len(items))]

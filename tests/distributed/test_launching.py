@@ -235,7 +235,6 @@ def test_fleetrun_on_an_entry_point(training, expected):
     [
         ({"nproc_per_node": 3, "mp_degree": 2}, ["mp_degree=2", "3 ranks"]),
         ({"nproc_per_node": 4, "mp_degree": 4}, ["does not divide", "num_attention_heads"]),
-        ({"nproc_per_node": 2, "cp_degree": 2}, ["context parallelism"]),
         ({"nproc_per_node": 4, "mp_degree": 2, "use_sharding": True, "shard_weights": True}, ["cannot be sharded"]),
         ({"nnodes": 2, "node_rank": 2}, ["master=host:port", "below nnodes=2"]),
     ],

@@ -151,6 +151,3 @@ def test_a_mixture_of_experts(uneven, layout, tmp_path):
     on_ranks(options, data * parts, tmp_path, **more)
     run("train", **options | {"gradient_accumulation_steps": 2 * data, "save_path": "one"}).ok()
     assert_same_run(tmp_path / "out", tmp_path / "one")
-    run("train", **options, **SHARDED, shard_weights=True, nproc_per_node=2, overwrite_save_path=True).refused(
-        "experts"
-    )

@@ -129,3 +129,18 @@ def test_the_load_is_shown(training):
 )
 def test_a_mixture_that_cannot_be(training, keys, word):
     run("train", **training | {"config_path": write_architecture(Path("a.json"), **EXPERTS | keys)}).refused(word)
+
+
+def test_the_balancing_loss_does_not_make_all_layers_recompute_at_once(training, monkeypatch):
+    """Each layer runs again only when the backward pass has left the one above it."""
+    events, forward = [], Experts.forward
+
+    def noted(self, hidden):
+        events.append("forward")
+        hidden.register_hook(lambda _: events.append("backward"))
+        return forward(self, hidden)
+
+    monkeypatch.setattr(Experts, "forward", noted)
+    training |= {"config_path": write_architecture(Path("moe.json"), **EXPERTS), "max_steps": 1, "do_eval": False}
+    run("train", **training, use_recompute=True).ok()
+    assert events == ["forward", "forward", "forward", "backward", "forward", "backward"]
