@@ -57,7 +57,7 @@ class Cache(Protocol):
 
 
 def cache_values_per_token(config: ModelConfig) -> int:
-    return config.num_hidden_layers * config.num_key_value_heads * (config.key_size + config.value_size)
+    return config.num_hidden_layers * config.cached_values
 
 
 class Backend(Protocol):

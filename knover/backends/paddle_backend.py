@@ -50,11 +50,15 @@ class _Cache:
     def __init__(self, config: ModelConfig, num_slots: int, capacity: int, dtype: str) -> None:
         self.num_slots, self.capacity = num_slots, capacity
 
-        def stores(size: int) -> list[Tensor]:
-            shape = [num_slots * capacity, config.num_key_value_heads, size]
+        def stores(heads: int, size: int) -> list[Tensor]:
+            shape = [num_slots * capacity, heads, size]
             return [paddle.zeros(shape, dtype) for _ in range(config.num_hidden_layers)]  # type: ignore[arg-type]
 
-        self._keys, self._values = stores(config.key_size), stores(config.value_size)
+        if config.multi_latent_attention:  # one entry is both key and value
+            self._keys, self._values = stores(1, config.cached_values), []
+        else:
+            self._keys = stores(config.num_key_value_heads, config.key_size)
+            self._values = stores(config.num_key_value_heads, config.value_size)
 
     def for_pass(self, layout: Layout) -> KeyValues:
         index = self._flat_index(CacheIndex(layout.slots, layout.cache_positions))
@@ -63,7 +67,11 @@ class _Cache:
             paddle.scatter_(store, index, states.astype(store.dtype))
             return store.reshape([self.num_slots, self.capacity, *store.shape[1:]])
 
-        return lambda depth, key, value: (updated(self._keys[depth], key), updated(self._values[depth], value))
+        def key_values(depth: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            keys = updated(self._keys[depth], key)
+            return keys, updated(self._values[depth], value) if self._values else keys
+
+        return key_values
 
     def copy(self, index: CacheIndex, source: Cache, source_index: CacheIndex) -> None:
         assert isinstance(source, _Cache)

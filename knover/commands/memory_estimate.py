@@ -85,7 +85,9 @@ def estimate(plan: Plan, model_plan: ModelPlan, precision: Precision, workload: 
     parts = {"weights": held.weights}
     if is_training:
         parts |= {"gradients": held.grads, "optimizer": held.optimizer}
-        parts["activations"] = memory.training_activations(model, degrees, options.step, workload.tokens, compute_bytes)
+        parts["activations"] = memory.training_activations(
+            model, degrees, options.step, workload.tokens, compute_bytes, is_on_gpu=paddle.get_device() != "cpu"
+        )
         parts["logits"] = memory.logits_memory(model.config, workload.labels, is_training=True)
     else:
         parts |= _inference_parts(model, model_plan.options, degrees, workload, compute_bytes)

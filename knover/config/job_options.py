@@ -128,7 +128,8 @@ class LoraOptions:
     lora_target_modules: str = option(
         "all",
         "The layers' matrices to adapt: all, or a comma-separated choice of query, key, value, output, gate, up and "
-        "down. Hugging Face's names, such as q_proj, work too.",
+        "down. Latent attention has query_down, kv_down and kv_up in place of key and value. Hugging Face's names, "
+        "such as q_proj, work too.",
         when=_WITH_LORA,
         is_recorded=True,
     )

@@ -13,6 +13,9 @@ _PATHS = {
     "query": "attention.query",
     "key": "attention.key",
     "value": "attention.value",
+    "query_down": "attention.query_down",
+    "kv_down": "attention.kv_down",
+    "kv_up": "attention.kv_up",
     "output": "attention.output",
     "gate": "mlp.gate",
     "up": "mlp.up",
@@ -24,6 +27,10 @@ _OTHER_NAMES = {
     "k_proj": ("key",),
     "v_proj": ("value",),
     "o_proj": ("output",),
+    "q_a_proj": ("query_down",),
+    "q_b_proj": ("query",),
+    "kv_a_proj_with_mqa": ("kv_down",),
+    "kv_b_proj": ("kv_up",),
     "gate_proj": ("gate",),
     "up_proj": ("up",),
     "down_proj": ("down",),
@@ -49,20 +56,28 @@ _SAVED_MODULES = {
 
 def lora_targets(value: str, config: ModelConfig) -> list[str]:
     """The paths, within a layer, of the matrices that lora_target_modules names."""
+    present = _matrices_of(config)
     chosen: set[str] = set()
     for name in _split(value) or [value]:
         if name not in _PATHS and name not in _OTHER_NAMES:
             if name in _SAVED_MODULES:
                 raise UserError(f"lora_target_modules: {name} takes no adapter. Move it to lora_modules_to_save.")
-            hint = did_you_mean(name, [*_PATHS, *_OTHER_NAMES]) or f" Choose from {', '.join(_PATHS)}."
+            hint = did_you_mean(name, [*_PATHS, *_OTHER_NAMES]) or f" Choose from {', '.join(present)}."
             raise UserError(f"lora_target_modules: there is no module {name!r}.{hint}")
         matrices = _OTHER_NAMES.get(name, (name,))
-        if matrices == ("gate",) and not config.gated_mlp:
-            raise UserError(f"lora_target_modules: this model has no {name}. Leave it out.")
+        if set(matrices).isdisjoint(present):
+            raise UserError(f"lora_target_modules: this model has no {name}. Choose from {', '.join(present)}.")
         chosen.update(matrices)
+    return [_PATHS[name] for name in present if name in chosen]
+
+
+def _matrices_of(config: ModelConfig) -> list[str]:
+    absent = {"key", "value"} if config.multi_latent_attention else {"kv_down", "kv_up"}
+    if not config.q_lora_rank:
+        absent.add("query_down")
     if not config.gated_mlp:
-        chosen.discard("gate")
-    return [path for name, path in _PATHS.items() if name in chosen]
+        absent.add("gate")
+    return [name for name in _PATHS if name not in absent]
 
 
 def modules_to_save(value: str) -> list[str]:

@@ -111,7 +111,11 @@ class ModelConfig:
     # defaults, so a model that uses none of them opens in every release. Add new keys at the end.
     hub_family: str = option("", "The model_type that export_hf writes, where several would fit.")
     scale_embeddings: bool = option(False, "Token embeddings are multiplied by the square root of their width.")
-    qk_norm: bool = option(False, "Each head's queries and keys are normalised, before they are rotated.")
+    qk_norm: bool = option(
+        False,
+        "Each head's queries and keys are normalised, before they are rotated. "
+        "With multi_latent_attention, their latent vectors are instead.",
+    )
     query_pre_attn_scalar: float = option(
         0.0, "Attention scores are divided by the square root of this. 0: key_size.", at_least=0
     )
@@ -139,6 +143,17 @@ class ModelConfig:
     rope_short_factors: str = option("", "longrope: a divisor for each frequency, separated by commas.")
     rope_long_factors: str = option("", "longrope: the same, for sequences beyond rope_original_positions.")
     pooler_act: str = option("tanh", "The activation after a classifier's pooling layer.", choices=("tanh", "relu"))
+    multi_latent_attention: bool = option(
+        False, "Keys and values are made from one small latent vector for each token, which is what the cache holds."
+    )
+    kv_lora_rank: int = option(512, "Latent attention: that vector's width.", at_least=1)
+    q_lora_rank: int = option(0, "Latent attention: queries pass through a vector this wide. 0: none.", at_least=0)
+    qk_rope_head_dim: int = option(
+        64, "Latent attention: the part of key_size that is rotated, and whose key all the heads share.", at_least=2
+    )
+    experts_scoring_a_group: int = option(
+        0, "A group's score is the sum of this many of its best. 0: as many as it would supply.", at_least=0
+    )
 
     def __post_init__(self) -> None:
         head_size = self.hidden_size // self.num_attention_heads
@@ -166,7 +181,16 @@ class ModelConfig:
     @property
     def rotary_size(self) -> int:
         """How many coordinates of each head are rotated."""
+        if self.multi_latent_attention:
+            return self.qk_rope_head_dim
         return int(self.key_size * self.partial_rotary_factor)
+
+    @property
+    def cached_values(self) -> int:
+        """How many numbers a layer's cache holds for each token."""
+        if self.multi_latent_attention:
+            return self.kv_lora_rank + self.qk_rope_head_dim
+        return self.num_key_value_heads * (self.key_size + self.value_size)
 
     def window(self, depth: int) -> int:
         """The sliding window of a layer, or 0 if it sees everything."""
@@ -195,6 +219,7 @@ class ModelConfig:
 
 
 KEYS = specs_of(ModelConfig)
+LATENT_ATTENTION_KEYS = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim")
 _KEYS_AFTER_FORMAT_1 = frozenset(list(KEYS)[list(KEYS).index("hub_family") :])
 
 
@@ -258,7 +283,7 @@ def _inconsistencies(config: ModelConfig, given: Mapping[str, Any]) -> list[str]
             problems.append(f"{name} may hold only the letters n (norm), d (dropout) and a (add the residual).")
     if not re.fullmatch("[SF]+", config.window_pattern):
         problems.append("window_pattern must be made of the letters S (sliding window) and F (full attention).")
-    problems += _rotary_inconsistencies(config)
+    problems += _rotary_inconsistencies(config) + _latent_attention_inconsistencies(config)
     if config.num_experts:
         problems += _expert_inconsistencies(config)
     return problems
@@ -267,7 +292,8 @@ def _inconsistencies(config: ModelConfig, given: Mapping[str, Any]) -> list[str]
 def _rotary_inconsistencies(config: ModelConfig) -> list[str]:
     problems = []
     if config.position_type == "rotary" and (config.rotary_size % 2 or not config.rotary_size):
-        problems.append("rotary positions need an even key_size, also after partial_rotary_factor.")
+        size = "qk_rope_head_dim" if config.multi_latent_attention else "key_size, also after partial_rotary_factor"
+        problems.append(f"rotary positions need an even {size}.")
     if config.rope_high_freq_factor <= config.rope_low_freq_factor:
         problems.append("rope_high_freq_factor must be above rope_low_freq_factor.")
     if not re.fullmatch("[RN]+", config.rope_pattern):
@@ -284,6 +310,20 @@ def _rotary_inconsistencies(config: ModelConfig) -> list[str]:
     return problems
 
 
+def _latent_attention_inconsistencies(config: ModelConfig) -> list[str]:
+    if not config.multi_latent_attention:
+        idle = [name for name in LATENT_ATTENTION_KEYS if getattr(config, name) != KEYS[name].default]
+        return [f"{name} needs multi_latent_attention. Set that, or remove it." for name in idle]
+    problems = []
+    if config.key_size <= config.qk_rope_head_dim:
+        problems.append(f"key_size includes qk_rope_head_dim, so it must be above {config.qk_rope_head_dim}.")
+    if config.num_key_value_heads != config.num_attention_heads:
+        problems.append("with multi_latent_attention each head has its own keys. Remove num_key_value_heads.")
+    if config.partial_rotary_factor != 1:
+        problems.append("with multi_latent_attention, set qk_rope_head_dim in place of partial_rotary_factor.")
+    return problems
+
+
 def _expert_inconsistencies(config: ModelConfig) -> list[str]:
     problems = []
     groups = config.expert_groups_per_token or config.num_expert_groups
@@ -292,6 +332,8 @@ def _expert_inconsistencies(config: ModelConfig) -> list[str]:
         problems.append("num_experts must be a multiple of num_expert_groups.")
     if groups > config.num_expert_groups:
         problems.append("expert_groups_per_token must be at most num_expert_groups.")
+    if config.experts_scoring_a_group > config.num_experts // config.num_expert_groups:
+        problems.append("experts_scoring_a_group must be at most the number of experts in a group.")
     if config.num_experts_per_token > within_reach:
         problems.append(f"num_experts_per_token must be at most {within_reach}, the experts that a token can reach.")
     if config.num_dense_layers > config.num_hidden_layers - config.n_layer_per_block:

@@ -1,5 +1,6 @@
 """Options of the training job."""
 
+import re
 from dataclasses import dataclass
 
 from knover.config.jobs import TRAIN
@@ -8,6 +9,17 @@ from knover.config.schema import option
 FROM_THE_DATA = -1
 _MONITORED = {"monitor_on": True}
 _DESTINATIONS = ("log", "tensorboard", "log,tensorboard", "tensorboard,log", "none")
+
+
+def parse_layers(text: str) -> list[range]:
+    """From "0,2,4-7". Raises ValueError with what was expected."""
+    ranges = []
+    for part in text.strip("[] ").split(","):
+        match = re.fullmatch(r" *([0-9]+)(?: *- *([0-9]+))? *", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f"expected layers' numbers from 0, or ranges of them, as in 0,2,4-7. Found {text!r}.")
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return ranges
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,15 @@ class StepOptions:
     recompute_attention: bool = option(
         False, "In layers that use_recompute does not cover, recompute only the attention."
     )
+    activation_offloading: bool = option(
+        False,
+        "Activations wait for the backward pass in host memory, to save a GPU's. Of a recomputed segment, its input.",
+    )
+    offload_layers: str = option(
+        "",
+        "Offload only these layers, counted from 0, as in 0,2,4-7. Unset: all.",
+        when={"activation_offloading": True},
+    )
     layer_decay: float = option(
         1.0,
         "Layer-wise decay: each layer's learning rate is this times that of the layer above it.",
@@ -141,6 +162,11 @@ class StepOptions:
         10, "Stop after this many spikes in a row.", when={"use_skip_data_by_global_norm": True}, at_least=1
     )
 
+    def offloads(self, depth: int) -> bool:
+        if not self.activation_offloading:
+            return False
+        return not self.offload_layers or any(depth in layers for layers in parse_layers(self.offload_layers))
+
     @property
     def watches_for_spikes(self) -> bool:
         return self.use_skip_data_by_global_norm or self.check_for_global_norm
@@ -164,6 +190,7 @@ class ScheduleOptions:
     )
     warmup_steps: int = option(0, "Steps over which the learning rate rises linearly to its peak.", at_least=0)
     warmup_ratio: float = option(0.0, "The length of the warm-up as a share of the whole run.", at_least=0, at_most=1)
+    warmup_lr_init: float = option(0.0, "The learning rate that the warm-up rises from.", at_least=0)
     max_warmup_steps: int = option(
         0, "The most steps that warmup_ratio may give. 0: no limit.", when={"warmup_ratio": True}, at_least=0
     )

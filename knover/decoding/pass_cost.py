@@ -59,11 +59,13 @@ class PassCost:
     def __init__(self, config: ModelConfig, is_on_gpu: bool) -> None:
         weights_per_layer = 12 * config.hidden_size**2
         head_size = config.key_size + config.value_size
+        if config.multi_latent_attention:  # each head meets the whole cached entry, as its key and as its value
+            head_size = 2 * config.cached_values
         self.fixed = _GPU_PASS if is_on_gpu else _CPU_PASS
         self._has_experts = config.num_experts > 0
         # Attention's small products and its softmax run at about half the speed of the large products.
         self._per_score = 2 * config.num_attention_heads * head_size / weights_per_layer
-        self._per_read = self.fixed * config.num_key_value_heads * head_size / weights_per_layer
+        self._per_read = self.fixed * config.cached_values / weights_per_layer
 
     def of_prefill(self, tokens: int, width: int) -> float:
         """For tokens that each see up to `width` positions."""

@@ -17,8 +17,9 @@ def choose_experts(scores: Tensor, config: ModelConfig) -> Tensor:
     count, groups = config.num_experts_per_token, config.expert_groups_per_token
     if 0 < groups < config.num_expert_groups:
         grouped = scores.reshape([len(scores), config.num_expert_groups, -1])
-        # As in Megatron: a group's score is the sum of those of the experts that it would supply.
-        group_scores = paddle.topk(grouped, max(count // groups, 1))[0].sum(axis=2)  # [tokens, groups]
+        # By default, as in Megatron, a group's score is the sum of those of the experts that it would supply.
+        best = config.experts_scoring_a_group or max(count // groups, 1)
+        group_scores = paddle.topk(grouped, best)[0].sum(axis=2)  # [tokens, groups]
         closed = paddle.full_like(group_scores, -math.inf)
         bias = paddle.put_along_axis(closed, _highest(group_scores, groups), 0.0, axis=1)
         scores = (grouped + bias.unsqueeze(2)).flatten(1)

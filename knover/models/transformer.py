@@ -12,6 +12,7 @@ from knover.config.model_config import ModelConfig
 from knover.data.batch import Ints, Sequences
 from knover.models.attention import Attention, KeyValues, MaskedAttention, Rotations, SelfAttention, without_cache
 from knover.models.experts import Experts
+from knover.models.latent_attention import CachedLatents, LatentAttention
 from knover.models.layers import FeedForward, Linear, Module, Steps, zeros
 from knover.models.layout import Layout
 from knover.models.rotary import Rotary, has_local_rope
@@ -63,7 +64,7 @@ class TransformerLayer(Module):
     def __init__(self, config: ModelConfig, depth: int) -> None:
         super().__init__()
         self.before_attention = Steps.of(config.preprocess_cmd, config)
-        self.attention = SelfAttention(config)
+        self.attention = LatentAttention(config) if config.multi_latent_attention else SelfAttention(config)
         self.after_attention = Steps.of(config.postprocess_cmd, config)
         self.before_mlp = Steps.of(config.preprocess_cmd, config)
         self.mlp = Experts(config) if config.has_experts(depth) else FeedForward(config, config.inner_hidden_size)
@@ -102,8 +103,11 @@ class Transformer(Module):
         Plato's latent tokens come last. They have no entry in `positions`, and are at position 0.
         """
         positions = np.pad(positions, (0, len(embedded) - len(positions)))
+        settings, attention_class = self.attention_settings(), MaskedAttention
+        if kv_cache and self._config.multi_latent_attention:
+            settings, attention_class = CachedLatents.settings(self._config, settings), CachedLatents
         key_values = kv_cache or without_cache(layout)
-        layers = self.layer_calls(positions, layout, wanted, key_values, self.attention_settings())
+        layers = self.layer_calls(positions, layout, wanted, key_values, settings, attention_class)
         hidden = self.before_layers(embedded if self.mapping is None else self.mapping(embedded))
         return self.after_layers(self.run_layers(layers, hidden))
 
@@ -112,7 +116,13 @@ class Transformer(Module):
         return self(embedded, positions, layout, wanted)
 
     def layer_calls(
-        self, positions: Ints, layout: Layout, wanted: Ints, key_values: KeyValues, settings: Settings
+        self,
+        positions: Ints,
+        layout: Layout,
+        wanted: Ints,
+        key_values: KeyValues,
+        settings: Settings,
+        attention_class: type[MaskedAttention] = MaskedAttention,
     ) -> LayerCalls:
         """Masks, rotations and indices go to the device here, once for all layers, which then never wait for the host.
 
@@ -122,7 +132,7 @@ class Transformer(Module):
 
         @cache
         def attention(window: int, only_wanted: bool) -> Attention:
-            return MaskedAttention(layout.only(wanted) if only_wanted else layout, key_values, window, settings)
+            return attention_class(layout.only(wanted) if only_wanted else layout, key_values, window, settings)
 
         @cache
         def rotary(is_local: bool, only_wanted: bool) -> Rotary:

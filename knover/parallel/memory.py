@@ -62,18 +62,25 @@ def loading_peak(model: DialogueModel, degrees: Degrees) -> float:
 
 
 def training_activations(
-    model: DialogueModel, degrees: Degrees, options: StepOptions, tokens: int, compute_bytes: int = FLOAT32
+    model: DialogueModel,
+    degrees: Degrees,
+    options: StepOptions,
+    tokens: int,
+    compute_bytes: int = FLOAT32,
+    is_on_gpu: bool = False,
 ) -> float:
     """What the forward pass keeps for the backward pass, and that pass's own working memory."""
     config = model.config
     layer = _layer_activations(model, degrees, compute_bytes)
     num_layers = config.num_hidden_layers
-    if not options.use_recompute:
-        return tokens * layer * (num_layers + 0.5)
-    num_recomputed = min(options.recompute_layers or num_layers, num_layers)
-    segment = min(options.checkpointing_every_n_layers, num_recomputed)
-    segment_inputs = math.ceil(num_recomputed / segment) * FLOAT32 * config.hidden_size
-    return tokens * (segment_inputs + layer * (max(num_layers - num_recomputed, segment) + 0.5))
+    stays = [not (is_on_gpu and options.offloads(depth)) for depth in range(num_layers)]
+    num_recomputed = min(options.recompute_layers or num_layers, num_layers) if options.use_recompute else 0
+    recomputed, kept = stays[:num_recomputed], stays[num_recomputed:]
+    segment = max(min(options.checkpointing_every_n_layers, num_recomputed), 1)
+    segment_inputs = sum(all(recomputed[start : start + segment]) for start in range(0, num_recomputed, segment))
+    # While a recomputed segment or an offloaded layer runs, its activations are there too.
+    layers_at_once = max(sum(kept) + (not all(kept)), segment)
+    return tokens * (segment_inputs * FLOAT32 * config.hidden_size + layer * (layers_at_once + 0.5))
 
 
 def inference_activations(config: ModelConfig, degrees: Degrees, tokens: int, compute_bytes: int = FLOAT32) -> float:
@@ -90,8 +97,8 @@ def logits_memory(config: ModelConfig, labels: int, is_training: bool) -> float:
 
 def cache_memory(config: ModelConfig, degrees: Degrees, tokens: int, compute_bytes: int = FLOAT32) -> float:
     """The keys and values of `tokens`."""
-    per_token = config.num_hidden_layers * config.num_key_value_heads * (config.key_size + config.value_size)
-    return compute_bytes * tokens * per_token / degrees.mp
+    parts = 1 if config.multi_latent_attention else degrees.mp  # every rank needs the whole latent vector
+    return compute_bytes * tokens * config.num_hidden_layers * config.cached_values / parts
 
 
 def _layer_activations(model: DialogueModel, degrees: Degrees, compute_bytes: int) -> float:
@@ -102,7 +109,10 @@ def _layer_activations(model: DialogueModel, degrees: Degrees, compute_bytes: in
     query_width = config.num_attention_heads * config.key_size
     key_width = config.num_key_value_heads * config.key_size
     attention = 3 * query_width + 2 * key_width  # queries, keys, values, and the output with and without padding
-    if config.qk_norm:
+    if config.multi_latent_attention:
+        attention = 2 * query_width + 3 * config.num_attention_heads * config.value_size
+        norms += (1 + config.qk_norm) * (config.q_lora_rank + config.kv_lora_rank)
+    elif config.qk_norm:
         attention += query_width + key_width
     mlp = (4 if config.gated_mlp else 2) * _mlp_width(config)
     routed = 3 * config.num_experts_per_token * config.hidden_size if config.num_experts else 0

@@ -15,6 +15,7 @@ import paddle.distributed as dist
 from paddle import Tensor, nn
 
 from knover.models.base import DialogueModel
+from knover.models.latent_attention import LatentAttention
 from knover.models.layers import Norm
 from knover.models.narrow_products import QuantizedMatrix
 from knover.parallel.quantized import TensorParallelQuantizedMatrix
@@ -40,11 +41,27 @@ def split_layers(model: DialogueModel, ranks: Ranks) -> None:
 
 
 def _split_block(block: Any, mesh: Any) -> None:
+    if isinstance(block, LatentAttention):
+        _split_latent_attention(block, mesh)
+        return
     for name, module in block.named_sublayers():
         if isinstance(module, Norm):
             _sum_grads_over_ranks(module, mesh)
         elif hasattr(module, "weight"):
             _split_linear(module, mesh, is_by_rows=name.rpartition(".")[2] in _BY_ROWS)
+
+
+def _split_latent_attention(attention: LatentAttention, mesh: Any) -> None:
+    """Every rank makes the whole latent vectors and the rotary key, and from them its own heads."""
+    _split_linear(attention.query, mesh, is_by_rows=False)
+    _split_linear(attention.kv_up, mesh, is_by_rows=False)
+    _split_linear(attention.output, mesh, is_by_rows=True)
+
+    def sum_grad_over_ranks(_layer: object, inputs: tuple[Tensor, int]) -> None:
+        if not inputs[0].stop_gradient:
+            inputs[0].register_hook(partial(all_reduce_sum, mesh=mesh))
+
+    attention.shared_key.register_forward_pre_hook(sum_grad_over_ranks)
 
 
 def _split_linear(linear: Any, mesh: Any, is_by_rows: bool) -> None:

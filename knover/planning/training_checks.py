@@ -9,6 +9,7 @@ from knover.common.registry import MODELS, TASKS
 from knover.config.lora_targets import lora_targets
 from knover.config.model_config import ModelConfig
 from knover.config.options import Options
+from knover.config.training_options import parse_layers
 from knover.planning.starting_point import StartingPoint
 from knover.tasks.spec import Metric
 from knover.tasks.table import model_spec, task_spec
@@ -20,6 +21,7 @@ def check_training(options: Options, start: StartingPoint, config: ModelConfig |
     _check_eval_metric(options, findings)
     _check_length_and_validation(options, findings)
     _check_step(options, start, findings)
+    _check_offloading(options, config, findings)
     _check_monitoring(options, config, findings)
     _check_lora(options, start, config, findings)
 
@@ -67,6 +69,10 @@ def _check_step(options: Options, start: StartingPoint, findings: Findings) -> N
         problems.append("max_decay_steps includes the warm-up, so it must be at least warmup_steps.")
     if not options.why_unused("min_learning_rate") and schedule.min_learning_rate > schedule.learning_rate:
         problems.append("min_learning_rate is above learning_rate. Lower it.")
+    if schedule.warmup_lr_init and not (schedule.warmup_steps or schedule.warmup_ratio):
+        findings.notes.append("warmup_lr_init does not apply: not used without warmup_steps or warmup_ratio.")
+    elif schedule.warmup_lr_init > schedule.learning_rate:
+        problems.append("warmup_lr_init is above learning_rate, which the warm-up rises to. Lower it.")
     if options.step.ema_decay and options.step.ema_alpha:
         problems.append("ema_decay and ema_alpha say the same thing. Keep one.")
     if options.is_given("global_norm_spike_threshold") and not options.step.watches_for_spikes:
@@ -78,6 +84,20 @@ def _check_step(options: Options, start: StartingPoint, findings: Findings) -> N
         findings.warnings.append(
             f"learning_rate={schedule.learning_rate:g} suits fine-tuning, but this model starts from scratch and will "
             "learn very slowly. Set init_params, or a rate from 1e-4 to 1e-3 with warmup_steps."
+        )
+
+
+def _check_offloading(options: Options, config: ModelConfig | None, findings: Findings) -> None:
+    if not (options.step.activation_offloading and options.step.offload_layers):
+        return
+    try:
+        last = max(layers[-1] for layers in parse_layers(options.step.offload_layers))
+    except ValueError as error:
+        findings.problems.append(f"offload_layers: {error}")
+        return
+    if config and last >= config.num_hidden_layers:
+        findings.problems.append(
+            f"offload_layers names layer {last}, but the model's are 0 to {config.num_hidden_layers - 1}. Leave it out."
         )
 
 

@@ -71,6 +71,8 @@ def _check_blocks_stay_whole(option: str, config: ModelConfig, mp_degree: int, f
     if config.num_experts:
         divided += [config.expert_hidden_size, config.num_shared_experts * config.shared_expert_hidden_size]
     widths = [config.hidden_size, *(width // mp_degree for width in divided)]
+    if config.multi_latent_attention:
+        widths += [config.kv_lora_rank, config.q_lora_rank]
     if uneven := [width for width in widths if width % BLOCK_SIZE]:
         findings.problems.append(
             f"{option}: with mp_degree={mp_degree} a rank would have a matrix of {uneven[0]} inputs, which is no "

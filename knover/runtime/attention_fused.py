@@ -20,11 +20,13 @@ TOLERANCE = {"float16": 0.01, "bfloat16": 0.05}
 _CHECKED_LENGTH = 300
 """More than two of the kernel's blocks of 128, and no multiple of that."""
 
+_LARGEST_HEAD = 256
+
 
 def can_fuse(mask: Mask, settings: Settings) -> bool:
     """FlashMask has no soft cap and no arbitrary mask, and its dropout cannot be checked against the plain kernel."""
     is_plain_softmax = not settings.softcap and not settings.dropout
-    return mask.visible is None and is_plain_softmax and settings.key_size == settings.value_size
+    return mask.visible is None and is_plain_softmax and settings.value_size <= settings.key_size <= _LARGEST_HEAD
 
 
 class FusedKernel:
@@ -56,6 +58,9 @@ class FusedKernel:
         if not np.isclose(extra_scale, 1):
             query = query * extra_scale
         query = paddle.gather(query.flatten(0, 1), self._to_aligned).reshape([batch, self._num_keys, heads, size])
+        value_size = value.shape[3]
+        if value_size < size:  # the kernel has one head size
+            value = paddle.concat([value, paddle.zeros([*value.shape[:3], size - value_size], value.dtype)], axis=3)
         output = F.flashmask_attention(
             query.astype(self._dtype),  # type: ignore[arg-type]
             key[:, : self._num_keys].astype(self._dtype),  # type: ignore[arg-type]
@@ -63,6 +68,8 @@ class FusedKernel:
             self._startend_row_indices,
             causal=self._is_causal,
         )
+        if value_size < size:
+            output = output[:, :, :, :value_size]
         return paddle.gather(output.astype(value.dtype).flatten(0, 1), self._from_aligned).reshape(self._output_shape)
 
 

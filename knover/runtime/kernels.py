@@ -120,12 +120,14 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tenso
 
 def dropout(hidden: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
     """Then adds the residual, if there is one."""
-    if rate and not is_plain(hidden) and (residual is None or not is_plain(residual)):
-        return cpu_dropout.Dropout.run(rate, hidden, residual)
     if rate and hidden.is_dist():  # each rank's share of the mask that one process would draw
         hidden = hidden * dropout(paddle.ones(hidden.shape, hidden.dtype), rate)
+    elif rate and is_plain(hidden):
+        hidden = F.dropout(hidden, rate)
+    elif rate and residual is not None and not is_plain(residual):
+        return cpu_dropout.Dropout.run(rate, hidden, residual)
     elif rate:
-        hidden = F.dropout(hidden, rate) if is_plain(hidden) else dropout(hidden, rate)
+        hidden = cpu_dropout.Dropout.run(rate, hidden, None)
     return hidden if residual is None else hidden + residual
 
 

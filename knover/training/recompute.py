@@ -1,8 +1,13 @@
-"""Trading time for memory: keep only the input of a part, and run it again in the backward pass."""
+"""Trading time for memory: keep only the input of a part, and run it again in the backward pass.
+
+This also decides what is offloaded. A part that is both recomputed and offloaded keeps its input on the host.
+"""
 
 import ctypes
+import logging
 import math
 import platform
+from collections.abc import Callable
 from functools import partial
 
 import paddle
@@ -12,6 +17,9 @@ from paddle.distributed.fleet.utils import recompute
 from knover.config.training_options import StepOptions
 from knover.models.attention import Attention
 from knover.models.transformer import LayerCalls, Transformer, run_in_order
+from knover.training.offloading import Offloader, recompute_from_host
+
+logger = logging.getLogger(__name__)
 
 _LARGE_ACTIVATION = 2**17
 _LAYERS_BETWEEN_TRIMS = 4
@@ -20,6 +28,8 @@ _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
+    """Recompute and offload the activations of the layers that the options choose."""
+
     def run_in_segments(layers: LayerCalls, hidden: Tensor) -> Tensor:
         if not paddle.is_grad_enabled():
             return run_in_order(layers, hidden)
@@ -28,14 +38,44 @@ def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
             hidden.stop_gradient = False
         whole = layers[: options.recompute_layers or None] if options.use_recompute else []
         for start in range(0, len(whole), options.checkpointing_every_n_layers):
-            segment = partial(_run_segment, whole[start : start + options.checkpointing_every_n_layers])
-            hidden = recompute(segment, hidden, use_reentrant=False)
-        rest = layers[len(whole) :]
-        if options.recompute_attention:
-            rest = [partial(call, attention=partial(_attend_again, call.keywords["attention"])) for call in rest]
-        return run_in_order(rest, hidden)
+            segment = whole[start : start + options.checkpointing_every_n_layers]
+            is_offloaded = any(options.offloads(layer.keywords["depth"]) for layer in segment)
+            recomputed = recompute_from_host if is_offloaded else _recompute_on_device
+            hidden = recomputed(partial(_run_segment, segment), hidden)
+        for layer in layers[len(whole) :]:
+            if options.offloads(layer.keywords["depth"]):
+                hidden = _run_offloaded(layer, hidden, options.recompute_attention)
+            elif options.recompute_attention:
+                hidden = layer(hidden, attention=partial(_attend_again, layer.keywords["attention"]))
+            else:
+                hidden = layer(hidden)
+        return hidden
 
     transformer.run_layers = run_in_segments
+
+
+def report_offloading(options: StepOptions) -> None:
+    layers = f"layers {options.offload_layers}" if options.offload_layers else "all layers"
+    if paddle.get_device() == "cpu":
+        logger.info(f"activation_offloading ({layers}) saves nothing on a CPU, whose memory is the host's.")
+    else:
+        logger.info(f"The activations of {layers} wait in host memory for the backward pass.")
+
+
+def _recompute_on_device(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    output: Tensor = recompute(function, *inputs, use_reentrant=False)
+    return output
+
+
+def _run_offloaded(layer: partial[Tensor], hidden: Tensor, recomputes_attention: bool) -> Tensor:
+    offloader = Offloader()
+
+    def attend_again(depth: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        with offloader.paused():
+            return recompute_from_host(partial(layer.keywords["attention"], depth), query, key, value)
+
+    with offloader:
+        return layer(hidden, attention=attend_again) if recomputes_attention else layer(hidden)
 
 
 def _run_segment(layers: LayerCalls, hidden: Tensor) -> Tensor:
@@ -48,5 +88,4 @@ def _run_segment(layers: LayerCalls, hidden: Tensor) -> Tensor:
 
 
 def _attend_again(attention: Attention, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    attended: Tensor = recompute(partial(attention, layer), query, key, value, use_reentrant=False)
-    return attended
+    return _recompute_on_device(partial(attention, layer), query, key, value)

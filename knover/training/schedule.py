@@ -24,7 +24,7 @@ def learning_rate(options: ScheduleOptions, update: int) -> float:
     """`update` counts from 1."""
     peak, warmup = options.learning_rate, options.warmup_steps
     if update <= warmup:
-        return peak * update / warmup
+        return options.warmup_lr_init + (peak - options.warmup_lr_init) * update / warmup
     if options.lr_scheduler == "constant" or (options.lr_scheduler == "noam" and not warmup):
         return peak
     if options.lr_scheduler == "noam":

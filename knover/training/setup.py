@@ -23,7 +23,7 @@ from knover.training.callbacks.task_warnings import TaskWarnings
 from knover.training.callbacks.tensorboard import TensorBoard
 from knover.training.callbacks.validation import Validation
 from knover.training.data_position import adopt_data
-from knover.training.recompute import enable_recompute
+from knover.training.recompute import enable_recompute, report_offloading
 from knover.training.run_length import RunLength
 from knover.training.schedule import fitted_to, needs_run_length
 from knover.training.state import TrainingState
@@ -36,7 +36,9 @@ logger = logging.getLogger(__name__)
 def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | None) -> Trainer:
     """`resumed` is the checkpoint whose optimiser state and progress the run takes over."""
     options, data_ranks = task.options, task.ranks.degrees.data
-    if options.step.use_recompute or options.step.recompute_attention:
+    if options.step.activation_offloading:
+        report_offloading(options.step)
+    if options.step.use_recompute or options.step.recompute_attention or options.step.activation_offloading:
         for transformer in task.model.transformers():
             enable_recompute(transformer, options.step)
     if options.monitor.print_struct:

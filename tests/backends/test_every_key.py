@@ -41,6 +41,7 @@ LONGROPE = SCALED | {"rope_type": "longrope", "rope_short_factors": "1,1.5,2,3",
 WINDOWED = ROTARY | {"sliding_window": 3}
 EXPERTS = {"num_experts": 6}
 SHARED = EXPERTS | {"num_shared_experts": 1}
+LATENT = ROTARY | {"multi_latent_attention": True, "key_size": 10, "qk_rope_head_dim": 4, "kv_lora_rank": 6}
 
 # Each case is a key, a value for it, and the other keys that it needs to have an effect.
 CASES = [
@@ -122,6 +123,17 @@ CASES = [
     ("rope_short_factors", "2,2,2,2", LONGROPE),
     ("rope_long_factors", "2,2,2,2", LONGROPE),
     ("pooler_act", "relu", {"model": NSPModel}),
+    ("multi_latent_attention", True, LATENT | {"multi_latent_attention": False}),
+    ("multi_latent_attention", True, LATENT | {"multi_latent_attention": False, "model": Plato}),
+    ("kv_lora_rank", 3, LATENT | WINDOWED | {"rope_pattern": "RN", "attention_softcap": 1.5}),
+    ("q_lora_rank", 5, LATENT | YARN),
+    ("qk_rope_head_dim", 6, LATENT | {"rope_interleaved": True}),
+    ("qk_norm", True, LATENT | {"q_lora_rank": 5}),
+    (
+        "experts_scoring_a_group",
+        1,
+        EXPERTS | {"num_expert_groups": 3, "expert_groups_per_token": 1, "expert_bias": True},
+    ),
 ]
 STEPS = 4
 
@@ -204,6 +216,9 @@ def test_the_key_has_the_same_effect_on_every_back_end(key, value, others, monke
     if model.config.rope_type == "dynamic":  # as in transformers, cached keys keep the rotation that they were given
         expected_with_cache = logits_with_a_cache(model, paddle)
     for name in ("CPU kernels", "ONNX", "plain kernels"):
+        if name == "ONNX" and (model.config.multi_latent_attention or key == "experts_scoring_a_group"):
+            assert support.why_onnx_cannot(model.config)
+            continue
         monkeypatch.setattr(kernels, "uses_cpu_kernels", lambda name=name: name == "CPU kernels")
         backend = on_onnx(model) if name == "ONNX" else PaddleBackend(model, Precision())
         assert_close(logits_of_whole_sequences(model, backend), expected, err_msg=name)

@@ -25,13 +25,20 @@ KEYS = {
     "num_experts": 4,
     "num_dense_layers": 1,
 }
+LATENT_ATTENTION = {"multi_latent_attention": True, "kv_lora_rank": 6, "q_lora_rank": 5, "qk_rope_head_dim": 4}
+LATENT_ATTENTION |= {"position_type": "rotary", "qk_norm": True, "norm_type": "rms_norm"}
 
 
 @pytest.mark.slow
-def test_training_and_decoding_follow_one_process(training, tmp_path):
-    training |= {"config_path": write_architecture(tmp_path / "model.json", **KEYS), "context_attention": "causal"}
+@pytest.mark.parametrize(
+    ("keys", "savings"),
+    [(KEYS, {}), (LATENT_ATTENTION, {"recompute_layers": 1, "activation_offloading": True})],
+    ids=["current families", "latent attention, offloaded"],
+)
+def test_training_and_decoding_follow_one_process(keys, savings, training, tmp_path):
+    training |= {"config_path": write_architecture(tmp_path / "model.json", **keys), "context_attention": "causal"}
     training |= {"lr": 0.003, "max_steps": 3, "gradient_accumulation_steps": 2, "use_recompute": True}
-    on_two_ranks("train", **training, mp_degree=2)
+    on_two_ranks("train", **training, **savings, mp_degree=2)
     run("train", **training | {"save_path": "alone"}).ok()
     assert_same_run(tmp_path / "out", tmp_path / "alone")
 

@@ -48,6 +48,10 @@ GEMMA_3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
 }
 QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+DEEPSEEK = LLAMA | {"num_key_value_heads": 4, "q_lora_rank": 10, "kv_lora_rank": 14, "rms_norm_eps": 1e-3}
+DEEPSEEK |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 5, "first_k_dense_replace": 1}
+DEEPSEEK |= {"n_routed_experts": 12, "moe_intermediate_size": 8, "n_shared_experts": 2}
+DEEPSEEK |= {"n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
 # Every window and every original context is shorter than the rows of the tests.
 DECODERS = {
     "llama": ("LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True}),
@@ -88,6 +92,16 @@ DECODERS = {
         LLAMA | WINDOW | {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "use_sliding_window": True},
     ),
     "ernie4_5": ("Ernie4_5ForCausalLM", LLAMA | {"head_dim": 8, "use_bias": True}),
+    "deepseek v3": (
+        "DeepseekV3ForCausalLM",
+        DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.3, "mscale_all_dim": 0.707}},
+    ),
+    "deepseek v3 with direct queries": (
+        "DeepseekV3ForCausalLM",
+        DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+    ),
     "gpt2": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "n_inner": 40}),
     "gpt2 untied": ("GPT2LMHeadModel", SIZES | {"n_positions": 256, "tie_word_embeddings": False}),
 }
@@ -135,7 +149,8 @@ def save_tiny(folder, name, template=CHATML, dtype="float32", changes=None, **sa
     settings = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None} | settings | (changes or {})
     model = model_class(model_class.config_class(**copy.deepcopy(settings)))
     with torch.no_grad():  # biases and norms start as zeros and ones, which would hide a mix-up
-        for weight in model.parameters():
+        routing_biases = [bias for key, bias in model.named_buffers() if key.endswith("e_score_correction_bias")]
+        for weight in (*model.parameters(), *routing_biases):
             weight += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **saving)
     tokenizer = train_tokenizer(for_bert=name not in DECODERS)

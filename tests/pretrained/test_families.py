@@ -50,6 +50,10 @@ def assert_same_replies(folder, rows, backend, **options):
 @pytest.mark.parametrize("name", DECODERS)
 def test_logits_and_cached_greedy_replies(name, backend, rows, tmp_path):
     folder = save_tiny(tmp_path / "model", name)
+    if name.startswith("deepseek") and backend == "onnx":
+        run("infer", init_params=folder, infer_file=rows, backend=backend).refused("multi_latent_attention", "Paddle")
+        assert "Back end: Paddle" in run("infer", init_params=folder, infer_file=rows, max_dec_len=2).ok().out
+        return
     assert_same_logits(folder, rows, [backend])
     assert_same_replies(folder, rows, backend)
     if name.startswith(("llama", "gpt2", "qwen2")):
@@ -85,6 +89,8 @@ def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(model_t
     elif model_type in ("mixtral", "qwen2_moe", "qwen3_moe"):
         sizes |= {"num_local_experts" if model_type == "mixtral" else "num_experts": 4, "num_experts_per_tok": 2}
         sizes |= {"moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}
+    if model_type == "deepseek_v3":
+        sizes |= {"num_key_value_heads": 8}
     if model_type.startswith("qwen"):
         sizes |= {"use_sliding_window": True, "num_key_value_heads": 2}
     complete = transformers.AutoConfig.for_model(model_type, **sizes).to_dict()
@@ -231,6 +237,8 @@ def test_any_reranker_ranks_any_generator(trained, rows, tmp_path):
         ("llama", {"tie_word_embeddings": False}, "lacks lm_head.weight"),
         ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "layer_types"),
         ("qwen3 moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("deepseek v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek v3", {"num_experts_per_tok": 1}, "norm_topk_prob"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),

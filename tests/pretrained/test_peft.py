@@ -45,6 +45,7 @@ def save_peft_adapters(base, **settings):
         ("llama 3", {"added_tokens": "<lake>", "load_in_4bit": True}),
         ("qwen3 moe", {}),
         ("mixtral", {}),
+        ("deepseek v3", {}),
     ],
     ids=str,
 )

@@ -53,6 +53,7 @@ def documented_flashmask(query, key, value, startend_row_indices, *, causal):
     """What the docstring of paddle.nn.functional.flashmask_attention says, for the two forms that we use."""
     batch, length, _, size = key.shape
     assert query.shape[:2] == [batch, length] and query.dtype == key.dtype == value.dtype
+    assert value.shape == key.shape
     assert startend_row_indices.dtype == paddle.int32
     assert startend_row_indices.shape == [batch, 1, length, 1 if causal else 2]
     bounds = startend_row_indices.numpy()[:, 0, None]  # [batch, 1, keys, 1 or 2]
@@ -115,6 +116,19 @@ def test_flashmask_is_given_the_same_mask(case):
     assert_is_dense_attention(FusedKernel(mask, SETTINGS, "float32"), visible)
 
 
+def test_flashmask_takes_values_that_are_narrower_than_the_keys():
+    mask, narrow = causal(9), SETTINGS._replace(value_size=3)
+    visible = np.tril(np.ones((1, 9, 9), np.bool_))
+
+    def with_narrow_values(kernel):
+        return lambda query, key, value: paddle.concat([kernel(query, key, value[..., :3]), query[..., 3:]], axis=3)
+
+    fused = output_and_grads(with_narrow_values(FusedKernel(mask, narrow, "float32")), visible)
+    plain = output_and_grads(with_narrow_values(PlainKernel(mask, narrow)), visible)
+    for found, expected in zip(fused, plain, strict=True):
+        np.testing.assert_allclose(found, expected, atol=5e-5)
+
+
 @settings(max_examples=10)
 @given(cases())
 def test_the_cpu_kernel_with_a_key_head_for_each_head(case):
@@ -174,7 +188,7 @@ def test_the_fused_kernel_is_checked_once_and_then_used_where_it_can_be(on_a_gpu
     monkeypatch.setattr(attention_fused, "compare_with_plain", lambda *given: checks.append(given) or compare(*given))
     assert [type(choose_kernel(causal(length), SETTINGS)) for length in (5, 9)] == [FusedKernel] * 2
     assert checks == [("bfloat16", HEADS, KV_HEADS, SIZE)]
-    for change in ({"softcap": 2.0}, {"dropout": 0.1}, {"value_size": 4}):
+    for change in ({"softcap": 2.0}, {"dropout": 0.1}, {"value_size": 2 * SIZE}, {"key_size": 576, "value_size": 576}):
         assert type(choose_kernel(causal(5), SETTINGS._replace(**change))) is PlainKernel
     monkeypatch.setattr(kernels, "autocast_dtype", lambda: None)
     assert type(choose_kernel(causal(5), SETTINGS)) is PlainKernel

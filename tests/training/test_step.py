@@ -88,6 +88,12 @@ def test_warm_up_and_decay_are_worked_out_from_the_data(limits, steps, training)
     assert series("out", "lr") == pytest.approx(list(rates))
 
 
+def test_the_warm_up_rises_from_warmup_lr_init(training):
+    run("train", **training | {"max_steps": 5}, warmup_steps=4, warmup_lr_init=0.002, lr_scheduler="constant").ok()
+    assert series("out", "lr") == pytest.approx([0.004, 0.006, 0.008, 0.01, 0.01])
+    run("train", **training | {"save_path": "b"}, warmup_steps=4, warmup_lr_init=0.1).refused("above learning_rate")
+
+
 def test_start_step_moves_the_counter_and_not_the_schedule(training):
     run("train", **training | {"max_steps": 103}, start_step=100, warmup_steps=4, save_steps=2).ok()
     assert series("out", "step") == [101, 102, 103]

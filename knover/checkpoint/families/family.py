@@ -1,5 +1,6 @@
 """What a family must provide. Its module has a subclass of `Family`, and table.py lists it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -96,6 +97,10 @@ class Family(ABC):
     def model_options(self, hub: Mapping[str, Any]) -> Json:
         """The options that say which of our models it is."""
         return {"model": "UnifiedTransformer"}
+
+    def is_ignored(self, name: str, hub: Mapping[str, Any]) -> bool:
+        """Whether a tensor in a model's files is not needed. `name` lacks the `body_prefix`."""
+        return bool(re.search(self.ignored_tensors, name))
 
     def full_name(self, tensor: HubTensor) -> str:
         return tensor.name if tensor.is_in_head else self.body_prefix + tensor.name

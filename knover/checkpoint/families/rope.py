@@ -107,5 +107,12 @@ def yarn_attention_factor(factor: float, mscale: float = 1.0) -> float:
     return 0.1 * mscale * math.log(max(factor, 1)) + 1
 
 
+def latent_score_scalar(settings: Mapping[str, Any], key_size: int) -> float:
+    """query_pre_attn_scalar for latent attention, where mscale_all_dim scales the whole of each query and key."""
+    if settings["rope_type"] == "default" or not settings.get("mscale_all_dim") or settings["factor"] <= 1:
+        return 0.0
+    return key_size / yarn_attention_factor(settings["factor"], settings["mscale_all_dim"]) ** 4
+
+
 def _longrope_attention_factor(factor: float, original_positions: int) -> float:
     return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_positions))

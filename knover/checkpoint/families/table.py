@@ -24,6 +24,7 @@ for _module in (
     "phi3",
     "smollm3",
     "ernie4_5",
+    "deepseek_v3",
     "gpt2",
     "bert",
     "roberta",

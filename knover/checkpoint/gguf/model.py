@@ -75,7 +75,8 @@ def check_exportable(layout: HubLayout, source: object) -> None:
     """llama.cpp has one fixed network for each family. Refuse what it would compute differently."""
     family, config = layout.family, layout.config
     if not family.gguf_architecture:
-        raise UserError(f"{source} is a {family.model_type} model, and export_gguf writes chat models. Use export_hf.")
+        reason = "writes chat models" if family.is_encoder else "does not write that family"
+        raise UserError(f"{source} is a {family.model_type} model, and export_gguf {reason}. Use export_hf.")
     differences = family.gguf_differences(config)
     if config.hidden_act not in family.gguf_activations:
         differences.append("hidden_act")

@@ -1,6 +1,5 @@
 """A Hugging Face folder as a checkpoint. Its weights are read, and downloaded, only when they are needed."""
 
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -76,7 +75,7 @@ class HuggingFaceFolder(Checkpoint):
         # A tensor that we have no place for is listed as a part of the transformer, so that loading refuses it.
         known = {tensor.name for tensor in self._tensors.values()}
         for name, stored in self._stored.items():
-            if name not in known and not re.search(self.family.ignored_tensors, name):
+            if name not in known and not self.family.is_ignored(name, self.hub_config):
                 shapes[f"transformer.{name}"] = stored.shape
         return shapes
 
@@ -143,7 +142,7 @@ class HuggingFaceFolder(Checkpoint):
         for tensor in list_tensors(self._files):
             name = tensor.key.removeprefix(self.family.body_prefix)
             name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")  # the first BERTs'
-            if tensor.dtype not in FLOAT_TYPES and not re.search(self.family.ignored_tensors, name):
+            if tensor.dtype not in FLOAT_TYPES and not self.family.is_ignored(name, self.hub_config):
                 raise UserError(f"{tensor.file}: {tensor.key} is {tensor.dtype}. Use a model that is not quantized.")
             stored[name] = tensor
         if self.is_tied and _OUTPUT_LAYER in stored:  # of two tied tensors, a file may keep either

@@ -27,7 +27,9 @@ MERGE_IN_PEFT = "Merge the adapters in peft (merge_and_unload), and use the save
 
 _ADAPTER_TENSOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<matrix>[AB])(\.weight)?")
 # The matrices that our adapters can be on. The group is the name in lora_target_modules.
-_ADAPTABLE = re.compile(r"transformer\.layers\..*\.(query|key|value|output|gate|up|down)\.weight")
+_ADAPTABLE = re.compile(
+    r"transformer\.layers\..*\.(query|key|value|output|gate|up|down|query_down|kv_down|kv_up)\.weight"
+)
 _TOKEN_TABLE, _OUTPUT_LAYER = TABLES["vocab_size"], "lm_head.weight"
 # The other ways to initialise adapters also change the base.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")

@@ -13,6 +13,7 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils import recompute
 
 from knover.commands.doctor.check import Check, Result
+from knover.commands.doctor.offloading import offloading_checks
 from knover.decoding.log_probs import DeviceLogProbs, HostLogProbs, LogitEdits
 from knover.models import narrow_products
 from knover.models.cross_entropy import chunked_cross_entropy, labels_per_chunk
@@ -56,6 +57,7 @@ def kernel_checks() -> Iterator[Check]:
     yield Check("logits narrowed on the device", _same_top_k)
     yield Check("tf32 takes effect", _tf32_takes_effect, why_unavailable("tf32"))
     yield Check("deterministic embedding gradients", _gradients_repeat)
+    yield from offloading_checks()
 
 
 def _within_tolerance(error_in: Callable[[str], float], dtype: str) -> Result:
