@@ -61,7 +61,7 @@ def in_nibbles(values: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Neighbours along the last axis share a byte, with the first in its low half."""
     if values.shape[-1] % 2:
         values = np.concatenate([values, np.zeros_like(values[..., :1])], axis=-1)
-    return values[..., 0::2] | (values[..., 1::2] << 4)
+    return values[..., 0::2] | (values[..., 1::2] << np.uint8(4))
 
 
 def _symmetric_grid(blocks: Floats, bits: int) -> tuple[Floats, Floats]:

@@ -53,7 +53,8 @@ class _SplitEncoder:
                 module.drop = self._dropout
             if isinstance(module, Experts):
                 module.route = partial(self._route, module.route)
-                module.experts.register_forward_pre_hook(_route_after_experts)
+                experts: Any = module.experts
+                experts.register_forward_pre_hook(_route_after_experts)
 
     def __call__(self, embedded: Tensor, positions: Ints, layout: Layout, wanted: Ints) -> Tensor:
         transformer, num_ranks = self._transformer, self._ranks.degrees.cp

@@ -65,7 +65,7 @@ class Pipeline:
         self._tied = {name: trained[name] for name in sorted(trained) if holds_a_copy and name.startswith(TOKEN_TABLE)}
         for model in models:
             model.forward = partial(self._call_model, model.forward)  # type: ignore[method-assign]
-            transformer = model.transformer
+            transformer: Any = model.transformer
             transformer.register_forward_pre_hook(partial(self._enter_transformer, model.config.hidden_size))
             transformer.run_layers = partial(self._run_own_layers, transformer.run_layers)
 

@@ -51,7 +51,7 @@ def _split_block(block: Any, mesh: Any) -> None:
             _split_linear(module, mesh, is_by_rows=name.rpartition(".")[2] in _BY_ROWS)
 
 
-def _split_latent_attention(attention: LatentAttention, mesh: Any) -> None:
+def _split_latent_attention(attention: Any, mesh: Any) -> None:
     """Every rank makes the whole latent vectors and the rotary key, and from them its own heads."""
     _split_linear(attention.query, mesh, is_by_rows=False)
     _split_linear(attention.kv_up, mesh, is_by_rows=False)

@@ -40,6 +40,7 @@ def in_strict_order(modules: Iterable[nn.Layer]) -> Iterator[None]:
         if not output.stop_gradient:
             last_output = output
 
+    module: Any  # Paddle declares narrower types for hooks than it takes
     with ExitStack() as hooks:
         for module in modules:
             hooks.callback(module.register_forward_pre_hook(follow_the_last, prepend=True).remove)

@@ -1,4 +1,4 @@
-"""Dropout on a CPU. A mask has 16 random bits for each value, which the backward pass draws again instead of keeping."""
+"""Dropout on a CPU. A mask has 16 random bits for each value. It is not kept: the backward pass draws it again."""
 
 import math
 import threading

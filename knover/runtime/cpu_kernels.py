@@ -25,7 +25,7 @@ def as_array(source: Tensor) -> Floats:
 
 def empty(*shape: int) -> tuple[Tensor, Floats]:
     """A new tensor, and the array through which to fill it."""
-    result: Tensor = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # paddle.empty spends far longer on its checks
+    result: Tensor = paddle._C_ops.empty(list(shape), paddle.float32, _CPU)  # paddle.empty is slowed by its checks
     return result, cast(Floats, np.from_dlpack(result))
 
 
@@ -222,7 +222,7 @@ class Rotate(CpuOp):
 
 
 class CrossEntropy(CpuOp):
-    """From logits, [labels, vocab_size], to each label's loss. It also fills `likeliest` with the best token of each."""
+    """From logits, [labels, vocab_size], to each label's loss. It also fills `likeliest` with the best tokens."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: NDArray[np.int64], likeliest: NDArray[np.int64]) -> Tensor:
@@ -250,5 +250,6 @@ class CrossEntropy(CpuOp):
         loss_grad = as_array(grad)
         result, output = empty(*weights.shape)
         _multiply(weights, (loss_grad / ctx.totals)[:, None], output)
-        output[np.arange(len(output)), ctx.labels] -= loss_grad
+        with np.errstate(invalid="ignore"):  # the trainer skips a step whose gradient is not finite
+            output[np.arange(len(output)), ctx.labels] -= loss_grad
         return result

@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
 
 class Linear(CpuOp):
-    """`hidden @ weight + bias + lora_scale * dropped @ lora_a @ lora_b`. Without `dropped`, the adapter reads `hidden`."""
+    """`hidden @ weight + bias + lora_scale * dropped @ lora_a @ lora_b`. `dropped` defaults to `hidden`."""
 
     @staticmethod
     def forward(

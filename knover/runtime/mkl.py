@@ -1,4 +1,4 @@
-"""BLAS's matrix product on NumPy arrays. Unlike Paddle's and NumPy's own, it can scale its result and add it in place."""
+"""BLAS's matrix product on NumPy arrays. Unlike Paddle's and NumPy's, it can scale its result and add it in place."""
 
 import ctypes
 import math
@@ -18,7 +18,7 @@ _Ints = tuple[int, ...]
 
 
 def empty(*shape: int) -> Floats:
-    """An array that starts on a cache line, as a tensor does. MKL's last bits may depend on where its operands start."""
+    """An array that starts on a cache line, as a tensor does. MKL's last bits may depend on the alignment."""
     size = math.prod(shape)
     memory = np.empty(size + _ALIGNMENT // _FLOAT_BYTES, np.float32)
     start = -memory.ctypes.data % _ALIGNMENT // _FLOAT_BYTES
@@ -103,8 +103,6 @@ def _library() -> ctypes.CDLL:
     library.cblas_sgemm.argtypes = [number, *[number] * 5, factor, *matrix, *matrix, factor, *matrix]
     numbers, factors = ctypes.POINTER(number), ctypes.POINTER(factor)
     matrices = address, numbers
-    library.cblas_sgemm_batch.argtypes = [
-        *(number, *[numbers] * 5, factors, *matrices, *matrices, factors, *matrices),
-        *(number, numbers),  # the number of groups, and their sizes
-    ]
+    in_groups: list[Any] = [number, *[numbers] * 5, factors, *matrices, *matrices, factors, *matrices]
+    library.cblas_sgemm_batch.argtypes = [*in_groups, number, numbers]  # the number of groups, and their sizes
     return library

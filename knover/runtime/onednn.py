@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from functools import cache, lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ def is_available() -> bool:
 
 
 def can_sum_over_threads() -> bool:
-    """The gradient of a layer norm adds up a part from each thread, and counts on OpenMP to start all that it asks for."""
+    """A layer norm's gradient adds up a part from each thread, so OpenMP must start all the threads asked for."""
     return is_available() and not any(name in os.environ for name in ("OMP_DYNAMIC", "OMP_THREAD_LIMIT"))
 
 
@@ -136,7 +137,7 @@ class _Primitive:
             for role, layout in self._layouts.items()
         }
         stream = self._own("stream", _create("stream_create", _engine(), _IN_ORDER))
-        return stream, memories, (_Argument * len(memories))(*memories.items())
+        return stream, memories, (_Argument * len(memories))(*starmap(_Argument, memories.items()))
 
     def _describe(self, layout: _Dense) -> c_void_p:
         shape = (c_int64 * _MOST_DIMS)(*layout.shape)

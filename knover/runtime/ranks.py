@@ -72,13 +72,13 @@ class Ranks:
 
     def make_groups(self, wanted: Sequence[tuple[int, ...]]) -> list[Any]:
         """A process group for each tuple of ranks. Every rank must call this, with the tuples that it is in."""
-        import paddle.distributed as dist
-
         for members in sorted(set().union(*self.gather(wanted)) - self._groups.keys()):
             self._groups[members] = self._new_group(members)
         return [self._groups[members] for members in wanted]
 
     def _new_group(self, members: tuple[int, ...]) -> Any:
+        import paddle
+        import paddle.distributed as dist
         from paddle.distributed import collective
 
         if len(members) == self.degrees.ranks:

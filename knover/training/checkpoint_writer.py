@@ -137,7 +137,8 @@ class CheckpointWriter:
     def _make_partial_folder(self, name: str) -> Path:
         folder = self._store.partial_folder(name)
         outcome = _attempt(folder.mkdir) if self._ranks.is_first else None
-        return self._store.root / self._gather(name, outcome or folder.name)[0]
+        name_on_rank_0: str = self._gather(name, outcome or folder.name)[0]
+        return self._store.root / name_on_rank_0
 
     def _write_own_files(self, snapshot: Snapshot, folder: Path) -> dict[str, FileEntry]:
         tensors = {WEIGHTS: snapshot.weights, TRAINING_TENSORS: snapshot.training_tensors}

@@ -91,7 +91,7 @@ class CompiledLayers(Layers):
     def _write(self, linear: _Linear) -> str:
         source = linear.source
         operands = source.rows, linear.panels, linear.bias, source.weight, source.bias, linear.residual
-        fused = {"norm": source.kind, "epsilon": source.epsilon, "activation": linear.activation}
+        fused: dict[str, Any] = {"norm": source.kind, "epsilon": source.epsilon, "activation": linear.activation}
         result = self._op("knover.Linear", *operands, **linear.attributes | fused)
         self._linears[result] = linear
         return result

@@ -64,7 +64,8 @@ class Tokenizer(ABC):
     @cached_property
     def control_ids(self) -> frozenset[int]:
         """The tokens that mark something, and are not text."""
-        return frozenset({self.bos_id, self.eos_id, self.unk_id, self.mask_id} & self.tokens.keys())
+        marks = self.bos_id, self.eos_id, self.unk_id, self.mask_id
+        return frozenset(mark for mark in marks if mark is not None and mark in self.tokens)
 
     @cached_property
     def size(self) -> int:
