@@ -20,8 +20,9 @@ from knover.common.errors import UserError
 from knover.config.stages import TOKEN_TABLE, Stage
 from knover.models.base import DialogueModel, Term
 from knover.models.transformer import LayerCalls
-from knover.parallel.pipeline_schedule import Neighbours, run_schedule
+from knover.parallel.pipeline_schedule import Handover, Neighbours, run_schedule
 from knover.parallel.pipeline_weights import is_tied
+from knover.runtime.cpu_dropout import DropoutMask, skip_masks
 from knover.runtime.dist_tensors import all_reduce_sum
 from knover.runtime.ranks import Ranks
 
@@ -43,9 +44,10 @@ class _Pass:
     """Of the hidden states between two stages. It is empty until a rehearsal has found it."""
     earlier_results: list[Any] = field(default_factory=list)
     """Of the calls without gradients that come first, such as that of DPO's reference model."""
-    received: Tensor | None = None
-    to_send: Tensor | None = None
+    received: Handover | None = None
+    to_send: Handover | None = None
     has_run: bool = False
+    masks_at_start: int = field(default_factory=lambda: DropoutMask.num_drawn)
 
 
 class Pipeline:
@@ -101,7 +103,7 @@ class Pipeline:
         return found
 
     def _run(self, passes: Sequence[_Pass], own_loss: Callable[[int], Tensor], backward: bool) -> None:
-        def work(index: int, received: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        def work(index: int, received: Handover | None) -> tuple[Handover | None, Tensor]:
             rehearsed = passes[index]
             with self._during(_Pass(rehearsed.shape, rehearsed.earlier_results, received)) as current:
                 loss = own_loss(index)
@@ -157,10 +159,12 @@ class Pipeline:
         current = self._pass
         assert current
         own = [layer for layer in layers if layer.keywords["depth"] in self.stage.depths]
-        hidden = run_layers(own, hidden if current.received is None else current.received)
+        hidden, earlier_masks = current.received or (hidden, 0)
+        skip_masks(earlier_masks)
+        hidden = run_layers(own, hidden)
         if self.stage.is_last:
             return hidden
-        current.to_send = hidden
+        current.to_send = Handover(hidden, earlier_masks + DropoutMask.num_drawn - current.masks_at_start)
         raise _Interruption
 
 

@@ -1,11 +1,11 @@
 """Paddle's `PipelineStage` and its schedules, for micro-batches that differ in their numbers of tokens.
 
-Two tensors pass from a stage to the next: the hidden states, [tokens, hidden_size], and the loss so far, [1].
-The loss travels because a mixture's layers add to it on every stage.
+Two tensors pass from a stage to the next. One is the hidden states, [tokens, hidden_size]. The other has two numbers:
+the loss so far, to which a mixture's layers add on every stage, and how many dropout masks have been drawn.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 import paddle.distributed as dist
@@ -15,10 +15,18 @@ from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 from paddle.distributed.auto_parallel.pipelining.utils import TensorMeta
 
 from knover.common.errors import UserError
+from knover.runtime import device
 from knover.runtime.ranks import Ranks
 
-Work = Callable[[int, Tensor | None], tuple[Tensor | None, Tensor]]
-"""From a micro-batch's index and the hidden states received, to those to send and this stage's own loss.
+
+class Handover(NamedTuple):
+    hidden: Tensor
+    masks_drawn: int
+    """On a CPU. The next stage skips as many, and so draws the masks that one process would."""
+
+
+Work = Callable[[int, Handover | None], tuple[Handover | None, Tensor]]
+"""From a micro-batch's index and what was received, to what is to be sent and this stage's own loss.
 
 The first stage receives None, and the last sends None.
 """
@@ -78,15 +86,18 @@ class _Forward(nn.Layer):
         self._work = work
         self._next_index = 0
 
-    def forward(self, hidden: Tensor | None = None, earlier_loss: Tensor | None = None) -> Any:
-        hidden, own_loss = self._work(self._next_index, hidden)
+    def forward(self, hidden: Tensor | None = None, numbers: Tensor | None = None) -> Any:
+        received, loss = None, paddle.zeros([1])
+        if hidden is not None and numbers is not None:
+            masks_drawn = 0 if device.is_gpu() else int(numbers[1])  # reading it would wait for the GPU
+            received, loss = Handover(hidden, masks_drawn), numbers[:1]
+        to_send, own_loss = self._work(self._next_index, received)
         self._next_index += 1
-        loss = own_loss.astype("float32").reshape([1])
-        if earlier_loss is not None:
-            loss = loss + earlier_loss
-        if hidden is None:
+        loss = loss + own_loss.astype("float32").reshape([1])
+        if to_send is None:
             return loss
-        return _differentiable(hidden.astype("float32")), _differentiable(loss)
+        numbers = paddle.concat([loss, paddle.full([1], to_send.masks_drawn, "float32")])
+        return _differentiable(to_send.hidden.astype("float32")), _differentiable(numbers)
 
 
 class _Stage(PipelineStage):
@@ -97,8 +108,10 @@ class _Stage(PipelineStage):
 
     def __init__(self, neighbours: Neighbours, work: Work, shapes: Sequence[list[int]]) -> None:
         index, count = neighbours.ranks.pp_index, neighbours.ranks.degrees.pp
-        both = (TensorMeta(_differentiable(paddle.zeros([1]))),) * 2  # the hidden states' real shape comes later
-        inputs, outputs = () if index == 0 else both, both[1:] if index == count - 1 else both
+        # The hidden states' real shape comes later.
+        hidden, numbers, loss = (TensorMeta(_differentiable(paddle.zeros([size]))) for size in (1, 2, 1))
+        inputs = () if index == 0 else (hidden, numbers)
+        outputs = (loss,) if index == count - 1 else (hidden, numbers)
         super().__init__(_Forward(work), index, count, inputs, outputs, neighbours.group)
         self.grads_meta = outputs
         self._neighbours = neighbours

@@ -102,7 +102,7 @@ def rank_by_words(index: Index, turns: Sequence[Message], beside_vectors: bool) 
     bm25 = index.lexical.scores(terms) + earlier_weight * index.lexical.scores(set(terms_of(earlier)) - terms)
     scores = lift / np.float32(NATS_PER_SCORE) + (_BM25_WEIGHT if beside_vectors else _BM25_WEIGHT_ALONE) * bm25
     coverage = index.lexical.coverage(terms)
-    in_subject: Floats = lift / np.float32(max(lift.max(), 1))
+    in_subject = (lift / max(lift.max(), 1)).astype(np.float32)
     if beside_vectors:
         return Ranking(scores, _COVERAGE_WEIGHT * coverage, _SUBJECT_WEIGHT * in_subject, subjects)
     # Most words of a spoken question are in no passage, so below the named subject one word in common is enough.

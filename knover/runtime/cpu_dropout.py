@@ -14,13 +14,23 @@ from knover.runtime.cpu_kernels import CpuOp, Inputs, as_array, empty
 from knover.runtime.cpu_threads import for_row_blocks
 from knover.runtime.tensors import Floats
 
-_OUTCOMES = 2**16
+_OUTCOMES, _SEEDS = 2**16, 2**31 - 1
 _DRAWS_IN_A_WORD = 4
 
 
+def skip_masks(count: int) -> None:
+    """Leave the generator as it would be after drawing so many masks."""
+    if count:
+        paddle.randint(0, _SEEDS, [count])
+
+
 class DropoutMask:
+    num_drawn = 0
+    """By this process, so far."""
+
     def __init__(self, rate: float) -> None:
-        self.seed = int(paddle.randint(0, 2**31 - 1).numpy()[0])  # from Paddle, whose state recomputation restores
+        DropoutMask.num_drawn += 1
+        self.seed = int(paddle.randint(0, _SEEDS).numpy()[0])  # from Paddle, whose state recomputation restores
         self.threshold = min(round(rate * _OUTCOMES), _OUTCOMES - 1)
         """A value is dropped where its draw is below this."""
         self.scale = np.float32(_OUTCOMES / (_OUTCOMES - self.threshold))

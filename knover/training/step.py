@@ -10,16 +10,17 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from knover.common.seeds import derive_seed
 from knover.config.training_options import ScheduleOptions
 from knover.data.batch import Ints
 from knover.models.base import Term
 from knover.parallel.gradients import GradientSum
 from knover.parallel.pipeline import Pipeline
+from knover.runtime import device
 from knover.tasks.base import Task, TaskBatch
 from knover.tasks.totals import Totals
 from knover.training.average import WeightAverage
 from knover.training.balancing import Balancer, imbalance
-from knover.training.dropout import DropoutSeeds
 from knover.training.loss_scale import adapt_loss_scale
 from knover.training.optimizer import Optimizer
 from knover.training.schedule import learning_rate
@@ -57,7 +58,6 @@ class Stepper:
         loss = partial(pipeline.own_terms, task.loss) if pipeline else task.loss
         self._grad_sum = GradientSum(task.model, loss, task.ranks)
         self._balancer = Balancer(task.model, pipeline.stage.depths if pipeline else None)
-        self._dropout = DropoutSeeds(task.model, task.options.run.random_seed)
         self._pipeline = pipeline
         self._task = task
         self._ranks = task.ranks
@@ -121,7 +121,7 @@ class Stepper:
 
         def weighted_loss(index: int) -> Tensor:
             batch, is_real = batches[index], index < num_real
-            self._dropout.begin_batch(step, self._ranks.data_index + index * self._ranks.degrees.data)
+            self._seed_dropout(step, index)
             with precision.autocast(), self._balancer.recording():
                 terms = self._grad_sum.loss(batch)
             balance_terms, expert_loads = self._balancer.take(batch.counts["examples"])
@@ -151,6 +151,13 @@ class Stepper:
         for terms, batch_counts in added:
             totals.add(terms, batch_counts)
         return totals
+
+    def _seed_dropout(self, step: int, index: int) -> None:
+        """The masks depend on the batch's place in the step, and not on which rank has the batch."""
+        key = [step, self._ranks.data_index + index * self._ranks.degrees.data]
+        if self._ranks.pp_index and device.is_gpu():  # on a CPU, a stage continues the draws of the one before
+            key.append(self._ranks.pp_index)
+        paddle.seed(derive_seed(self._options.run.random_seed, "dropout", *key) % 2**31)
 
     def _loss(self, batch: TaskBatch) -> dict[str, Term]:
         with self._task.precision.autocast():
