@@ -46,7 +46,7 @@ def test_loading_leaves_the_program_as_it_was(trained):
     code = f"""
 import logging, os, threading, knover
 del os.environ["OMP_NUM_THREADS"]
-thread = threading.Thread(target=lambda: print(type(knover.load({str(trained["Plato"])!r}).reply("Hi!"))))
+thread = threading.Thread(target=lambda: print(type(knover.load({str(trained["Plato"])!r}, latent_id=0).reply("Hi!"))))
 thread.start(), thread.join()
 print(os.environ.get("OMP_NUM_THREADS"), logging.getLogger().level, logging.getLogger().handlers)"""
     assert shell(sys.executable, "-c", code, PYTHONPATH=str(ROOT)).ok()[1:] == ("<class 'str'>\nNone 30 []\n", "")

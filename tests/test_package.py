@@ -4,11 +4,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, shell, write
+from tests.serving.servers import messages, started
+from tests.support import EXAMPLE, ROOT, shell, write
 
 pytestmark = pytest.mark.slow
 
@@ -44,11 +44,19 @@ def install(source, venv):
     return venv / "bin" / "knover"
 
 
-@pytest.mark.parametrize("kind", ["sdist", "git"])
-def test_other_ways_to_install(sources, kind, tmp_path):
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_an_install_fine_tunes_chats_and_serves_with_documents(sources, kind, tmp_path):
     knover = install(sources[kind], tmp_path / "venv")
     shell(knover, "job", "package/demo/train.conf", *SHORT, **ALONE).ok()
-    assert Path("output/demo/generator/latest/checkpoint.json").exists()
+    data = ("train_file=data/example/shop_chats.csv", "do_eval=false", "batch_size=4", "max_steps=2")
+    shell(knover, "train", "init_params=output/demo/generator/latest", "lora_rank=2", *data, **ALONE).ok()
+
+    manual = shutil.copy(EXAMPLE / "shop_manual.md", tmp_path)
+    tuned = ("output/latest", f"documents={manual}", "embedding_model=none", "max_dec_len=3")
+    question = "What is the price of the Pico Scale?"
+    assert "Pico Scale > Price" in shell(knover, "chat", *tuned, stdin=f"{question}\n", **ALONE).ok().out
+    with started([knover, "serve", *tuned, "port=0"], tmp_path, **ALONE) as server:
+        assert server.post(json={"messages": messages(question)}).json()["sources"][0]["text"] == "It costs 17 euros."
 
 
 def test_the_wheel(sources, tmp_path):

@@ -75,11 +75,12 @@ def _table(votes: Sequence[Vote]) -> Table:
 
     decided = [vote.choice for vote in votes if not _is_a_tie(vote)]
     both_bad = sum(vote.choice == "both_bad" for vote in votes)
-    caption = (
-        f"{counted(len(votes), 'blind vote')} in {counted(len(numbers), 'conversation')}. A tie counts as half a win. "
-        f"Both replies were bad in {both_bad:,} of the ties. The reply that was shown first won "
-        f"{decided.count('a'):,} of the other {len(decided):,}."
-    )
+    caption = f"{counted(len(votes), 'blind vote')} in {counted(len(numbers), 'conversation')}."
+    caption += " A tie counts as half a win."
+    if both_bad:
+        caption += f" Both replies were bad in {both_bad:,} of the ties."
+    if decided:
+        caption += f" The reply that was shown first won {decided.count('a'):,} of the other {len(decided):,}."
     if len(numbers) < 2:
         caption += " An interval needs votes from at least two conversations."
     name = "the partner" if first == second else second

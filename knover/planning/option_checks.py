@@ -31,6 +31,8 @@ def check_required(options: Options, may_be_recorded: bool, findings: Findings) 
         problem = f"{name} is required. {spec.help}"
         if name in ("vocab_path", "spm_model_file"):
             problem += _NEW_TOKENIZER
+        if name == "valid_file":
+            problem += " To hold out a part of train_file, set val_set_size. For no validation, set do_eval=false."
         unread = [other for other in data_options if options.is_given(other) and options.why_unused(other)]
         if name in data_options and unread:
             problem += f" {unread[0]} is set, but {options.job.name} does not read it."

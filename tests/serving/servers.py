@@ -45,13 +45,22 @@ class Server(NamedTuple):
         until(lambda: status.items() <= self.get("/health").json().items())
 
 
-@contextmanager
 def serving(folder, scripts="single_gpu", conf=None, **options):
-    conf, log = conf or write_conf(folder / "server.conf", "run_server", folder=scripts), folder / "server.log"
+    conf = conf or write_conf(folder / "server.conf", "run_server", folder=scripts)
+    return started(job_command(conf, **options, port=0), folder)
+
+
+@contextmanager
+def started(command, folder, **extra_environment):
+    log = folder / "server.log"
     with log.open("w") as file:
-        command = job_command(conf, **options, port=0)
         process = subprocess.Popen(
-            command, stdout=file, stderr=file, env=environment(), cwd=folder, preexec_fn=restore_sigint
+            command,
+            stdout=file,
+            stderr=file,
+            env=environment(**extra_environment),
+            cwd=folder,
+            preexec_fn=restore_sigint,
         )
     try:
         until(lambda: "Serving on" in log.read_text() or process.poll() is not None)

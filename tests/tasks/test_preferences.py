@@ -176,7 +176,7 @@ def test_a_reference_that_was_replaced_is_noticed(preferring, start):
 
 
 def test_a_tuned_model_is_compared_with_its_base_on_held_out_pairs(preferring, start):
-    run("train", **preferring | {"task": "DPO", "max_steps": 30, "lr": 0.01}).ok()
+    run("train", **preferring | {"task": "DPO", "max_steps": 40, "lr": 0.01, "sft_weight": 1}).ok()
     for name, model in (("base", start), ("tuned", "out/latest")):
         run("evaluate", task="DPO", init_params=model, eval_file=pairs(), save_path=name).ok()
     bot = knover.load(start)
