@@ -10,16 +10,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from knover.checkpoint.base import digest_of
+from knover.common.errors import UserError
 from knover.common.paths import cache_folder
-from knover.common.writing import sync_to_disk
+from knover.common.writing import replacing, sync_to_disk
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 MAX_BYTES = 10 * 2**30
+CHECKSUMS = "checksums.json"
 _UNFINISHED = ".unfinished-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
@@ -30,19 +33,22 @@ def load_converted(key: object, convert: Callable[[Path], None], load: Callable[
     entry = root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
     if os.path.isdir(entry):
         try:
+            _verify(entry)
             with suppress(OSError):
                 os.utime(entry)
             return load(entry)
         except Exception:  # ONNX Runtime's errors share no narrower base
-            logger.warning(f"{entry} cannot be loaded, and is converted again.")
+            logger.warning(f"{entry} is damaged or cannot be loaded, and is converted again.")
             shutil.rmtree(entry, ignore_errors=True)
     root.mkdir(parents=True, exist_ok=True)
     # Jobs may race: each converts into its own folder, and the first to finish keeps it.
     folder = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=root))
     try:
         convert(folder)
-        for path in folder.iterdir():
+        files = list(folder.iterdir())
+        for path in files:
             sync_to_disk(path)
+        (folder / CHECKSUMS).write_text(json.dumps({path.name: _describe(path) for path in files}))
         loaded = load(folder)
         with suppress(OSError):
             folder.rename(entry)
@@ -51,6 +57,27 @@ def load_converted(key: object, convert: Callable[[Path], None], load: Callable[
     with suppress(OSError):  # another job is tidying up too
         _evict(root, keep=entry)
     return loaded
+
+
+def _verify(entry: Path) -> None:
+    """Raises if a file has changed since the conversion. One that has not been touched is not read."""
+    recorded = json.loads((entry / CHECKSUMS).read_bytes())
+    touched = {name: _describe(entry / name) for name in recorded if _stamp(entry / name) != recorded[name]["stamp"]}
+    if any(found["sha256"] != recorded[name]["sha256"] for name, found in touched.items()):
+        raise ValueError("A checksum does not match.")
+    if touched:  # as after a copy of the cache
+        with suppress(OSError, UserError), replacing(entry / CHECKSUMS) as file:
+            json.dump(recorded | touched, file)
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    return {"stamp": _stamp(path), "sha256": digest_of([path])}
+
+
+def _stamp(path: Path) -> list[int]:
+    """A program can set back the time of a file's last write, but not that of its last change of any kind."""
+    status = path.stat()
+    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _evict(root: Path, keep: Path) -> None:

@@ -163,7 +163,8 @@ class Layers:
         op, config = self._op, self._config
         groups = config.expert_groups_per_token
         grouped = op("Reshape", scores, [0, config.num_expert_groups, -1])
-        best_in_group, _ = self._writer.top_k(grouped, [max(config.num_experts_per_token // groups, 1)])
+        num_scoring = config.experts_scoring_a_group or max(config.num_experts_per_token // groups, 1)
+        best_in_group, _ = self._writer.top_k(grouped, [num_scoring])
         group_scores = op("ReduceSum", best_in_group, [2], keepdims=0)  # [tokens, groups]
         _, best_groups = self._writer.top_k(group_scores, [groups])
         closed = op("Expand", -np.inf, op("Shape", group_scores))

@@ -83,6 +83,7 @@ ONNX_KEYS = frozenset(
         "expert_weight_scale",
         "num_expert_groups",
         "expert_groups_per_token",
+        "experts_scoring_a_group",
         "expert_bias",
         # Output layer
         "head_transform",

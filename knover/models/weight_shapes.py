@@ -50,7 +50,8 @@ def pair_head(module: str, config: ModelConfig) -> Shapes:
 def _layer(module: str, config: ModelConfig, depth: int) -> Shapes:
     width = config.hidden_size
     shapes = _steps(f"{module}.before_attention", config.preprocess_cmd, width, config)
-    shapes |= _attention(f"{module}.attention", config)
+    attention = _latent_attention if config.multi_latent_attention else _attention
+    shapes |= attention(f"{module}.attention", config)
     shapes |= _steps(f"{module}.after_attention", config.postprocess_cmd, width, config)
     shapes |= _steps(f"{module}.before_mlp", config.preprocess_cmd, width, config)
     if config.has_experts(depth):
@@ -69,6 +70,21 @@ def _attention(module: str, config: ModelConfig) -> Shapes:
     if config.qk_norm:
         shapes |= _norm(f"{module}.query_norm", config.key_size, config)
         shapes |= _norm(f"{module}.key_norm", config.key_size, config)
+    return shapes
+
+
+def _latent_attention(module: str, config: ModelConfig) -> Shapes:
+    width, heads = config.hidden_size, config.num_attention_heads
+    query_rank, rank, rotary_size = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
+    shapes = linear(f"{module}.query_down", width, query_rank, config.qkv_bias) if query_rank else {}
+    shapes |= linear(f"{module}.query", query_rank or width, heads * config.key_size, bias=False)
+    shapes |= linear(f"{module}.kv_down", width, rank + rotary_size, config.qkv_bias)
+    shapes |= linear(f"{module}.kv_up", rank, heads * (config.key_size - rotary_size + config.value_size), bias=False)
+    shapes |= linear(f"{module}.output", heads * config.value_size, width, config.attention_output_bias)
+    if config.qk_norm:
+        shapes |= _norm(f"{module}.kv_norm", rank, config)
+    if config.qk_norm and query_rank:
+        shapes |= _norm(f"{module}.query_norm", query_rank, config)
     return shapes
 
 

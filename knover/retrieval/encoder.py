@@ -18,6 +18,7 @@ from knover.checkpoint.base import Checkpoint
 from knover.checkpoint.exported import ExportedModel
 from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
 from knover.checkpoint.opening import open_checkpoint
+from knover.checkpoint.pdparams.architecture import in_our_keys
 from knover.common.errors import Findings, UserError, counted
 from knover.common.reading import read_json_object
 from knover.common.steps import Steps, run_to_end
@@ -155,7 +156,7 @@ def _architecture(checkpoint: Checkpoint) -> ModelConfig:
     if isinstance(checkpoint, HuggingFaceFolder):
         return checkpoint.config
     path, findings = checkpoint.options["config_path"], Findings()
-    config, _ = parse_architecture(read_json_object(Path(path)), path, findings)
+    config, _ = parse_architecture(in_our_keys(read_json_object(Path(path)), path), path, findings)
     findings.raise_problems()
     assert config
     return config

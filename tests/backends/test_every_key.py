@@ -1,6 +1,7 @@
 """Every architecture key on every back end, cached and uncached, so that a key which one of them forgets fails."""
 
 import pkgutil
+import tempfile
 import zlib
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from knover.backends import support
 from knover.backends.base import Pass
+from knover.backends.compiled.library import find_kernels
 from knover.backends.onnx_backend import OnnxBackend
 from knover.backends.onnx_graph import write_graph
 from knover.backends.paddle_backend import PaddleBackend
@@ -152,10 +154,11 @@ def build(model=UnifiedTransformer, **keys):
     return built
 
 
-def on_onnx(model, int8=False):
-    weights = dict(model.named_parameters())
-    write_graph(Path(), model, lambda name: weights[name].numpy(), int8)
-    return OnnxBackend(Path(), model.config)
+def on_onnx(model, quantization="none", compiled=None):
+    """`compiled` are knover's own kernels."""
+    weights, folder = dict(model.named_parameters()), Path(tempfile.mkdtemp(dir="."))  # the last one is still mapped
+    write_graph(folder, model, lambda name: weights[name].numpy(), quantization, compiled and compiled.instructions)
+    return OnnxBackend(folder, model.config, compiled)
 
 
 def prompt(length, latent_id):
@@ -215,12 +218,14 @@ def test_the_key_has_the_same_effect_on_every_back_end(key, value, others, monke
     expected_with_cache = expected
     if model.config.rope_type == "dynamic":  # as in transformers, cached keys keep the rotation that they were given
         expected_with_cache = logits_with_a_cache(model, paddle)
-    for name in ("CPU kernels", "ONNX", "plain kernels"):
-        if name == "ONNX" and (model.config.multi_latent_attention or key == "experts_scoring_a_group"):
+    for name in ("CPU kernels", "ONNX", "ONNX with compiled kernels", "plain kernels"):
+        if "ONNX" in name and model.config.multi_latent_attention:
             assert support.why_onnx_cannot(model.config)
             continue
         monkeypatch.setattr(kernels, "uses_cpu_kernels", lambda name=name: name == "CPU kernels")
-        backend = on_onnx(model) if name == "ONNX" else PaddleBackend(model, Precision())
+        backend = PaddleBackend(model, Precision())
+        if "ONNX" in name:
+            backend = on_onnx(model, compiled=find_kernels() if "compiled" in name else None)
         assert_close(logits_of_whole_sequences(model, backend), expected, err_msg=name)
         if decodes:
             assert_close(logits_with_a_cache(model, backend), expected_with_cache, err_msg=f"{name}, cached")
@@ -278,7 +283,7 @@ def test_a_prompt_is_scored_in_chunks_with_the_rotation_of_its_whole_length(keys
 def test_experts_in_int8_are_close():
     model = build(num_experts=16, num_experts_per_token=1, gated_mlp=True)  # most experts get no token in a step
     exact = logits_with_a_cache(model, PaddleBackend(model, Precision()))
-    assert 0 < np.abs(logits_with_a_cache(model, on_onnx(model, int8=True)) - exact).max() < 0.05
+    assert 0 < np.abs(logits_with_a_cache(model, on_onnx(model, "int8")) - exact).max() < 0.05
 
 
 def test_a_declared_pooled_head_may_have_any_number_of_outputs():

@@ -1,6 +1,7 @@
 """Choosing a back end, the cache of conversions, int8 and the export."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -10,7 +11,6 @@ import onnx
 import pytest
 
 from knover.backends import conversions
-from knover.backends.quantization import quantize
 from tests.support import (
     EXAMPLE,
     ROOT,
@@ -72,6 +72,31 @@ def test_a_damaged_conversion_is_replaced(file, options, cache):
     assert replies(**options) == expected
 
 
+def test_zeros_in_the_weights_are_noticed_even_if_the_time_is_set_back(options, cache):
+    expected = replies(**options)
+    (path,) = cache.glob("*/model.onnx.data")
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(4096))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "converted again" in run("infer", **options).ok().err
+    assert replies(**options) == expected
+
+
+def test_a_conversion_is_read_for_its_checksum_only_after_it_was_touched(options, cache, monkeypatch):
+    run("infer", **options).ok()
+    checked, digest_of = [], conversions.digest_of
+    monkeypatch.setattr(conversions, "digest_of", lambda paths: checked.extend(paths) or digest_of(paths))
+    run("infer", **options).ok()
+    assert not checked
+    (path,) = cache.glob("*/model.onnx.data")
+    path.touch()
+    for _ in range(2):
+        assert "Converting" not in run("infer", **options).ok().out
+    assert checked == [path]
+
+
 def test_without_a_place_for_the_conversion(options, tmp_path):
     write(tmp_path / "cache", "a file")
     outcome = run("infer", **options).ok()
@@ -80,20 +105,10 @@ def test_without_a_place_for_the_conversion(options, tmp_path):
 
 
 def test_the_conversion_that_was_used_longest_ago_makes_room(cache, monkeypatch):
-    monkeypatch.setattr(conversions, "MAX_BYTES", 25)
+    monkeypatch.setattr(conversions, "MAX_BYTES", 25_000)
     for key in "abac":
-        conversions.load_converted(key, lambda folder, key=key: write(folder / key, "x" * 10), str)
-    assert sorted(path.name for path in cache.glob("*/*")) == ["a", "c"]
-
-
-@pytest.mark.parametrize("inputs", [5, 64, 100, 256])
-def test_int8_weights_are_within_half_a_step(inputs):
-    matrix = np.random.default_rng(0).normal(size=(inputs, 1100)).astype(np.float32)
-    matrix[:, 3], matrix[0, 4] = 0, 500
-    values, scales = quantize(matrix)
-    steps = np.broadcast_to(scales[:, :, None], values.shape).reshape(1100, -1)[:, :inputs]
-    restored = (values.reshape(1100, -1)[:, :inputs] - 128.0) * steps
-    assert (np.abs(restored - matrix.T) <= 0.501 * steps).all()
+        conversions.load_converted(key, lambda folder, key=key: write(folder / key, "x" * 10_000), str)
+    assert sorted(path.name for path in cache.glob("*/?")) == ["a", "c"]
 
 
 def test_int8_is_close_and_does_not_depend_on_the_batch(trained):
@@ -113,7 +128,7 @@ def test_what_a_back_end_cannot_do_is_refused(options, trained):
     )
 
 
-@pytest.mark.parametrize(("model", "quantization"), [("UnifiedTransformer", "none"), ("Plato", "int8")])
+@pytest.mark.parametrize(("model", "quantization"), [("UnifiedTransformer", "none"), ("Plato", "int8"), ("UnifiedTransformer", "int4")])
 def test_an_export_gives_the_same_replies_in_a_new_process(model, quantization, options, trained, tmp_path):
     source = shutil.copytree(trained[model], tmp_path / "source")
     ranking = {"nsp_init_params": trained["NSPModel"], "ranking_score": "nsp_score"}

@@ -110,7 +110,7 @@ def test_what_follows_something_that_the_model_cannot_take_is_not_learnt(turns, 
     record = {"messages": [*GOOD["messages"], *turns, bot("ungrounded"), user("e"), bot("ungrounded")], **fields}
     rows, warnings = read(tmp_path, record, abilities=frozenset())
     assert replies(rows) == ["good"]
-    assert f"conversations have {what}" in warnings
+    assert f"1 conversation has {what}" in warnings
 
 
 def test_tool_definitions_can_be_left_out_on_request(tmp_path):

@@ -219,7 +219,7 @@ def test_top_p_within_top_k():
 
 def test_a_label_that_is_not_used_may_be_anything_and_blank_rows_are_counted(trained, tmp_path):
     rows = write(tmp_path / "a.tsv", "src\ttgt\tlabel\nHi!\tHello.\tjoy\n\t\t\nTea?\tYes.\t-1\n\n")
-    assert "1 blank rows" in run("infer", init_params=trained["NSPModel"], infer_file=rows).ok().out
+    assert "1 blank row is" in run("infer", init_params=trained["NSPModel"], infer_file=rows).ok().out
     assert len(output_rows("output")) == 2
     run("evaluate", init_params=trained["Plato"], eval_file=rows).ok()
     run("evaluate", init_params=trained["NSPModel"], eval_file=rows).refused("label 0 or 1")

@@ -102,7 +102,7 @@ def test_inspecting_shows_the_trained_tokens_and_writes_nothing(training, tmp_pa
     outcome = shell(*job_command(conf, inspect_data=True), PYTHONPROFILEIMPORTTIME="1").ok()
     assert "Row 0: [CLS] ▁Hi ! [SEP] ▁Hello [SEP] [CLS] ⟦▁Yes . [SEP]⟧" in outcome.out
     assert "2 rows, 18 tokens, 7 of them trained." in outcome.out
-    assert "1 had their reply cut" in outcome.out
+    assert "1 had its reply cut" in outcome.out
     assert "8 to 8             1 ####" in outcome.out
     assert "valid_file" in outcome.out
     assert "paddle" not in outcome.err
@@ -259,7 +259,7 @@ def test_converting_keeps_line_breaks_and_names_what_it_leaves(tmp_path):
     err = run("convert_data", input_file=write(tmp_path / "in", json.dumps(record)), output_file="out.tsv").ok().err
     assert texts(read(tmp_path / "out.tsv")[0]) == [(["a", "Bad", "c"], turns[3][1])]
     assert "last_turn_only" in err
-    assert "key 'topic' are not used" in err
+    assert "key 'topic' is not used" in err
 
 
 def test_pre_tokenize_skips_and_warns_like_any_job(tmp_path):

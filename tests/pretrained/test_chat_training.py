@@ -59,7 +59,7 @@ def test_a_thought_that_later_turns_drop_is_learnt_in_a_row_of_its_own(inspect, 
 
 def test_without_a_place_for_reasoning_the_answer_is_learnt_with_a_warning(inspect):
     rows, outcome = inspect([user("A"), bot("B", reasoning_content="T")])
-    assert learnt(rows) == [["B"]] and "lose their reasoning" in outcome.err
+    assert learnt(rows) == [["B"]] and "1 reply loses its reasoning" in outcome.err
 
 
 def test_tool_use_is_learnt_where_the_template_has_tools(inspect):

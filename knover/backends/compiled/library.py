@@ -72,8 +72,9 @@ def _find_kernels(choice: str, compiler: str) -> Kernels | None:
         problem = f"knover's CPU kernels could not be compiled: {error}"
         if choice != "auto":
             raise UserError(f"{problem}\nInstall gcc or clang, or unset KNOVER_KERNELS.") from None
-        logger.warning(
-            f"{problem}\nONNX Runtime's slower ones are used. Install gcc or clang, or set KNOVER_KERNELS=none."
+        logger.log(
+            logging.INFO if isinstance(error, _NoCompiler) else logging.WARNING,  # an install needs no compiler
+            f"{problem}\nONNX Runtime's slower ones are used. Install gcc or clang, or set KNOVER_KERNELS=none.",
         )
         return None
 
@@ -84,6 +85,10 @@ def set_num_threads(kernels: Kernels, count: int) -> None:
 
 
 class _CannotCompile(Exception):
+    pass
+
+
+class _NoCompiler(_CannotCompile):
     pass
 
 
@@ -129,7 +134,7 @@ def _compile(compiler: str, arguments: list[str]) -> None:
     except ValueError:
         raise _CannotCompile(f"CC is {excerpt(compiler)}, which is not a command.") from None
     if not shutil.which(program):
-        raise _CannotCompile(f"there is no C compiler named {program}.")
+        raise _NoCompiler(f"there is no C compiler named {program}.")
     logger.info("Compiling the kernels for this CPU, once.")
     command = [program, *own_arguments, *arguments, "-lm"]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

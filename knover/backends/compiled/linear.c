@@ -19,12 +19,7 @@
 #define CHUNK 8
 #define ROWS_AT_ONCE 240  // so that their inputs stay in the CPU's cache
 #define LARGEST_BLOCK 128
-#ifndef PF_BYTES
-#define PF_BYTES 4096
-#endif
-#ifndef PF_LOC
-#define PF_LOC 2
-#endif
+#define BYTES_AHEAD 4096
 
 enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
 enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
@@ -153,7 +148,7 @@ typedef struct {
 } Tile;
 
 INLINE void fetch_ahead(Tile *t) {
-    __builtin_prefetch(t->ahead, 0, PF_LOC);
+    __builtin_prefetch(t->ahead, 0, 2);
     t->ahead += t->pace;
 }
 
@@ -222,8 +217,8 @@ INLINE void multiply_ints(const int rows, const int bits, const Matrix *m, Tile 
     }
 }
 
-#define WITH_ROWS(rows)                                                         \
-    case rows:                                                                  \
+#define WITH_ROWS(rows)                                                                \
+    case rows:                                                                         \
         if (rows <= FLOAT_TILE && m->bits == 32) multiply_floats(rows, m, t, result);  \
         if (rows <= INT_TILE && m->bits == 8) multiply_ints(rows, 8, m, t, result);    \
         if (rows <= INT_TILE && m->bits == 4) multiply_ints(rows, 4, m, t, result);    \
@@ -263,7 +258,7 @@ static void multiply_panel(const void *work, int64_t panel, int worker) {
         Tile t = {weights, p->words + first * m->row_bytes, p->row_blocks + first * m->blocks};
         // One tile only reads a little ahead. Several tiles each fetch their part of the next panel.
         t.pace = divide_up(sizeof(Floats), p->num_tiles);
-        t.ahead = weights + (p->num_tiles == 1 ? PF_BYTES : m->panel_bytes + m->panel_bytes * tile / p->num_tiles);
+        t.ahead = weights + (p->num_tiles == 1 ? BYTES_AHEAD : m->panel_bytes + m->panel_bytes * tile / p->num_tiles);
         Floats sums[FLOAT_TILE][2];
         multiply_tile(rows, m, t, sums);
         for (int64_t r = 0; r < rows; r++) {

@@ -21,7 +21,8 @@ from knover.common.errors import counted
 _STEPS, _SAVED_STEP, _BATCHES_IN_A_STEP = 4, 2, 4
 _LIMIT = 1e-3
 _MOST_SECONDS = 180
-_DENSE = ARCHITECTURE | {"num_attention_heads": 4, "num_key_value_heads": 2}
+# On GPUs, the stages of a pipeline draw other dropout masks than one process.
+_DENSE = ARCHITECTURE | {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_dropout_prob": 0}
 _MIXTURE = _DENSE | {"num_experts": 4, "expert_hidden_size": 32}
 
 
