@@ -1,4 +1,4 @@
-"""The tutorials' commands, as they are written. Where the reader would use the chat page, the test sends what the page sends."""
+"""The tutorials' commands, as they are written. In place of the chat page, the test sends what the page sends."""
 
 import json
 import os
@@ -53,7 +53,7 @@ COMPARED = {
 
 
 class Terminal:
-    """Runs a page's blocks of commands in order, in a folder that looks like a clone. `transcript.txt` has the output."""
+    """Runs a page's commands in order, in a folder that looks like a clone. `transcript.txt` has the output."""
 
     def __init__(self, page):
         self.blocks = re.findall(r"^```bash\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)

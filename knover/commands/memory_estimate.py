@@ -13,6 +13,7 @@ from knover.config.degrees import Degrees
 from knover.config.jobs import FILE_JOBS, SCORED_JOBS, TRAIN
 from knover.config.lora_targets import weights_to_save
 from knover.config.options import Options
+from knover.config.stages import TOKEN_TABLE, Stage, plan_stages
 from knover.data.batching import spread
 from knover.data.dataset import Example
 from knover.data.stream import Position, pool_sizes
@@ -21,6 +22,7 @@ from knover.models.base import DialogueModel
 from knover.models.narrow_weights import named_weights, narrow_weights
 from knover.models.unified_transformer import UnifiedTransformer
 from knover.parallel import memory
+from knover.parallel.pipeline_weights import is_tied
 from knover.planning.backend_plan import choose_backend
 from knover.planning.model_plan import ModelPlan
 from knover.planning.plan import Plan
@@ -34,6 +36,8 @@ from knover.tasks.table import task_spec
 ROWS_SAMPLED = 2000
 _CUDA_CONTEXT_BYTES = 600 * 2**20
 _ONNX_RUNTIME_BYTES = 60 * 2**20
+_ONNX_BYTES = {"none": 4, "int8": 1 + 2 / 64, "int4": 0.5 + 2 / 32}
+"""For each weight, with its share of a block's scale."""
 _CHAT_TOKENS = 512
 _INT_BYTES, _EXAMPLE_BYTES = 32, 500
 
@@ -53,7 +57,7 @@ class Estimate(NamedTuple):
     num_trained: int
     workload: Workload
     parts: dict[str, float]
-    """In bytes: what the model's work holds at its peak."""
+    """In bytes: what the model's work holds at its peak. In a pipeline, on the stage that needs the most."""
 
 
 def process_bytes() -> float:
@@ -81,23 +85,35 @@ def estimate(plan: Plan, model_plan: ModelPlan, precision: Precision, workload: 
 
     narrow_weights(model, model_plan.options.weights.weight_format(precision.dtype))
     compute_bytes = memory.FLOAT32 if precision.dtype == "float32" else 2
-    held = memory.weight_memory(model, degrees, options.step)
+    stages = plan_stages(model.config, degrees.pp, options.parallel.layers_per_stage) if degrees.pp > 1 else [None]
+    by_stage = [_paddle_parts(model, plan, model_plan, workload, compute_bytes, stage) for stage in stages]
+    return Estimate(sum(sizes.values()), num_trained, workload, max(by_stage, key=lambda parts: sum(parts.values())))
+
+
+def _paddle_parts(
+    model: DialogueModel, plan: Plan, model_plan: ModelPlan, workload: Workload, compute_bytes: int, stage: Stage | None
+) -> dict[str, float]:
+    options, degrees = plan.options, plan.degrees
+    is_training, is_on_gpu = model_plan.options.job.does(TRAIN), paddle.get_device() != "cpu"
+    held = memory.weight_memory(model, degrees, options.step, stage)
     parts = {"weights": held.weights}
     if is_training:
         parts |= {"gradients": held.grads, "optimizer": held.optimizer}
         parts["activations"] = memory.training_activations(
-            model, degrees, options.step, workload.tokens, compute_bytes, is_on_gpu=paddle.get_device() != "cpu"
+            model, degrees, options.step, workload.tokens, compute_bytes, is_on_gpu, stage
         )
-        parts["logits"] = memory.logits_memory(model.config, workload.labels, is_training=True)
+        if stage is None or stage.is_last:
+            parts["logits"] = memory.logits_memory(model.config, workload.labels, is_training=True)
     else:
         parts |= _inference_parts(model, model_plan.options, degrees, workload, compute_bytes)
-    if paddle.get_device() == "cpu":  # beside a GPU, these are in the host's memory
-        peak_of_work = sum(parts.values())
-        parts["more while loading"] = max(memory.loading_peak(model, degrees) - peak_of_work, 0)
-        if is_training:
-            parts["copy for saving"] = _saving_bytes(options, degrees, num_trained)
-            parts["pool of rows"] = workload.pool_bytes
-    return Estimate(sum(sizes.values()), num_trained, workload, parts)
+    if is_on_gpu:  # the rest is in the host's memory
+        return parts
+    parts["more while loading"] = max(memory.loading_peak(model, degrees, stage) - sum(parts.values()), 0)
+    if is_training:
+        parts["pool of rows"] = workload.pool_bytes
+        if options.saving.async_save:  # otherwise a checkpoint is written straight from the tensors
+            parts["copy for saving"] = held.grads + (0 if options.saving.weights_only else held.optimizer)
+    return parts
 
 
 def _freeze_by_name(model: DialogueModel, options: Options, is_training: bool) -> None:
@@ -179,15 +195,14 @@ def _inference_parts(
 
 
 def _onnx_weight_bytes(model: DialogueModel, quantization: str) -> float:
-    total = 0
+    total = 0.0
     for name, weight in named_weights(model).items():
-        is_int8 = quantization == "int8" and is_quantizable(name, weight.shape)
-        total += math.prod(weight.shape) * (1 if is_int8 else memory.FLOAT32)
+        is_output_table = name.startswith(TOKEN_TABLE) and is_tied(model)
+        if is_quantizable(name, weight.shape):
+            bytes_each = _ONNX_BYTES[quantization]
+        elif is_output_table and quantization != "none":
+            bytes_each = _ONNX_BYTES["int8"]
+        else:
+            bytes_each = memory.FLOAT32
+        total += math.prod(weight.shape) * bytes_each
     return total
-
-
-def _saving_bytes(options: Options, degrees: Degrees, num_trained: int) -> float:
-    """A checkpoint is written straight from the tensors, unless it is written in the background or gathered."""
-    copies_weights = options.saving.async_save or degrees.mp > 1 or degrees.shards_weights
-    copies_moments = not options.saving.weights_only and (copies_weights or degrees.sharding > 1)
-    return memory.FLOAT32 * num_trained * (copies_weights + 2 * copies_moments)

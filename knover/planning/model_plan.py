@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ _MOST_PADDING_ROWS = 255
 # Knover and this project each have a tokenizer at this path.
 _SHARED_VOCAB_PATH = Path("package", "dialog_en", "vocab.txt")
 _KNOVERS_VOCAB_SIZE = 8001
+
+_POSITION_SCALING = re.compile("max_position_embeddings|rope_(?!theta|local_theta|pattern|interleaved).*")
 
 
 @dataclass(frozen=True)
@@ -193,6 +196,9 @@ def check_weights(
         findings.warnings.append(f"{checkpoint} was trained with roles. Set use_role=true to use them.")
     inline = options.inline_architecture
     origins = {key: f" ({setting.origin})" for key, setting in inline.keys.items()} if inline else {}
+    if "rope_type" in origins and config.position_type == "rotary":
+        # No weight depends on these, and scaling them is how a trained model gets more positions.
+        found = {key: value for key, value in found.items() if not _POSITION_SCALING.fullmatch(key)}
     if differences := [
         f"{key} {value}, not {getattr(config, key)}{origins.get(key, '')}"
         for key, value in found.items()

@@ -128,7 +128,9 @@ def test_what_a_back_end_cannot_do_is_refused(options, trained):
     )
 
 
-@pytest.mark.parametrize(("model", "quantization"), [("UnifiedTransformer", "none"), ("Plato", "int8"), ("UnifiedTransformer", "int4")])
+@pytest.mark.parametrize(
+    ("model", "quantization"), [("UnifiedTransformer", "none"), ("Plato", "int8"), ("UnifiedTransformer", "int4")]
+)
 def test_an_export_gives_the_same_replies_in_a_new_process(model, quantization, options, trained, tmp_path):
     source = shutil.copytree(trained[model], tmp_path / "source")
     ranking = {"nsp_init_params": trained["NSPModel"], "ranking_score": "nsp_score"}

@@ -63,6 +63,9 @@ def base(tmp_path):
         ("lr_scheduler: constant_with_warmup\nwarmup_steps: 9", {"lr_scheduler": "constant", "warmup_steps": 9}),
         ("batch_size: 8\nmicro_batch_size: 2", {"batch_size": 2, "gradient_accumulation_steps": 4}),
         ("gradient_checkpointing: offload\ntf32: auto", {"use_recompute": True, "tf32": True}),
+        ("gradient_checkpointing: offload", {"activation_offloading": True}),
+        ("activation_offloading: legacy", {"activation_offloading": True}),
+        ("activation_offloading: false", {"activation_offloading": False}),
         (
             "special_tokens: {eos_token: </s>, additional_special_tokens: [<b>]}\ntokens: [a b]\neot_tokens: [<e>]",
             {"eos_token": "</s>", "added_tokens": '["a b", "<b>"]', "eot_tokens": '["<e>"]'},

@@ -156,6 +156,7 @@ def mindformers_plan(changes, job="train", **options):
         ),
         ({"lr": 0.5}, {"learning_rate": 0.5}),
         ({"lr_schedule.warmup_lr_init": "0."}, {"batch_size": 16}),
+        ({"lr_schedule.warmup_lr_init": "1e-4"}, {"warmup_lr_init": 1e-4}),
     ],
 )
 def test_what_mindformers_keys_become(changes, expected):
@@ -314,10 +315,12 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n
     ("text", "words"),
     [
         (
-            MINDFORMERS.replace("pipeline_stage: 1", "pipeline_stage: 2").replace("parallel: False", "parallel: True"),
-            ["line 58", "pipeline_stage", "refused", "to 1"],
+            MINDFORMERS.replace("pipeline_stage: 1", "pipeline_stage: 2").replace("parallel: False", "parallel: True")
+            + "model.model_config.offset: [[0, 1], [0, -1]]",
+            ["model.model_config.offset", "for each stage"],
         ),
-        (MINDFORMERS + "swap_config: {swap: True}", ["swap_config.swap", "memory"]),
+        (MINDFORMERS + "swap_config: {swap: True, layer_swap: [{backward_prefetch: 2}]}", ["layer_swap", "layers:"]),
+        (MINDFORMERS + "model.model_config.rope_scaling: {type: yarn}", ["rope_scaling", "max_position_embeddings"]),
         (MINDFORMERS.replace("CosineWith", "PolynomialWith"), ["lr_schedule.type", "LinearWithWarmUpLR"]),
         (MINDFORMERS.replace("2e-3", "fast"), ["line 34, lr_schedule.learning_rate", "a number"]),
         (MINDFORMERS.replace("hidden_size: 96", "hidden_size: [96]"), ["model.model_config.hidden_size", "list"]),

@@ -26,7 +26,7 @@ def prepare(work: str, files: w.Files) -> None:
         assert files.dailydialog
         corpus = files.dailydialog / "train.tsv.gz"
         assert main("build_tokenizer", _flags(input_file=corpus, save_path=files.folder / "tokenizer")) == 0
-    if work not in ("sample", "beam", "rerank", "plato") or _checkpoint(work, files).exists():
+    if work not in ("sample", "beam", "rerank", "plato", "plato_reply") or _checkpoint(work, files).exists():
         return
     shipped = w.ROOT / "package" / "dialog_en"
     pieces = [line.split("\t")[0] for line in (shipped / "vocab.txt").read_text().splitlines()]
@@ -34,7 +34,8 @@ def prepare(work: str, files: w.Files) -> None:
     (files.folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
     (files.folder / "row.tsv").write_text("src\ttgt\nHi!\tHello.\n")
     options = _flags(
-        model={"rerank": "NSPModel", "plato": "Plato"}.get(work, "UnifiedTransformer"),
+        model={"rerank": "NSPModel", "plato": "Plato", "plato_reply": "Plato"}.get(work, "UnifiedTransformer"),
+        **{"latent_position": "reply"} if work == "plato_reply" else {},
         config_path=shipped / "24L.json",
         vocab_path=files.folder / "vocab.txt",
         spm_model_file=shipped / "spm.model",
@@ -54,20 +55,22 @@ def start(work: str, variant: str, files: w.Files) -> w.Round:
         return _trainer(work, files)
     from knover.commands.building import build_task
 
-    options: dict[str, Any] = {"quantization": "int8"} if variant == "int8" else {"backend": variant}
+    options: dict[str, Any] = {"quantization": variant} if variant.startswith("int") else {"backend": variant}
+    if variant == "samples":  # what Plato's latent values are compared with
+        work, options = "sample", {}
     if work == "rerank":
         options |= {"init_params": _checkpoint("sample", files), "nsp_init_params": _checkpoint(work, files)}
         return _reranking(build_task(plan("interact", **options)))
-    length = w.GREEDY_TOKENS if work == "greedy" else w.REPLY_TOKENS
+    length = w.GREEDY_TOKENS if work in w.CHAT_MODELS else w.REPLY_TOKENS
     strategy: dict[str, Any] = {
         "sample": {"topk": w.TOP_K, "num_samples": w.CANDIDATES},
         "beam": {"decoding_strategy": "beam_search", "beam_size": w.BEAMS},
     }.get(work, {"topk": 1})  # type: ignore[assignment]
-    model = w.CHAT_MODEL if work == "greedy" else _checkpoint(work, files)
+    model = w.CHAT_MODELS.get(work) or _checkpoint(work, files)
     task: Any = build_task(
         plan("interact", init_params=model, min_dec_len=length, max_dec_len=length, **options | strategy)
     )
-    expected = {"beam": w.BEAMS, "greedy": 1}.get(work, w.CANDIDATES)
+    expected = {"beam": w.BEAMS, **dict.fromkeys(w.CHAT_MODELS, 1)}.get(work, w.CANDIDATES)
 
     def reply(seed: int) -> None:
         count = w.CONTEXT_TOKENS

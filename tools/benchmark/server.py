@@ -61,7 +61,7 @@ def tokens_per_second(url: str, numbers: Iterable[int], clients: int) -> float:
             "stream_options": {"include_usage": True},
         }
         with _HTTP.open(f"{url}/v1/chat/completions", json.dumps(body).encode()) as response:
-            return int(re.findall(r'"completion_tokens": (\d+)', response.read().decode())[0])
+            return int(re.findall(r'"completion_tokens": ?(\d+)', response.read().decode())[0])
 
     began = time.monotonic()
     with ThreadPoolExecutor(clients) as pool:

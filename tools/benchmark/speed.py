@@ -37,6 +37,7 @@ CONTENDERS = {
     "greedy": _DECODERS,
     "rerank": ("knover", "knover onnx"),
     "plato": ("knover", "knover paddle"),
+    "plato_reply": ("knover", "knover samples"),
     "train": ("knover", "transformers"),
     "lora": ("knover", "transformers"),
 }
@@ -58,7 +59,7 @@ def _start_peak(*_: object) -> w.Round:
     return multiply
 
 
-def _load(contender: str, work: str, files: w.Files) -> None:
+def load(contender: str, work: str, files: w.Files) -> None:
     global _round
     library, _, variant = contender.partition(" ")
     starters: dict[str, Callable[[str, str, w.Files], w.Round]] = {
@@ -71,7 +72,7 @@ def _load(contender: str, work: str, files: w.Files) -> None:
     _round(0)
 
 
-def _timed(seed: int) -> tuple[float, float]:
+def timed(seed: int) -> tuple[float, float]:
     """Seconds, and the process's peak MB."""
     time.sleep(_SETTLING_SECONDS)
     began = time.perf_counter()
@@ -89,16 +90,16 @@ def measure(work: str, contenders: list[str], files: w.Files, rounds: int) -> No
     for prepare, subject in (
         (ours.prepare, work),
         (peers.prepare, work),
-        (ours.prepare, "sample" * (work == "rerank")),
+        (ours.prepare, "sample" * (work in ("rerank", "plato_reply"))),
     ):
         with own_process() as process:
             process.submit(prepare, subject, files).result()
     with ExitStack() as stack:
         processes = {name: stack.enter_context(own_process()) for name in (*contenders, PEAK)}
         for name, process in processes.items():
-            process.submit(_load, name, work, files).result()
+            process.submit(load, name, work, files).result()
         results = [
-            {name: process.submit(_timed, seed).result() for name, process in processes.items()}
+            {name: process.submit(timed, seed).result() for name, process in processes.items()}
             for seed in range(1, rounds + 1)
         ]
     seconds = {name: statistics.median(result[name][0] for result in results) for name in processes}

@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LARGE = json.loads((ROOT / "package" / "dialog_en" / "24L.json").read_text())
 SMALL = LARGE | {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_MODELS = {"greedy": CHAT_MODEL, "greedy_360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 CONTEXT_TOKENS, CANDIDATES, REPLY_TOKENS, TOP_K, BEAMS, GREEDY_TOKENS = 128, 20, 24, 5, 10, 64
 LORA_RANK = 16

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -82,8 +83,10 @@ def _cached_folder(repository: str, revision: str | None) -> Path | None:
 
 
 def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
+    if not sys.stderr.isatty():  # in a log, each update of a bar would stay
+        utils.disable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(names)))
     except errors.RevisionNotFoundError:

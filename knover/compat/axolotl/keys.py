@@ -220,8 +220,9 @@ _PRECISION = {
     "peft_autocast_adapter_dtype": not_applicable("trained weights and norms are float32; see weight_dtype"),
 }
 _MEMORY_AND_RANKS = {
-    "gradient_checkpointing": in_code("`use_recompute`"),
-    "activation_offloading layer_offloading ple_cpu_offload lora_on_cpu gpu_memory_limit max_memory "
+    "gradient_checkpointing": in_code("`use_recompute`; offload adds `activation_offloading`"),
+    "activation_offloading": in_code("`activation_offloading`, to host memory whichever way is named"),
+    "layer_offloading ple_cpu_offload lora_on_cpu gpu_memory_limit max_memory "
     "fsdp_config.offload_params fsdp_config.fsdp_offload_params": _NOT_OFFLOADED,
     "fsdp fsdp_config fsdp_config.reshard_after_forward fsdp_config.fsdp_reshard_after_forward "
     "fsdp_config.fsdp_sharding_strategy": in_code("`use_sharding` on all GPUs, and `shard_weights` for a full shard"),
@@ -233,11 +234,11 @@ _MEMORY_AND_RANKS = {
     "dp_shard_size": in_code("`sharding_degree`"),
     "dp_replicate_size": in_code("`dp_degree`"),
     "tensor_parallel_size": in_code("`mp_degree`"),
-    "context_parallel_size context_parallel.size sequence_parallel_degree": refused(
-        "that kind of parallelism is not implemented", "1"
+    "context_parallel_size context_parallel.size sequence_parallel_degree": in_code("`cp_degree`"),
+    "expert_parallel_*": not_applicable("every rank holds all the experts, unless you set ep_degree"),
+    "context_parallel.* heads_k_stride ring_attn_func": not_applicable(
+        "the ranks always exchange attention heads, as in Ulysses, with the same result"
     ),
-    "expert_parallel_*": not_applicable("every rank holds all the experts, and needs the memory for them"),
-    "context_parallel.* heads_k_stride ring_attn_func": not_applicable("it tunes a kind of parallelism that is off"),
     "ddp ddp_* device device_map world_size local_rank accelerator_config use_ray ray_* "
     "resources_per_worker": not_applicable("knover starts its own ranks; see is_distributed"),
 }

@@ -1,4 +1,4 @@
-"""FSDP, DeepSpeed and tensor parallelism, as our sharding and degrees."""
+"""FSDP, DeepSpeed, and tensor and context parallelism, as our sharding and degrees."""
 
 import json
 import re
@@ -17,6 +17,7 @@ class Sharded(IntEnum):
     WEIGHTS = 2
 
 
+_CONTEXT_DEGREES = ("context_parallel_size", "context_parallel.size", "sequence_parallel_degree")
 _ZERO_STAGES = {"0": Sharded.NOTHING, "1": Sharded.OPTIMIZER_STATE, "2": Sharded.OPTIMIZER_STATE, "3": Sharded.WEIGHTS}
 
 
@@ -26,10 +27,13 @@ def translate_sharding(file: Translation) -> None:
         file.copy("mp_degree", "tensor_parallel_size")
     fsdp_keys = [name for name in file.nodes if name in ("fsdp", "fsdp_config") or name.startswith("fsdp_config.")]
     if not file.is_training:
-        for name in ("deepspeed", "dp_shard_size", "dp_replicate_size", *fsdp_keys):
+        for name in ("deepspeed", "dp_shard_size", "dp_replicate_size", *_CONTEXT_DEGREES, *fsdp_keys):
             file.skip(name, "only training reads it")
         return
 
+    if file.get(file.first(*_CONTEXT_DEGREES), 1) > 1:
+        file.copy("cp_degree", *_CONTEXT_DEGREES)
+        file.default(is_distributed=True)
     if file.get("dp_replicate_size", 1) > 1:
         file.copy("dp_degree", "dp_replicate_size")
     if file.get("dp_shard_size", 1) > 1:

@@ -9,6 +9,7 @@ from knover.compat.axolotl.sharding import translate_sharding
 from knover.compat.key_rules import one_of
 from knover.compat.translation import Translation
 from knover.compat.yaml_file import Node
+from knover.config.schema import FALSE_WORDS
 
 _TYPICAL_KEYS = {"base_model", "datasets", "micro_batch_size", "sequence_len", "adapter"}
 _HARMLESS_PLUGINS = ("liger", "cut_cross_entropy", "kernels", "swanlab", "lm_eval")
@@ -215,9 +216,12 @@ def _recompute(file: Translation) -> None:
     name = "gradient_checkpointing"
     if file.get(name, "").lower().startswith("offload"):
         file.set("use_recompute", True, name)
-        file.note(f"{name}: activations are recomputed, but not offloaded.")
+        file.set("activation_offloading", True, name)
     else:
         file.copy("use_recompute", name)
+    # Besides true, Axolotl takes words for how it offloads, such as legacy and disk.
+    if file.get("activation_offloading", "false").lower() not in FALSE_WORDS:
+        file.set("activation_offloading", True, "activation_offloading")
     for name in ("fsdp_config.activation_checkpointing", "fsdp_config.fsdp_activation_checkpointing"):
         if file.get(name, False):
             file.set("use_recompute", True, name)

@@ -12,11 +12,10 @@ from knover.compat.key_rules import (
     table,
 )
 from knover.compat.mindformers import model_keys
-from knover.compat.mindformers.model_keys import ASCEND, PIPELINE
+from knover.compat.mindformers.model_keys import ASCEND, SCHEDULE
 
 _SCHEDULES = {"CosineWithWarmUpLR": "cosine", "LinearWithWarmUpLR": "linear", "ConstantWarmUpLR": "constant"}
 _OPTIMIZERS = ("AdamW", "AdamWeightDecay", "FP32StateAdamWeightDecay", "FusedAdamWeightDecay", "PmaAdamW")
-OTHER_DEGREES = [f"parallel_config.{name}" for name in ("context_parallel", "pipeline_stage", "expert_parallel")]
 _CLASS = not_applicable("it names a MindSpore class, and one trainer serves here")
 _FORMAT = not_applicable("a checkpoint has one format, and is whole on any number of ranks")
 _RECORDED = not_applicable("that record is not kept; metrics.jsonl and the trace have the rest")
@@ -64,7 +63,7 @@ _TRAINING = {
     "lr_schedule.warmup_steps lr_schedule.warmup_ratio": in_code("the same options; the ratio wins"),
     "lr_schedule.total_steps": option("max_decay_steps"),
     "lr_schedule.lr_end": option("min_learning_rate"),
-    "lr_schedule.warmup_lr_init": refused("the warm-up starts at 0", "0"),
+    "lr_schedule.warmup_lr_init": option("warmup_lr_init"),
     "lr_scale lr_scale_factor": in_code("the rate times the batch size and the ranks, over the factor (256 if unset)"),
     "optimizer.type": option(
         "optimizer",
@@ -99,28 +98,34 @@ _DATASET = {
 }
 _PARALLEL = {
     "use_parallel parallel_config.data_parallel parallel_config.model_parallel": in_code(
-        "`dp_degree`, `mp_degree`, and their product as `nproc_per_node`"
+        "`dp_degree` and `mp_degree`; `nproc_per_node` is the product of all the degrees"
     ),
     "parallel.enable_parallel_optimizer parallel.parallel_optimizer_config.optimizer_weight_shard_size": in_code(
         "`use_sharding` and `sharding_degree`"
     ),
-    " ".join(OTHER_DEGREES): in_code("with `use_parallel`, refused unless 1"),
-    "parallel_config.micro_batch_num parallel_config.seq_split_num parallel_config.context_parallel_algo "
-    "parallel_config.ulysses_degree_in_cp parallel.pipeline_config.pipeline_interleave "
-    "parallel.pipeline_config.pipeline_scheduler": PIPELINE,
+    "parallel_config.pipeline_stage parallel_config.context_parallel parallel_config.expert_parallel": in_code(
+        "in training, `pp_degree`, `cp_degree` and `ep_degree`"
+    ),
+    "parallel_config.micro_batch_num": in_code("with several stages, `gradient_accumulation_steps`"),
+    "parallel_config.seq_split_num parallel.pipeline_config.pipeline_interleave "
+    "parallel.pipeline_config.pipeline_scheduler": SCHEDULE,
+    "parallel_config.context_parallel_algo parallel_config.ulysses_degree_in_cp": not_applicable(
+        "the ranks always exchange attention heads, as in Ulysses, with the same result"
+    ),
     "parallel_config.gradient_aggregation_group parallel_config.use_seq_parallel parallel_config.vocab_emb_dp "
     "micro_batch_interleave_num parallel.parallel_optimizer_config.gradient_accumulation_shard "
     "parallel.parallel_optimizer_config.parallel_optimizer_threshold": SPEED,
     "parallel.parallel_mode parallel.gradients_mean parallel.enable_alltoall parallel.full_batch "
     "parallel.dataset_strategy parallel.search_mode parallel.strategy_ckpt_save_file "
     "parallel.strategy_ckpt_config.only_trainable_params parallel.strategy_ckpt_config.save_file": ASCEND,
-    "recompute_config.recompute": in_code("`use_recompute`; a list of one number is `recompute_layers`"),
+    "recompute_config.recompute": in_code("`use_recompute`; the largest number in a list is `recompute_layers`"),
     "recompute_config.select_recompute": in_code("`recompute_attention`; a list of operators is refused"),
     "recompute_config.parallel_optimizer_comm_recompute recompute_config.mp_comm_recompute "
     "recompute_config.recompute_slice_activation recompute_config.select_recompute_exclude "
     "recompute_config.select_comm_recompute_exclude recompute_config.select_comm_recompute": SPEED,
-    "swap_config.swap": refused("activations stay on the device, and need its memory; recomputation saves it"),
-    "swap_config.default_prefetch swap_config.layer_swap swap_config.op_swap": not_applicable("nothing is swapped"),
+    "swap_config.swap": in_code("`activation_offloading`"),
+    "swap_config.layer_swap swap_config.op_swap": in_code("`offload_layers`: the whole of each layer that is named"),
+    "swap_config.default_prefetch": SPEED,
 }
 _CALLBACKS = {
     "MFLossMonitor CheckpointMonitor": in_code("the log and checkpoints"),

@@ -4,6 +4,7 @@ import math
 import re
 
 from knover.compat.key_rules import one_of
+from knover.compat.mindformers.attention import translate_attention
 from knover.compat.mindformers.model_keys import FAMILIES, GENERATING, MODEL
 from knover.compat.translation import Translation
 from knover.config.model_config import CAUSAL_DECODER
@@ -25,6 +26,12 @@ _LLAMA = {
     "attention_probs_dropout_prob": 0,
     **dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), False),
 }
+_DEEPSEEK_V3 = {
+    "multi_latent_attention": True,
+    "rope_interleaved": True,
+    "router_activation": "sigmoid",
+    "expert_bias": True,
+}
 _MCORE = {"vocab_size": 128000, "position_type": "rotary", "router_pre_softmax": False}
 
 
@@ -44,6 +51,8 @@ def translate_model(file: Translation, has_weights: bool) -> None:
                 file.set("bf16", "auto", name)
             else:
                 file.set("use_amp", dtype == "float16", name)
+    if name := file.first(MODEL + "params_dtype", MODEL + "param_init_type"):
+        file.set("weight_dtype", file.get(name, ""), name, is_implied=True)
     if (name := MODEL + "pet_config.pet_type") in file.nodes:
         if file.get(name, "").lower() != "lora":
             file.problem(name, "refused, because only LoRA is implemented. Set it to lora.")
@@ -54,6 +63,7 @@ def translate_model(file: Translation, has_weights: bool) -> None:
             file.skip(name, "the weights bring their architecture")
     else:
         _new_model(file)
+    translate_attention(file)
     experts = file.config_value("num_experts") or str(file.architecture_defaults.get("num_experts", ""))
     if experts == "0" or not (has_weights or experts):
         file.drop_config_keys(lambda key: bool(re.search("expert|router|dense", key)), "the model has no experts")
@@ -63,7 +73,7 @@ def translate_model(file: Translation, has_weights: bool) -> None:
 def _family(names: list[str]) -> str | None:
     """The family in lower-case names such as llama, llamaconfig or llamaforcausallm."""
     for family in FAMILIES:
-        if any(re.match(rf"\W*{family}(for|lm|config|$)", name) for name in names):
+        if any(re.match(rf"\W*{family.replace('_', '_?')}(for|lm|config|$)", name) for name in names):
             return family
     return None
 
@@ -82,7 +92,9 @@ def _new_model(file: Translation) -> None:
     if family == "gpt2":
         defaults |= {"hidden_act": "gelu_new", "position_type": "learned"}
     elif family:
-        defaults |= _LLAMA | {"qkv_bias": family == "qwen2"}
+        defaults |= _LLAMA | {"qkv_bias": family == "qwen2", "qk_norm": family in ("qwen3", "deepseek_v3")}
+    if family == "deepseek_v3":
+        defaults |= _DEEPSEEK_V3
     if is_legacy and family != "gpt2":
         multiple = max(file.get(MODEL + "multiple_of", 256), 1)
         width = int(8 * file.get(MODEL + "hidden_size", 0) * file.get(MODEL + "ffn_dim_multiplier", 1.0) / 3)

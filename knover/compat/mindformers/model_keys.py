@@ -9,9 +9,11 @@ from knover.config.schema import Spec
 MODEL = "model.model_config."
 GENERATING = "generation_config."
 ASCEND = not_applicable("it is for Ascend hardware or MindSpore's compiler")
-PIPELINE = not_applicable("it is for pipeline or context parallelism")
+SCHEDULE = not_applicable("the device chooses the pipeline's schedule, which cannot change the result")
+LATENT_SIZES = "q_lora_rank kv_lora_rank qk_rope_head_dim qk_pos_emb_head_dim qk_nope_head_dim qk_head_dim v_head_dim"
 
-FAMILIES = ("llama", "qwen2", "mixtral", "gpt2")
+FAMILIES = ("llama", "qwen2", "qwen3", "mixtral", "deepseek_v3", "gpt2")
+_USE_ROPE_SCALING = "Replace it with rope_scaling, as in {rope_type: yarn, factor: 4}."
 _LORA_MODULES = {
     **{f"attention.w{name[0]}": (name,) for name in ("query", "key", "value", "output")},
     **{f"feed_forward.w{number}": (name,) for number, name in enumerate(("gate", "down", "up"), 1)},
@@ -81,19 +83,25 @@ _CONFIG = {
         note="rope or learned_absolute",
     ),
     "theta rope_theta rotary_base": config_key("rope_theta"),
-    "extend_method": refused("that scaling of positions is not implemented"),
-    "scaling_factor": refused("that scaling of positions is not implemented", "1"),
+    "extend_method": refused("only rope_scaling scales positions", remedy=_USE_ROPE_SCALING),
+    "scaling_factor": refused("only rope_scaling scales positions", "1", remedy=_USE_ROPE_SCALING),
+    "rope_scaling": in_code("architecture `rope_type` and its settings, read as in a model's config.json"),
     "attention_bias": config_key("qkv_bias", "attention_output_bias"),
-    "sliding_window max_window_layers": not_applicable("use_sliding_window is off"),
-    "multi_latent_attention qk_layernorm rope_scaling use_sliding_window": refused("it is not implemented"),
+    "use_sliding_window sliding_window max_window_layers": in_code(
+        "architecture `sliding_window`, in the layers from max_window_layers on"
+    ),
+    "multi_latent_attention": config_key("multi_latent_attention"),
+    LATENT_SIZES: in_code("the sizes of latent attention; architecture `key_size` is its two parts together"),
+    "qk_layernorm": config_key("qk_norm"),
     "init_method_std initializer_range": config_key("initializer_range"),
-    "params_dtype param_init_type": refused("weights are held in float32, which takes twice the memory", "float32"),
+    "params_dtype param_init_type": in_code("`weight_dtype`; weights that are trained are always float32"),
     "compute_dtype": in_code("`bf16=auto` for bfloat16, `use_amp` for float16; a CPU computes in float32"),
     "layernorm_compute_dtype layernorm_compute_type softmax_compute_dtype softmax_compute_type rotary_dtype "
     "moe_router_dtype": not_applicable("Paddle chooses it, and rotation and routing are always float32"),
     "bos_token_id eos_token_id pad_token_id ignore_token_id": not_applicable("the tokenizer says so"),
     "batch_size checkpoint_name_or_path": in_code("as the runner's, and `load_checkpoint`, which win"),
-    "offset layers_per_stage pp_interleave_num": PIPELINE,
+    "offset layers_per_stage": in_code("with several stages, `layers_per_stage`"),
+    "pp_interleave_num": SCHEDULE,
     "block_size": option("block_size", note="for the server's prefix cache"),
     "num_blocks": option("num_blocks", note="for the server's prefix cache"),
     "use_past use_flash_attention bias_swiglu_fusion apply_rope_fusion is_dynamic qkv_concat "

@@ -2,9 +2,10 @@
 
 from knover.common.paths import locate
 from knover.compat.key_rules import one_of
-from knover.compat.mindformers.keys import KEY_RULES, OTHER_DEGREES
+from knover.compat.mindformers.keys import KEY_RULES
 from knover.compat.mindformers.model import translate_model
 from knover.compat.mindformers.model_keys import MODEL
+from knover.compat.mindformers.parallel import translate_ranks, translate_recomputation, translate_swapping
 from knover.compat.translation import Translation
 from knover.compat.yaml_file import Node
 
@@ -31,8 +32,9 @@ def translate(file: Translation) -> None:
     has_weights = _weights(file)
     translate_model(file, has_weights)
     batch_size = _data(file)
-    _optimizer(file, examples_at_once=batch_size * _ranks(file))
-    _recompute(file)
+    _optimizer(file, examples_at_once=batch_size * translate_ranks(file))
+    translate_recomputation(file)
+    translate_swapping(file)
     if has_weights:
         file.skip("processor.tokenizer.vocab_file", "the weights bring their tokenizer")
     else:
@@ -130,33 +132,6 @@ def _data(file: Translation) -> int:
     return int(file.get(size, 1))
 
 
-def _ranks(file: Translation) -> int:
-    """Returns the number of ranks."""
-    data = "parallel_config.data_parallel"
-    model = "parallel_config.model_parallel"
-    sharded = "parallel.enable_parallel_optimizer"
-    shard_size = "parallel.parallel_optimizer_config.optimizer_weight_shard_size"
-    if not file.get("use_parallel", False):
-        for name in (data, model, sharded, shard_size, *OTHER_DEGREES):
-            file.skip(name, "use_parallel is not set")
-        return 1
-    for name in OTHER_DEGREES:
-        if file.get(name, 1) != 1:
-            file.problem(name, "refused, because that kind of parallelism is not implemented. Set it to 1.")
-    replicas, parts = file.get(data, 1), file.get(model, 1)
-    file.set("nproc_per_node", replicas * parts, "use_parallel")
-    file.copy("mp_degree", model)
-    file.copy("dp_degree", data)
-    if file.get(sharded, False) and replicas > 1 and file.get("run_mode", "train") in ("train", "finetune"):
-        shards = file.get(shard_size, 0)
-        if shards <= 0:
-            shards = replicas
-        file.set("use_sharding", True, sharded)
-        file.set("sharding_degree", shards, sharded)
-        file.set("dp_degree", max(replicas // shards, 1), sharded)
-    return int(replicas * parts)
-
-
 def _optimizer(file: Translation, examples_at_once: int) -> None:
     if rate := file.first("lr_schedule.learning_rate", "optimizer.learning_rate"):
         file.copy("learning_rate", rate)
@@ -188,22 +163,6 @@ def _optimizer(file: Translation, examples_at_once: int) -> None:
         file.set("use_dynamic_loss_scaling", False, name)
     if not file.get("layer_scale", False):
         file.default(layer_scale=False)
-
-
-def _recompute(file: Translation) -> None:
-    whole, selected = "recompute_config.recompute", "recompute_config.select_recompute"
-    if whole in file.nodes and isinstance(layers := file.nodes[whole].value, list):
-        with file.reading(whole):
-            if len(layers) > 1:
-                raise ValueError("there is one pipeline stage. List one number of layers.")
-            file.set("use_recompute", layers[0].text != "0", whole)
-            file.set("recompute_layers", layers[0].text, whole)
-    else:
-        file.copy("use_recompute", whole)
-    if selected in file.nodes and isinstance(file.nodes[selected].value, list):
-        file.problem(selected, "refused, because MindSpore's operators have no match here. Set it to true.")
-    else:
-        file.copy("recompute_attention", selected)
 
 
 def _tokenizer(file: Translation) -> None:
