@@ -47,7 +47,8 @@ def run(plan: ToolPlan) -> None:
         for part, indices in parts.items():
             write_corpus([rows[index] for index in indices], data_format, folder / names[part])
     sizes = ", ".join(f"{names[part]} ({counted(len(indices), 'row')})" for part, indices in parts.items())
-    logger.info(f"{len(rows):,} rows in {len(groups):,} unrelated dialogues. Wrote {sizes} in {options.run.save_path}.")
+    found = f"{counted(len(rows), 'row')} in {counted(len(groups), 'unrelated dialogue')}"
+    logger.info(f"{found}. Wrote {sizes} in {options.run.save_path}.")
 
 
 def _own_format(plan: ToolPlan) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knover.common.errors import UserError, some_of
+from knover.common.errors import UserError, counted, some_of
 from knover.common.seeds import random_stream
 from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
@@ -100,12 +100,14 @@ class BatchStream:
             kept += 1
             yield PlacedBatch([item.example for item in group], group[-1].position_after, group[-1].share_of_epoch)
         if dropped and not kept and start == Position(start.epoch):
-            raise UserError(f"drop_remainder leaves no batch of the {dropped:,} rows. Lower batch_size, or unset it.")
+            raise UserError(
+                f"drop_remainder leaves no batch of the {counted(dropped, 'row')}. Lower batch_size, or unset it."
+            )
         if not kept and start == Position(start.epoch) and self.data.reading.needs_preferences:
             names = some_of(map(str, self.data.paths), limit=2)
             raise UserError(f"{names} has nothing for this task. {self.data.reading.needs_preferences}")
         if dropped and is_first_pass:
-            logger.info(f"drop_remainder leaves {dropped:,} rows out of an epoch.")
+            logger.info(f"drop_remainder leaves {counted(dropped, 'row')} out of an epoch.")
         self.report()
 
     def report(self) -> None:

@@ -21,7 +21,8 @@ def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[s
         lines.pop()
     if len(lines) != count:
         raise UserError(
-            f"replies_file: {path} has {len(lines):,} lines, but eval_file has {count:,} rows. It needs one line "
+            f"replies_file: {path} has {counted(len(lines), 'line')}, but eval_file has {counted(count, 'row')}. "
+            "It needs one line "
             "for each row and no header; an empty line is an empty reply."
         )
     for row in rows:

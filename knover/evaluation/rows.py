@@ -8,7 +8,7 @@ from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.common.reading import TextFile
 from knover.common.writing import metrics_json, replacing
 from knover.data.dialogue import Dialogue
@@ -209,7 +209,7 @@ def read_rows(path: Path) -> list[Row]:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise UserError(f"{path}, line {number}: not what an evaluation writes. Evaluate again.") from None
     if not header or len(rows) != header["rows"]:
-        raise UserError(f"{path} is not whole: it has {len(rows):,} rows. Copy it again, or evaluate again.")
+        raise UserError(f"{path} is not whole: it has {counted(len(rows), 'row')}. Copy it again, or evaluate again.")
     return rows
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from knover.common.errors import UserError
+from knover.common.errors import UserError, counted
 from knover.common.signals import SECONDS_OF_ECHO
 from knover.config.options import Options
 from knover.runtime.ranks import Ranks
@@ -114,7 +114,7 @@ def _serve(listener: socket.socket, scheduler: Scheduler, ranks: Ranks, options:
         raise RuntimeError("The HTTP thread has ended.")
     unfinished = sum(scheduler.status().values())
     if unfinished and http_thread.is_alive():
-        logger.warning(f"{unfinished} requests were not finished in time, and got 503.")
+        logger.warning(f"{counted(unfinished, 'request')} did not finish in time, and got 503.")
     http_thread.join(_SECONDS_FOR_LAST_RESPONSES)
     logger.info("The server has stopped.")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from knover.checkpoint.base import Checkpoint, Reference
 from knover.checkpoint.store import CheckpointStore
+from knover.common.errors import counted
 from knover.config.stages import plan_stages
 from knover.data.dataset import DataSet
 from knover.parallel.pipeline import Pipeline
@@ -62,7 +63,7 @@ def build_trainer(task: Task[Any, Any], data: DataSet, resumed: Checkpoint | Non
     if needs_run_length(options.schedule):
         total_steps = length.total_steps()
         stepper.schedule = fitted_to(options.schedule, total_steps)
-        logger.info(f"The run has {total_steps:,} steps, {stepper.schedule.warmup_steps:,} of them warm-up.")
+        logger.info(f"The run has {counted(total_steps, 'step')}, {stepper.schedule.warmup_steps:,} of them warm-up.")
     task.options = task.options.replace(**length.intervals())
     trainer = Trainer(task, stream, stepper, state)
     if options.loop.num_epochs % 1:
