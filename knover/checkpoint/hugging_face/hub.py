@@ -83,10 +83,11 @@ def _cached_folder(repository: str, revision: str | None) -> Path | None:
 
 
 def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():  # in a log, each update of a bar would stay
-        utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(names)))
     except errors.RevisionNotFoundError:

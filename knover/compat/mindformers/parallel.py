@@ -56,19 +56,19 @@ def _pipeline(file: Translation) -> None:
         return
     file.copy("pp_degree", _PIPELINE)
     file.copy("gradient_accumulation_steps", _MICRO_BATCHES, "runner_config.gradient_accumulation_steps")
-    name = file.first(MODEL + "layers_per_stage", MODEL + "offset")
-    if not name:
+    key = file.first(MODEL + "layers_per_stage", MODEL + "offset")
+    if not key:
         return
-    with file.reading(name):
-        items = file.nodes[name].items
+    with file.reading(key):
+        items = file.nodes[key].items
         if not all(isinstance(item.value, str) and item.value.lstrip("+-").isdecimal() for item in items):
             raise ValueError("expected one whole number for each stage. Stages are not interleaved, so add up lists.")
         numbers = [int(item.text) for item in items]
-        if name.endswith("layers_per_stage"):
-            file.set("layers_per_stage", ",".join(map(str, numbers)), name)
+        if key.endswith("layers_per_stage"):
+            file.set("layers_per_stage", ",".join(map(str, numbers)), key)
         elif any(numbers):
             offsets = numbers * num_stages if len(numbers) == 1 else numbers
-            file.set("layers_per_stage", ",".join(f"{offset:+d}" for offset in offsets), name)
+            file.set("layers_per_stage", ",".join(f"{offset:+d}" for offset in offsets), key)
 
 
 def translate_recomputation(file: Translation) -> None:
