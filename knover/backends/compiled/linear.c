@@ -171,6 +171,10 @@ INLINE void multiply_floats(const int rows, const Matrix *m, Tile t, Floats resu
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
 
+// Keeps a sum in its register. GCC would otherwise regroup a whole chunk's additions, and run out of registers.
+#define IN_REGISTER(sum) __asm__("" : "+v"(sum))
+
+// The weights are unsigned, so each row's offset takes their zero point off again.
 INLINE void multiply_ints(const int rows, const int bits, const Matrix *m, Tile t, Floats result[][2]) {
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = result[r][1] = splat(0);
     const int32_t *words = (const int32_t *)t.words;
@@ -179,39 +183,44 @@ INLINE void multiply_ints(const int rows, const int bits, const Matrix *m, Tile 
         const uint8_t *headers = t.panel, *end = t.panel + block_bytes;
         t.panel += sizeof(Ints);
         fetch_ahead(&t);
-        // The weights are unsigned. Starting from this offset takes their zero point off again.
         Ints sums[INT_TILE][2];
-        UNROLLED for (int side = 0; side < 2; side++) {
-            Ints zero_points = zero_points_in(load_uint16(headers + side * LANES * sizeof(uint16_t)));
-            UNROLLED for (int r = 0; r < rows; r++) {
-                Ints offset = splat_int(t.row_blocks[r].offset);
-                sums[r][side] = bits == 4 ? multiply_int16(zero_points, offset) : offset;
-            }
+        UNROLLED for (int r = 0; r < rows; r++) {
+            sums[r][0] = sums[r][1] = splat_int(bits == 4 ? 0 : t.row_blocks[r].offset);
         }
-        do {
+        do {  // a block of 4-bit weights is one chunk
             _Pragma("GCC unroll 8") for (int word = 0; word < CHUNK; word++, t.panel += bits / 4 * sizeof(Ints)) {
                 fetch_ahead(&t);
-                Ints left = (Ints)load(t.panel), right;
+                Ints weights[2] = {(Ints)load(t.panel)};
                 if (bits == 4) {
-                    right = (left >> 4) & 0x0f0f0f0f;
-                    left &= 0x0f0f0f0f;
+                    weights[1] = (weights[0] >> 4) & 0x0f0f0f0f;
+                    weights[0] &= 0x0f0f0f0f;
                 } else {
                     fetch_ahead(&t);
-                    right = (Ints)load(t.panel + sizeof(Ints));
+                    weights[1] = (Ints)load(t.panel + sizeof(Ints));
                 }
                 UNROLLED for (int r = 0; r < rows; r++) {
                     Ints x = splat_int(words[r * CHUNK + word]);
-                    sums[r][0] = add_byte_products(sums[r][0], left, x);
-                    sums[r][1] = add_byte_products(sums[r][1], right, x);
+                    UNROLLED for (int side = 0; side < 2; side++) {
+                        Ints sum = sums[r][side];
+                        if (bits == 4) sum = add_nibble_products(sum, weights[side], x);
+                        if (bits == 8) sum = add_byte_products(sum, weights[side], x);
+                        IN_REGISTER(sum);
+                        sums[r][side] = sum;
+                    }
                 }
             }
             words += rows * CHUNK;
-        } while (t.panel < end);
+        } while (bits == 8 && t.panel < end);
         UNROLLED for (int side = 0; side < 2; side++) {
-            Floats scales = scales_in(load_uint16(headers + side * LANES * sizeof(uint16_t)));
+            Ints header = load_uint16(headers + side * LANES * sizeof(uint16_t));
             UNROLLED for (int r = 0; r < rows; r++) {
-                Floats both_scales = scales * t.row_blocks[r].scale;
-                result[r][side] = multiply_add(to_floats(sums[r][side]), both_scales, result[r][side]);
+                Ints sum = sums[r][side];
+                if (bits == 4) {
+                    sum = finish_nibble_products(sum);
+                    sum += multiply_int16(zero_points_in(header), splat_int(t.row_blocks[r].offset));
+                }
+                Floats both_scales = scales_in(header) * t.row_blocks[r].scale;
+                result[r][side] = multiply_add(to_floats(sum), both_scales, result[r][side]);
             }
         }
     }

@@ -54,6 +54,20 @@ INLINE Ints add_byte_products(Ints sums, Ints unsigned_bytes, Ints signed_bytes)
 #endif
 }
 
+// The same sums in two steps, for up to eight words whose unsigned bytes are below 16. Without VNNI, their partial
+// sums fit into 16 bits, which saves every second multiplication.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+INLINE Ints add_nibble_products(Ints partial, Ints nibbles, Ints bytes) {
+    return add_byte_products(partial, nibbles, bytes);
+}
+INLINE Ints finish_nibble_products(Ints partial) { return partial; }
+#else
+INLINE Ints add_nibble_products(Ints partial, Ints nibbles, Ints bytes) {
+    return (Ints)X86(add_epi16)((Register)partial, X86(maddubs_epi16)((Register)nibbles, (Register)bytes));
+}
+INLINE Ints finish_nibble_products(Ints partial) { return multiply_int16(partial, splat_int(0x00010001)); }
+#endif
+
 // The functions that end in _some touch only the first `count` floats. `count` may be negative, or above LANES.
 #if LANES == 16
 INLINE __mmask16 first_lanes(int64_t count) { return count <= 0 ? 0 : (1u << smaller(count, LANES)) - 1; }
