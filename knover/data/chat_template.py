@@ -108,6 +108,11 @@ class ChatTemplate:
                 spans.append(range(0))
             elif message.role != ASSISTANT and f"{_OPEN}{index}{_OPEN}" in marked_text:
                 spans.append(range(0))  # it is rewritten, as where a switch such as /no_think is taken out of it
+            elif message.role == SYSTEM and messages[-1].role == TOOL:
+                raise TemplateRefusal(
+                    "the chat template drops the system text after a tool's result, as Mistral's do. "
+                    "Put that text into the user's message."
+                )
             else:
                 raise TemplateRefusal(f"the chat template drops a turn of the {message.role}, or a part of it.")
         return Rendered(text, spans)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from knover.common.errors import UserError
 from knover.config.data_options import RecordOptions, TokenizerOptions
 from knover.data.builders.choice import make_builder
 from knover.data.conversation import REASONING, TOOL_CALLS, TOOL_DEFINITIONS
@@ -91,10 +92,18 @@ def check(source, folder, seeds):
         tools = TOOLS if has_tools and TOOL_DEFINITIONS in builder.abilities else None
         messages = conversation(random.Random(seed), ours.template, has_tools)
         path = write(folder / "chat.jsonl", json.dumps({"messages": messages, "tools": tools}))
-        offset = messages[0]["role"] == "system"
 
         def rendered(count, **settings):
             return theirs.apply_chat_template(messages[:count], tools=tools, tokenize=False, **settings)  # noqa: B023
+
+        offset = messages[0]["role"] == "system"
+        results = [count for count, message in enumerate(messages, 1) if message["role"] == "tool"]
+        if offset and any("Q100" not in rendered(count, add_generation_prompt=True) for count in results):
+            with pytest.raises(UserError, match=r"drops the system text after a tool's result.* the user's message"):
+                list(DataSet([path], reading, ours, ROOMY))
+            messages[1]["content"] = f"{messages[0]['content']} {messages[1]['content']}"
+            messages, offset = messages[1:], False
+            write(path, json.dumps({"messages": messages, "tools": tools}))
 
         learnt = []
         for example in DataSet([path], reading, ours, ROOMY):

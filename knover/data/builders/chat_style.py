@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -73,6 +74,13 @@ class ChatBuilder(RecordBuilder):
     def excluding_unlearnt(self, record: Record, dialogue: Dialogue) -> Record:
         return record  # `build` has done it
 
+    def _start_of_tools(self, prompt: "EncodedChat", messages: list[Message], tools: str) -> int:
+        """No definition starts before this place in the text. A call, which names its tool too, may stand earlier."""
+        if not tools or not any(message.tool_calls for message in messages):
+            return 0
+        without_tools = self._template.render(messages, for_reply=True).text
+        return len(os.path.commonprefix([prompt.text, without_tools]))
+
     def _build(self, dialogue: Dialogue) -> tuple[Record, list[int]]:
         """The record, and the indices of the context's replies that it could teach."""
         budget = self.options.max_src_len + self.options.max_knowledge_len
@@ -81,6 +89,7 @@ class ChatBuilder(RecordBuilder):
 
         chat, size = prompt, len(prompt.ids)
         reply_ids: list[int] = []
+        tools_start = self._start_of_tools(prompt, messages, dialogue.tools)
         if dialogue.reply:
             reply = dialogue.reply._replace(role=ASSISTANT)
             whole = self._chat.encode_chat([*messages, reply], for_reply=False, tools=dialogue.tools)
@@ -90,7 +99,7 @@ class ChatBuilder(RecordBuilder):
             if (
                 is_complete
                 and 0 < reply_start <= budget
-                and _end_of_tools(whole, dialogue.tools) < whole.ends[reply_start - 1]
+                and _end_of_tools(whole, dialogue.tools, tools_start) < whole.ends[reply_start - 1]
             ):
                 chat, size = whole, reply_start
             if len(reply_ids) > self.options.max_tgt_len:
@@ -102,7 +111,8 @@ class ChatBuilder(RecordBuilder):
         learnt = []
         opening = next((index for index, message in enumerate(dialogue.context) if not _is_empty(message)), 0)
         is_whole = any(opening in turn.indices for turn in turns)
-        replies = self._finder.earlier_replies(chat, messages, _end_of_tools(chat, dialogue.tools), is_whole)
+        tools_end = _end_of_tools(chat, dialogue.tools, tools_start)
+        replies = self._finder.earlier_replies(chat, messages, tools_end, is_whole)
         for position, tokens in replies.items():
             teachable += turns[position].indices
             if _is_taught(turns[position], dialogue):
@@ -239,11 +249,11 @@ def _context_record(chat: "EncodedChat", size: int, messages: Sequence[Message])
     return Record(chat.ids[:size], [CONTEXT_TYPE] * size, list(range(size)), None, size - 1, spans)
 
 
-def _end_of_tools(chat: "EncodedChat", tools: str) -> int:
-    """Where the last tool's name first stands in the text: 0 without tools, and the text's end if it is missing."""
+def _end_of_tools(chat: "EncodedChat", tools: str, start: int) -> int:
+    """Where the last tool's name first stands after `start`: 0 without tools, and the text's end if it is missing."""
     if not tools:
         return 0
-    found = chat.text.find(json.loads(tools)[-1]["function"]["name"])
+    found = chat.text.find(json.loads(tools)[-1]["function"]["name"], start)
     return found if found >= 0 else len(chat.text)
 
 
