@@ -6,6 +6,7 @@ import { exchangeParts, showGrowth } from "./exchange.js";
 import { isBusy } from "./replies.js";
 
 const NEAR_THE_END = 48; // pixels
+const UPWARD_KEYS = ["ArrowUp", "PageUp", "Home"];
 
 export class Transcript {
   #actions;
@@ -20,10 +21,12 @@ export class Transcript {
     this.#actions = actions;
     this.#scroller.addEventListener("scroll", () => this.#noteScrolling());
     // A smooth scroll starts too slowly to be noticed before the next piece of text would undo it.
-    const onWheel = (event) => {
-      if (event.deltaY < 0 && this.#scroller.scrollTop > 0) this.#follows = false;
+    const onInput = (event) => {
+      const goesUp = event.deltaY < 0 || (UPWARD_KEYS.includes(event.key) && !event.target.matches("textarea"));
+      if (goesUp && this.#scroller.scrollTop > 0) this.#follows = false;
     };
-    this.#scroller.addEventListener("wheel", onWheel, { passive: true });
+    this.#scroller.addEventListener("wheel", onInput, { passive: true });
+    this.#scroller.addEventListener("keydown", onInput);
     new ResizeObserver(() => this.follow()).observe(this.#scroller);
   }
 
