@@ -144,12 +144,12 @@ def test_three_stages_of_a_mixture_under_the_schedule_of_gpus(micro_batches, tmp
     options = micro_batches | {"config_path": shape, "gradient_accumulation_steps": 5, "max_steps": 3}
     plugin = Path(__file__).with_name("one_f_one_b.py")
     on_ranks(options, 3, tmp_path, pp_degree=3, layers_per_stage="1,2,1", plugins=plugin)
+    logs = [path.read_text() for path in sorted((tmp_path / "log").iterdir())]
     run("train", **options | {"save_path": "alone"}).ok()
     assert_same_run(tmp_path / "out", tmp_path / "alone")
     for name in ("aux_loss", "expert_imbalance"):
         expected = [line[name] for line in metrics("alone")]
         assert [line[name] for line in metrics("out")] == pytest.approx(expected, rel=2e-4)
-    logs = [path.read_text() for path in sorted((tmp_path / "log").iterdir())]
     assert [max(re.findall(r"Micro-batches held: (\d)", log)) for log in logs] == ["3", "2", "1"]
 
 

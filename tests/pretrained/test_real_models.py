@@ -95,7 +95,7 @@ def test_minilm(tmp_path):
             np.testing.assert_allclose(
                 ours.nsp_head.pooler(hidden[:1]).tanh().numpy(), expected.pooler_output, atol=1e-3
             )
-    run("infer", init_params=MINILM, infer_file=rows).refused("lacks nsp_head.classifier")
+    run("infer", model="NSPModel", init_params=MINILM, infer_file=rows).refused("lacks nsp_head.classifier")
 
 
 def test_the_shipped_fine_tune_merged_and_exported_gives_the_same_replies_in_transformers(tmp_path):
@@ -123,6 +123,8 @@ def test_the_other_shipped_confs_offline_and_without_torch(tmp_path):
         "preferences",
         "evaluate",
         "evaluate_preferences",
+        "evaluate_search",
+        "retriever",
     }
     question = job_command(CONFS / "interact.conf", topk=1, max_dec_len=12)
     outcome = shell(

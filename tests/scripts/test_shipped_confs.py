@@ -66,7 +66,7 @@ def test_the_demos(tmp_path):
 
 @pytest.mark.slow
 def test_the_quickstart_speaks_in_the_words_of_its_data(tmp_path):
-    job_sh(PACKAGE / "demo" / "quickstart.conf", save_path="demo", max_steps=60).ok()
+    job_sh(PACKAGE / "demo" / "quickstart.conf", save_path="demo").ok()
     known = set(re.findall("[a-z]+", (EXAMPLE / "train.tsv").read_text().lower()))
     said = re.findall("[a-z]+", (tmp_path / "demo" / "inference" / "inference_output.txt").read_text().lower())
     assert len(said) > 70
@@ -107,7 +107,8 @@ def test_the_dailydialog_recipes_on_a_corpus_in_its_layout(tmp_path):
     ]
     for name, records in (("dev.json", listed), ("test.json", listed[:3])):
         write(tmp_path / "my corpus" / name, "".join(json.dumps(record) + "\n" for record in records))
-    bert, llama = oracle.save_tiny(tmp_path / "bert", "cross-encoder"), oracle.save_tiny(tmp_path / "llama", "llama")
+    bert = oracle.save_tiny(tmp_path / "bert", "cross-encoder")
+    llama = oracle.save_tiny(tmp_path / "llama", "llama", changes={"max_position_embeddings": 512})
     bases = {
         "nsp_train": {"init_params": bert},
         "lora_train": {"init_params": llama},
