@@ -7,9 +7,9 @@ from typing import Any
 
 from knover.checkpoint.families.experts import qwen_expert_tensors
 from knover.checkpoint.families.family import HubTensor, Json, layer, linear
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.llama import LlamaLike, mlp_tensors, read_attention_bias
-from knover.checkpoint.families.rope import latent_score_scalar, yarn_attention_factor
+from knover.config.hub_config import HubConfig
+from knover.config.hub_rope import latent_score_scalar, yarn_attention_factor
 from knover.config.model_config import ModelConfig
 
 _EXPERTS_SCORING_A_GROUP = 2

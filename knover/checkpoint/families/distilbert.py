@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from knover.checkpoint.families.encoder import Encoder, masked_lm_head
 from knover.checkpoint.families.family import HubTensor, Json
-from knover.checkpoint.families.hub_config import HubConfig
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 # The hub's key for each of ours.

@@ -1,8 +1,8 @@
 """The dense ERNIE 4.5 models: Llama whose rotary positions pair neighbouring coordinates."""
 
 from knover.checkpoint.families.family import Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.llama import LlamaLike
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

@@ -1,8 +1,8 @@
 """What the mixture-of-experts families share."""
 
 from knover.checkpoint.families.family import HubTensor, Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.llama import mlp_tensors
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

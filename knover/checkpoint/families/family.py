@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from knover.checkpoint.base import Array
-from knover.checkpoint.families.hub_config import HubConfig
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 Json = dict[str, Any]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from knover.checkpoint.families.family import Conversion, HubTensor, Json, layer
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.layer_patterns import has_windows_as_in, layer_types, read_windows
 from knover.checkpoint.families.llama import LlamaLike, read_attention_bias
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 # Gemma's norms multiply by 1 + weight, and ours by the weight.

@@ -2,8 +2,8 @@
 
 from knover.checkpoint.families.family import Json
 from knover.checkpoint.families.gemma2 import Gemma2
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.layer_patterns import FULL, SLIDING
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from knover.checkpoint.families.family import Family, HubTensor, Json, layer
-from knover.checkpoint.families.hub_config import HubConfig
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import CAUSAL_DECODER, ModelConfig
 
 # The hub's key for each of ours.

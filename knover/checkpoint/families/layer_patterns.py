@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from knover.checkpoint.families.family import Json
-from knover.checkpoint.families.hub_config import HubConfig
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 SLIDING, FULL = "sliding_attention", "full_attention"

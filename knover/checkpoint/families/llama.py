@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from knover.checkpoint.families.family import Family, HubTensor, Json, layer, linear
-from knover.checkpoint.families.hub_config import HubConfig
-from knover.checkpoint.families.rope import read_rope, rope_settings, write_rope
+from knover.config.hub_config import HubConfig
+from knover.config.hub_rope import read_rope, rope_settings, write_rope
 from knover.config.model_config import CAUSAL_DECODER, ModelConfig
 
 # The hub's key for each of ours.

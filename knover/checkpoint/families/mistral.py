@@ -1,9 +1,9 @@
 """Mistral: Llama with a sliding window."""
 
 from knover.checkpoint.families.family import Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.layer_patterns import layer_types, read_windows
 from knover.checkpoint.families.llama import LlamaLike
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

@@ -2,8 +2,8 @@
 
 from knover.checkpoint.families.experts import read_routing, write_routing
 from knover.checkpoint.families.family import HubTensor, Json, linear
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.mistral import Mistral
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

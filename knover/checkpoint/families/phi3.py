@@ -1,8 +1,8 @@
 """Phi-3 and Phi-4: Llama with joined projections, LongRoPE, and heads that may be rotated only in part."""
 
 from knover.checkpoint.families.family import HubTensor, Json, linear
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.llama import LlamaLike
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

@@ -2,9 +2,9 @@
 
 from knover.checkpoint.families.experts import qwen_expert_tensors, read_qwen_experts, write_qwen_experts
 from knover.checkpoint.families.family import HubTensor, Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.llama import mlp_tensors
 from knover.checkpoint.families.qwen2 import Qwen2
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

@@ -1,9 +1,9 @@
 """Qwen3: Qwen2 with normalised queries and keys in place of their biases."""
 
 from knover.checkpoint.families.family import Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.llama import read_attention_bias
 from knover.checkpoint.families.qwen2 import Qwen2
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from knover.checkpoint.families.bert import Bert
 from knover.checkpoint.families.encoder import masked_lm_head
 from knover.checkpoint.families.family import Conversion, HubTensor, Json, linear
-from knover.checkpoint.families.hub_config import HubConfig
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 

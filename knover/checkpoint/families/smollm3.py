@@ -1,9 +1,9 @@
 """SmolLM3: Llama in which some layers have no rotary positions."""
 
 from knover.checkpoint.families.family import Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.families.layer_patterns import layer_types, read_windows, shortest_pattern
 from knover.checkpoint.families.llama import Llama
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig
 
 _PUBLISHED_INTERVAL = 4

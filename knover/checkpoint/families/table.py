@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from knover.checkpoint.families.family import Family, Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.common.errors import Findings, UserError
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig, parse_architecture
 
 FAMILIES: dict[str, Family] = {}

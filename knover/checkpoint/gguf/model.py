@@ -13,11 +13,11 @@ import gguf
 import numpy as np
 
 from knover.checkpoint.base import Array, Checkpoint
-from knover.checkpoint.families.rope import yarn_attention_factor
 from knover.checkpoint.gguf.vocabulary import add_vocabulary
 from knover.checkpoint.hugging_face.export import HubLayout
 from knover.checkpoint.hugging_face.tensor_files import cast
 from knover.common.errors import UserError, some_of
+from knover.config.hub_rope import yarn_attention_factor
 from knover.config.model_config import ModelConfig, parse_factors
 from knover.data.tokenizers.hugging_face import HuggingFaceTokenizer
 

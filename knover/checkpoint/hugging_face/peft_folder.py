@@ -13,12 +13,12 @@ import numpy as np
 from knover.checkpoint.base import TABLES, Array, Checkpoint, Reference, digest_of
 from knover.checkpoint.families.encoder import Encoder, label_entries, label_names, unnamed_labels
 from knover.checkpoint.families.family import HubTensor, Json
-from knover.checkpoint.families.hub_config import HubConfig
 from knover.checkpoint.hugging_face.folder import HuggingFaceFolder
 from knover.checkpoint.hugging_face.hub import HubModel
 from knover.checkpoint.hugging_face.tensor_files import StoredTensor, list_tensors, placeholder
 from knover.common.errors import UserError, some_of
 from knover.common.reading import read_json_object
+from knover.config.hub_config import HubConfig
 from knover.data.tokenizers.tokenizer_json import find_vocabulary
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

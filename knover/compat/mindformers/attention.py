@@ -4,10 +4,10 @@ from typing import Any
 
 import yaml
 
-from knover.checkpoint.families.hub_config import HubConfig
-from knover.checkpoint.families.rope import latent_score_scalar, read_rope
 from knover.compat.mindformers.model_keys import LATENT_SIZES, MODEL
 from knover.compat.translation import Translation
+from knover.config.hub_config import HubConfig
+from knover.config.hub_rope import latent_score_scalar, read_rope
 
 
 def translate_attention(file: Translation) -> None:

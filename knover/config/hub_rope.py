@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from knover.checkpoint.families.family import Json
-from knover.checkpoint.families.hub_config import HubConfig
+from knover.config.hub_config import HubConfig
 from knover.config.model_config import ModelConfig, parse_factors
 
 
-def rope_settings(hub: HubConfig) -> Json:
+def rope_settings(hub: HubConfig) -> dict[str, Any]:
     """transformers 5 has rope_parameters where earlier releases had rope_theta and rope_scaling."""
     settings = {"rope_theta": hub.get("rope_theta"), "partial_rotary_factor": hub.get("partial_rotary_factor")}
     parameters = hub.get("rope_parameters", {})
@@ -18,7 +17,7 @@ def rope_settings(hub: HubConfig) -> Json:
     return {**settings, "rope_type": parameters.get("type", "default"), **parameters}
 
 
-def read_rope(settings: Mapping[str, Any], hub: HubConfig) -> Json:
+def read_rope(settings: Mapping[str, Any], hub: HubConfig) -> dict[str, Any]:
     """Our keys for these settings. They include max_position_embeddings, which some scalings extend."""
     rope = HubConfig(settings)
     kind = rope.get("rope_type", "default")
@@ -71,7 +70,7 @@ def read_rope(settings: Mapping[str, Any], hub: HubConfig) -> Json:
     return keys
 
 
-def write_rope(config: ModelConfig, hub: Json) -> None:
+def write_rope(config: ModelConfig, hub: dict[str, Any]) -> None:
     """In the earlier form, which transformers 4 and 5 both read."""
     kind, original = config.rope_type, config.rope_original_positions
     hub["rope_theta"] = config.rope_theta
@@ -79,7 +78,7 @@ def write_rope(config: ModelConfig, hub: Json) -> None:
     if kind == "llama3" and config.rope_factor == 1:  # our defaults: no scaling
         return
 
-    scaling: Json = {"rope_type": kind}
+    scaling: dict[str, Any] = {"rope_type": kind}
     if kind in ("llama3", "yarn", "longrope"):
         scaling["original_max_position_embeddings"] = original
     if kind == "longrope":
