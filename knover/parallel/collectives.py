@@ -14,11 +14,14 @@ from knover.runtime.dist_tensors import PARTIAL_SUM, REPLICATED, from_local
 
 def all_gather(own_rows: Tensor, mesh: Any) -> Tensor:
     """The ranks' tensors, all of one shape, one below the other. A row's gradient is the sum over the ranks."""
-    whole = dist.reshard(from_local(own_rows, mesh, dist.Shard(0)), mesh, [REPLICATED])
-    # This does nothing in the forward pass. In the backward pass it all-reduces the gradient before the call above
-    # shards it, since gloo has no reduce-scatter.
-    whole = dist.reshard(whole, mesh, [REPLICATED])
-    local: Tensor = dtensor_to_local(whole, mesh, [PARTIAL_SUM])
+    # The backward pass all-reduces the gradient and then shards it, since gloo has no reduce-scatter.
+    return with_summed_gradient(dist.reshard(from_local(own_rows, mesh, dist.Shard(0)), mesh, [REPLICATED]))
+
+
+def with_summed_gradient(replicated: Any) -> Tensor:
+    """This rank's copy of a replicated tensor. The backward pass adds up the gradients of all the copies."""
+    mesh = replicated.process_mesh
+    local: Tensor = dtensor_to_local(dist.reshard(replicated, mesh, [REPLICATED]), mesh, [PARTIAL_SUM])
     return local
 
 

@@ -18,6 +18,7 @@ from knover.models.base import DialogueModel
 from knover.models.latent_attention import LatentAttention
 from knover.models.layers import Norm
 from knover.models.narrow_products import QuantizedMatrix
+from knover.parallel.collectives import with_summed_gradient
 from knover.parallel.quantized import TensorParallelQuantizedMatrix
 from knover.runtime.dist_tensors import REPLICATED, all_reduce_sum, from_local, to_local
 from knover.runtime.ranks import Ranks
@@ -57,9 +58,9 @@ def _split_latent_attention(attention: Any, mesh: Any) -> None:
     _split_linear(attention.kv_up, mesh, is_by_rows=False)
     _split_linear(attention.output, mesh, is_by_rows=True)
 
-    def sum_grad_over_ranks(_layer: object, inputs: tuple[Tensor, int]) -> None:
-        if not inputs[0].stop_gradient:
-            inputs[0].register_hook(partial(all_reduce_sum, mesh=mesh))
+    def sum_grad_over_ranks(_layer: object, inputs: tuple[Tensor, int]) -> tuple[Tensor, int]:
+        rotary_key, heads = inputs
+        return with_summed_gradient(from_local(rotary_key, mesh, REPLICATED)), heads
 
     attention.shared_key.register_forward_pre_hook(sum_grad_over_ranks)
 

@@ -18,6 +18,8 @@ PARTIAL_SUM: Any = dist.Partial(dist.ReduceType.kRedSum)
 
 def from_local(local: Tensor, mesh: Any, placement: Any) -> Tensor:
     """The distributed tensor of which `local` is this rank's part. Nothing is communicated."""
+    if not local.stop_gradient:  # Paddle takes over its argument's place in the graph, which would break a later use
+        local = local.contiguous().view(local.shape)
     distributed: Tensor = dtensor_from_local(local, mesh, [placement])
     return distributed
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from knover.checkpoint.families.hub_config import HubConfig
-from knover.checkpoint.families.rope import read_rope
+from knover.config.hub_config import HubConfig
+from knover.config.hub_rope import read_rope
 from tests.compat.test_yaml import EXAMPLES, mindformers_plan
 from tests.support import job_sh, losses, plan, run_conf, write
 

@@ -79,7 +79,7 @@ class ChatBuilder(RecordBuilder):
         if not tools or not any(message.tool_calls for message in messages):
             return 0
         without_tools = self._template.render(messages, for_reply=True).text
-        return len(os.path.commonprefix([prompt.text, without_tools]))
+        return len(os.path.commonprefix([prompt.text, without_tools]))  # noqa: RUF071, these are no paths
 
     def _build(self, dialogue: Dialogue) -> tuple[Record, list[int]]:
         """The record, and the indices of the context's replies that it could teach."""
