@@ -39,11 +39,11 @@ RATED = {
     "What is your phone number?": UNKNOWN,
 }
 COMPARED = {
-    "Do you sell fridges?": UNKNOWN,
-    "Can I bring my dog?": UNKNOWN,
-    "What colour is the Juniper Mixer?": UNKNOWN,
-    "Do you run cooking classes?": UNKNOWN,
-    "Who designed the Brisk Blender?": UNKNOWN,
+    "Do you sell fridges?": "don't know",
+    "Can I bring my dog?": "don't know",
+    "What colour is the Juniper Mixer?": "don't know",
+    "Do you run cooking classes?": "don't know",
+    "Who designed the Brisk Blender?": "don't know",
     "How much is the Heron Waffle Iron?": "63",
     "How long is the warranty on the Heron Waffle Iron?": "six years",
     "How do I clean the Heron Waffle Iron?": "soapy water",
@@ -145,7 +145,7 @@ def test_from_chats_to_a_served_bot():
     terminal.run("preferences.conf")
     with terminal.serving() as server:
         lead_of_the_corrected_model = sum(vote(server, question, right) for question, right in COMPARED.items())
-    assert "win rate" in terminal.run("knover compare").lower()
+    assert "10 blind votes" in terminal.run("knover compare")
     assert lead_of_the_corrected_model > 0
     assert not terminal.blocks
 

@@ -203,6 +203,9 @@ def peak_memory_mb() -> float:
         import paddle
 
         return float(paddle.device.cuda.max_memory_allocated()) / 2**20
+    # On Linux, getrusage would count the peak of the process that started this one too.
+    if own_peak := re.search(r"^VmHWM:\s*(\d+) kB", _read("/proc/self/status"), re.MULTILINE):
+        return int(own_peak[1]) / 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 

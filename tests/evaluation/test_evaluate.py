@@ -223,7 +223,7 @@ def test_the_known_overlap_of_real_corpora(corpus, split, expected):
 @pytest.mark.parametrize(
     ("text", "fields", "words"),
     [
-        ("one\n", "response", ["1 lines", "21 rows"]),
+        ("one\n", "response", ["1 line,", "21 rows"]),
         ("a\t-1.0\n" * 21, "response", ["line 1", "output_name"]),
         ("1\ta\n" * 21, "data_id,response", ["line 1", "data_id 0"]),
         ("[]\n" * 21, "candidates", ["line 1", "candidates"]),

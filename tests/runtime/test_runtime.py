@@ -1,5 +1,7 @@
 """The choices that depend on hardware, as pure functions. Nothing here has run on a GPU."""
 
+import sys
+
 import paddle
 import pytest
 
@@ -8,7 +10,7 @@ from knover.config.job_options import PrecisionOptions
 from knover.runtime import precision
 from knover.runtime.device import choose_device, cores_within_quota, mkl_cpu_type
 from knover.runtime.precision import Abilities, gpu_flags, resolve_precision
-from tests.support import losses, run
+from tests.support import ROOT, losses, run, shell
 
 CPU, VOLTA, AMPERE = Abilities(), Abilities(float16=True), Abilities(True, True, True)
 
@@ -93,3 +95,9 @@ def test_a_cpu_falls_back_and_says_so(training, monkeypatch):
     assert "Precision: float32; bf16=auto falls back to it on this device; tf32 does not apply here." in outcome.out
     assert losses("auto") == losses("out")
     run("train", **training | {"save_path": "forced"}, bf16=True).refused("bf16=auto")
+
+
+def test_the_peak_memory_leaves_out_that_of_the_parent_process():
+    child = "from knover.runtime import device; print(device.peak_memory_mb())"
+    parent = f"import subprocess, sys; held = b'x' * 2**30; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert 5 < float(shell(sys.executable, "-c", parent, cwd=ROOT).ok().out) < 1000

@@ -158,7 +158,7 @@ def test_the_estimate_counts_what_stays_on_a_gpu():
         return training_activations(model, Degrees(), StepOptions(**options), TOKENS, is_on_gpu=is_on_gpu)
 
     layer = estimate() / 4.5
-    assert estimate(activation_offloading=True, is_on_gpu=False) == estimate()
+    assert estimate(activation_offloading=True, is_on_gpu=False) == estimate(is_on_gpu=False)
     assert estimate(activation_offloading=True) == pytest.approx(1.5 * layer)
     assert estimate(activation_offloading=True, offload_layers="0-1") == pytest.approx(3.5 * layer)
     assert estimate(use_recompute=True) == pytest.approx(1.5 * layer + 4 * TOKENS * WIDTH * 4)
