@@ -157,5 +157,6 @@ def test_plato_from_scratch():
     assert metrics("output/demo/plato")[-1]["latents_in_use"] > 3
     assert evaluation("output/demo/plato_evaluation")["different_replies"] > 3
     chat = terminal.run("plato_interact.conf")
-    assert "[Bot]: " in chat and "nsp_score" in chat
+    candidates = re.findall(r"^ +(\d\.\d{4})  (.*)$", chat, re.M)
+    assert len(candidates) > 2 and f"[Bot]: {max(candidates)[1]}" in chat
     assert not terminal.blocks
