@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
 from knover.runtime import device
-from tests.support import EXAMPLE, MODELS, TOKENIZER, run, write_architecture, write_rows
+from tests.support import EXAMPLE, MODELS, TOKENIZER, run, short_training, write_architecture
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -38,19 +38,7 @@ def backend(request):
 @pytest.fixture
 def training(tmp_path):
     """The options of a short training run on a tiny model."""
-    return {
-        "model": "UnifiedTransformer",
-        **TOKENIZER,
-        "config_path": write_architecture(tmp_path / "tiny.json"),
-        "train_file": write_rows(tmp_path / "train.tsv", 60),
-        "valid_file": write_rows(tmp_path / "valid.tsv", 8, "valid.tsv"),
-        "in_tokens": False,
-        "batch_size": 4,
-        "lr": 0.01,
-        "max_steps": 6,
-        "log_steps": 1,
-        "save_path": tmp_path / "out",
-    }
+    return short_training(tmp_path) | {"save_path": tmp_path / "out"}
 
 
 @pytest.fixture(scope="session")

@@ -245,3 +245,19 @@ def until(holds):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result
+
+
+def short_training(folder, num_rows=60, num_valid_rows=8, **architecture):
+    """Writes a tiny model's architecture and data into `folder`, and returns the options that most runs share."""
+    return {
+        "model": "UnifiedTransformer",
+        **TOKENIZER,
+        "config_path": write_architecture(folder / "tiny.json", **architecture),
+        "train_file": write_rows(folder / "train.tsv", num_rows),
+        "valid_file": write_rows(folder / "valid.tsv", num_valid_rows, "valid.tsv"),
+        "in_tokens": False,
+        "batch_size": 4,
+        "lr": 0.01,
+        "max_steps": 6,
+        "log_steps": 1,
+    }

@@ -4,8 +4,6 @@ import math
 import sys
 from typing import Any, NamedTuple
 
-import paddle
-
 from knover.checkpoint.adapter import is_adapter_weight
 from knover.commands.paddle_models import declare_model
 from knover.common.registry import MODELS, TASKS
@@ -27,6 +25,7 @@ from knover.planning.backend_plan import choose_backend
 from knover.planning.model_plan import ModelPlan
 from knover.planning.plan import Plan
 from knover.runtime import device
+from knover.runtime.device import is_gpu
 from knover.runtime.precision import Precision
 from knover.runtime.quantization import is_quantizable
 from knover.runtime.ranks import Ranks
@@ -62,7 +61,7 @@ class Estimate(NamedTuple):
 
 def process_bytes() -> float:
     """What a rank holds before it has a model: on a CPU, measured on this very process."""
-    if paddle.get_device() != "cpu":
+    if is_gpu():
         return _CUDA_CONTEXT_BYTES
     return device.peak_memory_mb() * 2**20
 
@@ -78,7 +77,7 @@ def estimate(plan: Plan, model_plan: ModelPlan, precision: Precision, workload: 
     workload = workload or _largest_batch(plan, model)
 
     choice = choose_backend(options, model_plan, degrees)
-    if choice.needs_onnx or (choice.prefers_onnx and paddle.get_device() == "cpu"):
+    if choice.needs_onnx or (choice.prefers_onnx and not is_gpu()):
         parts = {"weights": _onnx_weight_bytes(model, choice.quantization), "ONNX Runtime": _ONNX_RUNTIME_BYTES}
         parts |= _inference_parts(model, model_plan.options, degrees, workload, memory.FLOAT32)
         return Estimate(sum(sizes.values()), 0, workload, parts)
@@ -94,7 +93,7 @@ def _paddle_parts(
     model: DialogueModel, plan: Plan, model_plan: ModelPlan, workload: Workload, compute_bytes: int, stage: Stage | None
 ) -> dict[str, float]:
     options, degrees = plan.options, plan.degrees
-    is_training, is_on_gpu = model_plan.options.job.does(TRAIN), paddle.get_device() != "cpu"
+    is_training, is_on_gpu = model_plan.options.job.does(TRAIN), is_gpu()
     held = memory.weight_memory(model, degrees, options.step, stage)
     parts = {"weights": held.weights}
     if is_training:
@@ -183,7 +182,7 @@ def _inference_parts(
         if isinstance(model, UnifiedTransformer):
             tokens *= model.num_latents
         bytes_per_token = memory.cache_memory(config, degrees, 1, compute_bytes)
-        budget = tokens_that_fit(decoding, bytes_per_token, config.vocab_size, paddle.get_device() != "cpu")
+        budget = tokens_that_fit(decoding, bytes_per_token, config.vocab_size, is_gpu())
         # A context that is over the budget is decoded alone. The prompts' own pass has a cache too.
         longest = workload.tokens // max(workload.examples, 1)
         parts["cache"] = bytes_per_token * (min(tokens, max(budget, longest)) + min(workload.tokens, budget))

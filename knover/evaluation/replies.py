@@ -22,8 +22,7 @@ def read_replies(rows: Sequence[Row], count: int, path: Path, fields: Sequence[s
     if len(lines) != count:
         raise UserError(
             f"replies_file: {path} has {counted(len(lines), 'line')}, but eval_file has {counted(count, 'row')}. "
-            "It needs one line "
-            "for each row and no header; an empty line is an empty reply."
+            "It needs one line for each row and no header; an empty line is an empty reply."
         )
     for row in rows:
         place, cells = f"{path}, line {row.data_id + 1}", lines[row.data_id].split("\t")

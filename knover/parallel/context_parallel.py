@@ -46,7 +46,10 @@ class _SplitEncoder:
     def __init__(self, transformer: Transformer, ranks: Ranks) -> None:
         self._transformer, self._ranks, self._group = transformer, ranks, ranks.group("cp")
         self._shares: dict[int, TokenShare] = {}
-        """Those of the pass that is running, by their size: the last layer has rows of all tokens and of the wanted."""
+        """How the running pass's tokens are divided, by this rank's number of rows.
+
+        There can be two, because the last layer computes outputs only for the tokens that the loss needs.
+        """
         module: Any
         for name, module in transformer.named_sublayers():
             if hasattr(module, "drop") and ".experts." not in name:  # an expert has rows of its own
@@ -162,7 +165,10 @@ def _attend(
 
 
 def _route_after_experts(_experts: object, inputs: tuple[Tensor, Ints, Tensor]) -> tuple[Tensor, Ints, Tensor]:
-    """The backward passes of both may communicate, so their order must not depend on which experts ran."""
+    """Make the backward pass finish the experts before it starts on the router.
+
+    Both may communicate with other ranks, so all ranks must take them in the same order, whichever experts ran.
+    """
     hidden, chosen, weights = inputs
     hidden, weights = together(hidden, weights)
     return hidden, chosen, weights

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor, nn
 
 from knover.data.batch import Ints
@@ -18,7 +17,7 @@ from knover.parallel.collectives import all_to_all
 from knover.runtime import kernels
 from knover.runtime.dist_tensors import all_gather_rows, all_reduce_sum
 from knover.runtime.ranks import Ranks
-from knover.runtime.tensors import take, tensor
+from knover.runtime.tensors import requiring_grad, take, tensor
 
 
 class Elsewhere(nn.Layer):
@@ -70,18 +69,11 @@ def _dispatch(experts: RoutedExperts, ranks: Ranks, group: Any, hidden: Tensor, 
     own_bins = np.append(own_rank * num_held + np.arange(num_held), DROPPED)
     expert_of_row = np.repeat(np.tile(own_bins, num_ranks), bin_sizes[:, own_rank].ravel())
 
-    received = all_to_all(take(_with_gradient(hidden).astype(dtype), tokens[order]), counts, group)
+    # Under LoRA, `hidden` may need no gradient. A rank whose adapters got no token would skip the backward exchange.
+    received = all_to_all(take(requiring_grad(hidden).astype(dtype), tokens[order]), counts, group)
     outputs = experts.run(received, expert_of_row[:, None]).squeeze(1)  # [received, hidden_size]
     returned = all_to_all(outputs.astype(dtype), counts.T, group)
 
     row_of_choice = np.full(chosen.size, len(order) - 1)  # a dropped choice takes the last spare row
     row_of_choice[choices] = np.argsort(order)[: len(choices)]
     return take(returned, row_of_choice).reshape([*chosen.shape, -1])
-
-
-def _with_gradient(hidden: Tensor) -> Tensor:
-    """Under LoRA the input may need none. A rank whose adapters got no token would then skip the backward exchange."""
-    if hidden.stop_gradient and paddle.is_grad_enabled():
-        hidden = hidden.detach()
-        hidden.stop_gradient = False
-    return hidden

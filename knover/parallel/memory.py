@@ -174,8 +174,8 @@ def _experts_part(name: str, degrees: Degrees) -> int:
 
 
 def _weights_of(model: DialogueModel, stage: Stage | None) -> dict[str, Any]:
-    weights = named_weights(model)
-    return {name: weight for name, weight in weights.items() if stage is None or stage.holds(name, is_tied(model))}
+    weights, tied = named_weights(model), is_tied(model)
+    return {name: weight for name, weight in weights.items() if stage is None or stage.holds(name, tied)}
 
 
 def _is_layer_matrix(name: str, weight: Any) -> bool:

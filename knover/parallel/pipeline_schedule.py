@@ -17,6 +17,7 @@ from paddle.distributed.auto_parallel.pipelining.utils import TensorMeta
 from knover.common.errors import UserError
 from knover.runtime import device
 from knover.runtime.ranks import Ranks
+from knover.runtime.tensors import requiring_grad
 
 
 class Handover(NamedTuple):
@@ -97,7 +98,8 @@ class _Forward(nn.Layer):
         if to_send is None:
             return loss
         numbers = paddle.concat([loss, paddle.full([1], to_send.masks_drawn, "float32")])
-        return _differentiable(to_send.hidden.astype("float32")), _differentiable(numbers)
+        # Paddle returns a gradient for each tensor that was sent.
+        return requiring_grad(to_send.hidden.astype("float32")), requiring_grad(numbers)
 
 
 class _Stage(PipelineStage):
@@ -109,7 +111,7 @@ class _Stage(PipelineStage):
     def __init__(self, neighbours: Neighbours, work: Work, shapes: Sequence[list[int]]) -> None:
         index, count = neighbours.ranks.pp_index, neighbours.ranks.degrees.pp
         # The hidden states' real shape comes later.
-        hidden, numbers, loss = (TensorMeta(_differentiable(paddle.zeros([size]))) for size in (1, 2, 1))
+        hidden, numbers, loss = (TensorMeta(requiring_grad(paddle.zeros([size]))) for size in (1, 2, 1))
         inputs = () if index == 0 else (hidden, numbers)
         outputs = (loss,) if index == count - 1 else (hidden, numbers)
         super().__init__(_Forward(work), index, count, inputs, outputs, neighbours.group)
@@ -119,7 +121,7 @@ class _Stage(PipelineStage):
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[Any]:
         if not self.is_first:
-            self._input(fwd_chunk_id).buffer = _differentiable(paddle.empty(self._shapes[fwd_chunk_id], "float32"))
+            self._input(fwd_chunk_id).buffer = requiring_grad(paddle.empty(self._shapes[fwd_chunk_id], "float32"))
         return self._neighbours.route(super().get_fwd_recv_ops(fwd_chunk_id))
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[Any]:
@@ -149,11 +151,3 @@ class _Stage(PipelineStage):
         """A message of another size than the receiver expects would hang NCCL."""
         expected = self._shapes[len(self.output_chunks) - 1]
         assert self.is_last or outputs[0].shape == expected, f"{outputs[0].shape} is sent, and {expected} awaited"
-
-
-def _differentiable(tensor: Tensor) -> Tensor:
-    """Paddle returns a gradient for each tensor sent, even if no trained weight came before it."""
-    if tensor.stop_gradient:
-        tensor = tensor.detach()
-        tensor.stop_gradient = False
-    return tensor

@@ -12,6 +12,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.autograd import PyLayer
 
+from knover.runtime.tensors import alias
+
 
 def together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The same two tensors. In the backward pass, neither gradient passes this point before both have reached it."""
@@ -53,7 +55,7 @@ class _Together(PyLayer):
     def forward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         ctx.needs_grad = not first.stop_gradient, not second.stop_gradient
         # Paddle would take the inputs themselves for the results of an operation in place.
-        return first.contiguous().view(first.shape), second.contiguous().view(second.shape)
+        return alias(first), alias(second)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

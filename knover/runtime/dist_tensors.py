@@ -8,7 +8,7 @@ from paddle import Tensor
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 
 from knover.common.regions import Region, slices, whole_region
-from knover.runtime.tensors import Floats
+from knover.runtime.tensors import Floats, alias
 
 REPLICATED: Any = dist.Replicate()
 """Every rank holds the whole tensor."""
@@ -19,7 +19,7 @@ PARTIAL_SUM: Any = dist.Partial(dist.ReduceType.kRedSum)
 def from_local(local: Tensor, mesh: Any, placement: Any) -> Tensor:
     """The distributed tensor of which `local` is this rank's part. Nothing is communicated."""
     if not local.stop_gradient:  # Paddle takes over its argument's place in the graph, which would break a later use
-        local = local.contiguous().view(local.shape)
+        local = alias(local)
     distributed: Tensor = dtensor_from_local(local, mesh, [placement])
     return distributed
 

@@ -31,3 +31,16 @@ def to_floats(source: Tensor) -> Floats:
     """A float32 copy on the host."""
     array: Floats = source.astype("float32").numpy()
     return array
+
+
+def alias(source: Tensor) -> Tensor:
+    """A second tensor with the same values, and its own node in the autograd graph. `reshape` would return `source`."""
+    return source.contiguous().view(source.shape)
+
+
+def requiring_grad(source: Tensor) -> Tensor:
+    """The same values, for which the backward pass computes a gradient even if no trained weight came before them."""
+    if source.stop_gradient:
+        source = source.detach()
+        source.stop_gradient = False
+    return source

@@ -17,6 +17,7 @@ from paddle.distributed.fleet.utils import recompute
 from knover.config.training_options import StepOptions
 from knover.models.attention import Attention
 from knover.models.transformer import LayerCalls, Transformer, run_in_order
+from knover.runtime.device import is_gpu
 from knover.training.offloading import Offloader, recompute_from_host
 
 logger = logging.getLogger(__name__)
@@ -56,10 +57,10 @@ def enable_recompute(transformer: Transformer, options: StepOptions) -> None:
 
 def report_offloading(options: StepOptions) -> None:
     layers = f"layers {options.offload_layers}" if options.offload_layers else "all layers"
-    if paddle.get_device() == "cpu":
-        logger.info(f"activation_offloading ({layers}) saves nothing on a CPU, whose memory is the host's.")
-    else:
+    if is_gpu():
         logger.info(f"The activations of {layers} wait in host memory for the backward pass.")
+    else:
+        logger.info(f"activation_offloading ({layers}) saves nothing on a CPU, whose memory is the host's.")
 
 
 def _recompute_on_device(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

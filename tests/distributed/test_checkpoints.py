@@ -12,7 +12,6 @@ import pytest
 from knover.checkpoint.native import NativeCheckpoint
 from tests.support import (
     ROOT,
-    TOKENIZER,
     checkpoint_names,
     environment,
     job_command,
@@ -21,11 +20,10 @@ from tests.support import (
     run,
     same_bits,
     shell,
+    short_training,
     weights,
     write,
-    write_architecture,
     write_conf,
-    write_rows,
 )
 
 pytestmark = pytest.mark.slow
@@ -75,19 +73,7 @@ def first_run(tmp_path_factory):
     The token table has an odd number of rows, so its moments are divided in the middle of a row.
     """
     folder = tmp_path_factory.mktemp("first")
-    options = {
-        "model": "UnifiedTransformer",
-        **TOKENIZER,
-        "config_path": write_architecture(folder / "tiny.json", hidden_size=128),
-        "train_file": write_rows(folder / "train.tsv", 60),
-        "valid_file": write_rows(folder / "valid.tsv", 8, "valid.tsv"),
-        "in_tokens": False,
-        "batch_size": 4,
-        "lr": 0.003,
-        "ema_decay": 0.5,
-        "max_steps": 4,
-        "log_steps": 1,
-    }
+    options = short_training(folder, hidden_size=128) | {"lr": 0.003, "ema_decay": 0.5, "max_steps": 4}
     saving = {"save_steps": 1, "keep_checkpoint_max": 3, "async_save": True}
     on_two_machines(options | saving | SHARDED_WEIGHTS, folder, [folder / "parts"] * 2).ok()
     run("train", **options, gradient_accumulation_steps=2, save_path=folder / "alone").ok()

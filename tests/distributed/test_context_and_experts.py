@@ -14,11 +14,11 @@ from tests.distributed.many_jobs import run_on_ranks
 from tests.distributed.test_training import assert_same_run, curves, on_ranks
 from tests.support import (
     EXPERTS,
-    TOKENIZER,
     figures,
     metrics,
     run,
     same_bits,
+    short_training,
     write,
     write_architecture,
     write_rows,
@@ -85,18 +85,7 @@ def rows_of_one_length(path):
 
 def options_of(case, folder):
     _, _, keys, work = CASES[case]
-    options = {
-        "model": "UnifiedTransformer",
-        **TOKENIZER,
-        "config_path": write_architecture(folder / "model.json", **keys),
-        "train_file": write_rows(folder / "train.tsv", 32),
-        "valid_file": write_rows(folder / "valid.tsv", 1, "valid.tsv"),
-        "in_tokens": False,
-        "batch_size": 4,
-        "lr": 0.003,
-        "max_steps": 3,
-        "log_steps": 1,
-    }
+    options = short_training(folder, num_rows=32, num_valid_rows=1, **keys) | {"lr": 0.003, "max_steps": 3}
     if "lora_rank" in work:
         run("train", **options | {"max_steps": 1, "save_path": folder / "base"}).ok()
         options["init_params"] = folder / "base" / "latest"

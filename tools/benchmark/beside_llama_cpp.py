@@ -5,7 +5,6 @@ FOLDER keeps the converted models. llama_cpp.py says how to build the peer.
 """
 
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -87,9 +86,9 @@ def _our_chat() -> tuple[float, float]:
         seconds = time.perf_counter() - began
         print(" ".join(["Tell me more."] * 25), "\n/help", file=chat.stdin, flush=True)
         next(line for line in chat.stdout if "take back the last exchange" in line)
-        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{chat.pid}/status").read_text())
+        megabytes = w.process_mb(chat.pid)
         chat.communicate()
-    return seconds, int(kilobytes) / 1024
+    return seconds, megabytes
 
 
 def _report(what: str, rounds: Sequence[tuple[float, float]]) -> None:

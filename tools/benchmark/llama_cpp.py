@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from knover.runtime.device import usable_cores
+from knover.runtime.rank_environment import free_port
+from tools.benchmark.workloads import process_mb
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.005
@@ -66,9 +67,7 @@ class Server:
     """llama-server with as many threads as we use. Use it in a `with`, which waits until it is ready and ends it."""
 
     def __init__(self, gguf: Path, flags: Sequence[str] = ()) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [program("llama-server"), "--model", str(gguf), "--threads", str(usable_cores())]
         self._command += ["--host", "127.0.0.1", "--port", str(port), *flags]
@@ -104,8 +103,7 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
     def peak_mb(self) -> float:
-        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())
-        return int(kilobytes) / 1024
+        return process_mb(self._process.pid)
 
     def _is_ready(self) -> bool:
         try:

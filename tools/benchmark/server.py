@@ -19,11 +19,10 @@ import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 from knover.serving.options import ServerOptions
-from tools.benchmark.workloads import ROOT
+from tools.benchmark.workloads import ROOT, process_mb
 
 CLIENTS, ROUNDS, REQUESTS_EACH, TOKENS = 8, 3, 3, 64
 LEAST_SPEEDUP, MOST_GROWTH = 3, 0.05
@@ -85,7 +84,7 @@ def memory(model: str) -> bool:
     with serving(model) as (url, pid):
         for first in range(0, 2000, 250):
             tokens_per_second(url, range(first, first + 250), CLIENTS)
-            sizes.append(int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024)
+            sizes.append(process_mb(pid, "VmRSS"))
             print(f"After {first + 250:,} requests: {sizes[-1]:.1f} MB")
     print(f"Growth: {sizes[-1] / sizes[0] - 1:+.1%} (target: under {MOST_GROWTH:.0%})")
     return sizes[-1] / sizes[0] - 1 < MOST_GROWTH

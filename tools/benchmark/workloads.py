@@ -1,6 +1,7 @@
 """The work that every contender of the speed benchmark does, and the files that it needs."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,3 +64,9 @@ def needed_flop(work: str) -> float | None:
         "rerank": CANDIDATES * encode(CONTEXT_TOKENS + REPLY_TOKENS),
         "plato": CANDIDATES * encode(CONTEXT_TOKENS + 1) + decode(CANDIDATES),
     }.get(work)
+
+
+def process_mb(pid: int, field: str = "VmHWM") -> float:
+    """A process's peak resident memory, or with VmRSS its present one."""
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) / 1024

@@ -17,6 +17,7 @@ import paddle
 from knover.commands.doctor.check import Check, Result
 from knover.commands.doctor.jobs import ARCHITECTURE, CONTEXTS, NEW_MODEL, REPLIES, as_flags, run_job
 from knover.common.errors import counted
+from knover.runtime.device import is_gpu
 
 _STEPS, _SAVED_STEP, _BATCHES_IN_A_STEP = 4, 2, 4
 _LIMIT = 1e-3
@@ -47,7 +48,7 @@ LAYOUTS = (
 
 
 def layout_checks(folder: Path, is_wanted: bool) -> Iterator[Check]:
-    gpus = 0 if paddle.get_device() == "cpu" else paddle.device.cuda.device_count()
+    gpus = paddle.device.cuda.device_count() if is_gpu() else 0
     for number, layout in enumerate(LAYOUTS):
         why_skipped = "" if is_wanted else "check_layouts is off"
         if 0 < gpus < layout.ranks:

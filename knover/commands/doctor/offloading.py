@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from knover.commands.doctor.check import Check, Result
+from knover.runtime.device import is_gpu
 from knover.runtime.tensors import Floats, tensor, to_floats
 from knover.training.offloading import Offloader, recompute_from_host
 
@@ -18,7 +19,7 @@ RunLayer = Callable[[Layer, Tensor], Tensor]
 
 
 def offloading_checks() -> Iterator[Check]:
-    why_skipped = "on a CPU it saves nothing" if paddle.get_device() == "cpu" else ""
+    why_skipped = "" if is_gpu() else "on a CPU it saves nothing"
     yield Check("offloaded activations give the same gradients", _gives_the_same_gradients)
     yield Check("offloaded activations leave the device", _frees_memory, why_skipped)
 
@@ -65,4 +66,4 @@ def _run_offloaded(layer: Layer, hidden: Tensor) -> Tensor:
 
 
 def _allocated_bytes() -> int:
-    return 0 if paddle.get_device() == "cpu" else int(paddle.device.cuda.memory_allocated())
+    return int(paddle.device.cuda.memory_allocated()) if is_gpu() else 0

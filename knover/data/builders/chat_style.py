@@ -75,7 +75,10 @@ class ChatBuilder(RecordBuilder):
         return record  # `build` has done it
 
     def _start_of_tools(self, prompt: "EncodedChat", messages: list[Message], tools: str) -> int:
-        """No definition starts before this place in the text. A call, which names its tool too, may stand earlier."""
+        """Where the prompt first differs from one without tool definitions. They start there or later.
+
+        Some templates put the definitions after an earlier tool call, so the first mention of a tool may not be them.
+        """
         if not tools or not any(message.tool_calls for message in messages):
             return 0
         without_tools = self._template.render(messages, for_reply=True).text
