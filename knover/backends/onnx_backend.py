@@ -1,6 +1,7 @@
 """ONNX Runtime as a back end: on a CPU it has the packed and int8 products that Paddle lacks."""
 
 import math
+import mmap
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,7 @@ class _Cache:
         self._stores: dict[str, Floats] = {}
         copies = 1 if is_scratch else config.num_hidden_layers
         for kind, size in (("keys", config.key_size), ("values", config.value_size)):
-            memory = np.zeros((copies, capacity, num_slots, config.num_key_value_heads, size), np.float32)
+            memory = _zeros_in_small_pages(copies, capacity, num_slots, config.num_key_value_heads, size)
             for depth in range(config.num_hidden_layers):
                 self._stores[f"{kind}.{depth}"] = memory[depth % copies]
 
@@ -134,3 +135,9 @@ class _Cache:
         assert isinstance(source, _Cache)
         for name, store in self._stores.items():
             store[index.positions, index.slots] = source._stores[name][source_index.positions, source_index.slots]
+
+
+def _zeros_in_small_pages(*shape: int) -> Floats:
+    """NumPy asks for huge pages. The first write to each layer would then clear megabytes, and stall the server."""
+    memory = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, np.float32).reshape(shape)

@@ -250,7 +250,7 @@ class Session:
                 kept, old = kept_slots[start : start + size], old_positions[start : start + size]
                 destination = CacheIndex(slots[kept], move.new_positions[kept, old])
                 cache.copy(destination, move.source.cache, CacheIndex(move.old_slots[kept], old))
-                # The first copy into a new cache has the system clear huge pages, far beyond what it writes.
+                # On a system that always uses huge pages, the first copy into a cache clears far more than it writes.
                 yield cost.of_copy(min(size, cache.num_slots * cache.capacity) if is_new else len(kept))
                 is_new = False
 
