@@ -8,7 +8,7 @@ implements it.
 from knover.common.errors import UserError
 from knover.config.model_config import KEYS, ModelConfig
 
-GRAPH_VERSION = 3
+GRAPH_VERSION = 4
 """Raise it when a conversion gives another graph, so that the cached ones are not used."""
 
 ONNX_KEYS = frozenset(

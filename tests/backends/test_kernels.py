@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from knover.backends.compiled import library
-from knover.backends.onnx_layers import Layers
 from knover.backends.paddle_backend import PaddleBackend
 from knover.backends.quantization import quantize
 from knover.runtime import device
@@ -86,12 +85,11 @@ def test_they_agree_with_onnx_runtimes_kernels(keys, quantization, limit, compil
 
 @needs_kernels
 @pytest.mark.parametrize("keys", [ODD, MODERN, MIXTURE], ids=["odd", "modern", "mixture"])
-def test_4_bit_products_differ_by_far_less_than_4_bit_weights_do(keys, compiled, monkeypatch):
-    # The output layer stays in float32 here. Without VNNI it would have 7 bits on one side, and 8 on the other.
-    monkeypatch.setattr(Layers, "_bits_of", lambda self, name: 4 if name.startswith("transformer.layers.") else 32)
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_the_products_differ_by_far_less_than_quantised_weights_do(keys, quantization, compiled):
     model = scaled_down(build(**keys))
     exact = logits_with_a_cache(model, PaddleBackend(model, Precision()))
-    plain, fast = (logits_with_a_cache(model, on_onnx(model, "int4", kernels)) for kernels in (None, compiled))
+    plain, fast = (logits_with_a_cache(model, on_onnx(model, quantization, kernels)) for kernels in (None, compiled))
     assert distance(fast, plain) < distance(plain, exact) / 5
 
 

@@ -30,15 +30,13 @@ class InstructionSet(NamedTuple):
     """As /proc/cpuinfo names them."""
     lanes: int
     """The float32 values in a vector."""
-    has_vnni: bool
-    """Whether one instruction multiplies bytes and adds them up in 32 bits."""
 
 
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("avx512_vnni", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512_vnni"), 16, True),
-    InstructionSet("avx512", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq"), 16, False),
-    InstructionSet("avx_vnni", ("avx2", "fma", "avx_vnni"), 8, True),
-    InstructionSet("avx2", ("avx2", "fma"), 8, False),
+    InstructionSet("avx512_vnni", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512_vnni"), 16),
+    InstructionSet("avx512", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq"), 16),
+    InstructionSet("avx_vnni", ("avx2", "fma", "avx_vnni"), 8),
+    InstructionSet("avx2", ("avx2", "fma"), 8),
 )
 
 

@@ -20,6 +20,7 @@
 #define ROWS_AT_ONCE 240  // so that their inputs stay in the CPU's cache
 #define LARGEST_BLOCK 128
 #define BYTES_AHEAD 4096
+#define ZERO_POINT 128  // of 8-bit weights; with 4 bits, each block has its own
 
 enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
 enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
@@ -27,8 +28,7 @@ enum Activation { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
 typedef struct {
     int64_t inputs, outputs;
     int64_t bits, block_size;
-    int64_t zero_point;  // with 8 bits; with 4, each block has its own
-    int64_t is_gated;    // a panel's first vector is then the gate of its second
+    int64_t is_gated;  // a panel's first vector is then the gate of its second
     enum Norm norm;
     enum Activation activation;
     float epsilon;
@@ -41,7 +41,6 @@ static void read_matrix(const Node *node, void *settings) {
     m->outputs = int_attribute(node, "num_outputs");
     m->bits = int_attribute(node, "bits");
     m->block_size = int_attribute(node, "block_size");
-    m->zero_point = int_attribute(node, "zero_point");
     m->is_gated = int_attribute(node, "is_gated");
     m->norm = int_attribute(node, "norm");
     m->activation = int_attribute(node, "activation");
@@ -56,10 +55,15 @@ static void read_matrix(const Node *node, void *settings) {
 INLINE Floats scales_in(Ints headers) { return (Floats)((headers >> 4) << 19); }
 INLINE Ints zero_points_in(Ints headers) { return headers & 15; }
 
+// Without VNNI, an unsigned factor must be below 128, which 8-bit weights are not. So the input's magnitude is that
+// factor, and its sign moves to the weight: XOR with 0x80 turns a stored weight into w, and XOR with 0x7f into -w - 1.
+// The row's offset makes up for the -1, so the sums are exactly those of a CPU with VNNI.
+INLINE int moves_signs(int64_t bits) { return bits == 8 && !HAS_VNNI; }
+
 // For each block of a row that has been rounded to 8 bits.
 typedef struct {
     float scale;
-    int32_t offset;  // minus the sum of its values; with 8-bit weights, times their zero point
+    int32_t offset;  // what a sum of products lacks; with 4-bit weights, it is still to be multiplied by the zero point
 } RowBlock;
 
 typedef struct {
@@ -70,6 +74,7 @@ typedef struct {
     float *result;
     int64_t num_rows, num_tiles;
     uint8_t *words;        // [tiles][chunks, rows, CHUNK]
+    int64_t masks_after;   // if signs move, each byte of `words` has its XOR mask this many bytes later
     RowBlock *row_blocks;  // [tiles][blocks, rows]
 } Product;
 
@@ -92,17 +97,24 @@ static void measure_row(const Matrix *m, const float *row, float *mean, float *f
     *factor = 1 / sqrtf(sum_of_lanes(squares) / m->inputs + m->epsilon);
 }
 
-INLINE RowBlock round_block(const Matrix *m, const Floats *values, int8_t *rounded) {
+INLINE RowBlock round_block(const Matrix *m, const Floats *values, int8_t *rounded, int8_t *masks) {
     int count = m->block_size / LANES;
     Floats largest = splat(0), sum = splat(0);
     for (int index = 0; index < count; index++) largest = maximum(largest, absolute(values[index]));
     float limit = largest_lane(largest), inverse = limit > 1e-30f ? 127 / limit : 0;
     for (int index = 0; index < count; index++) {
         Ints nearest = to_nearest_ints(values[index] * inverse);
-        store_int8(rounded + index * LANES, nearest);
-        sum += to_floats(nearest);
+        if (moves_signs(m->bits)) {
+            Ints is_negative = nearest < 0;
+            store_int8(rounded + index * LANES, (nearest ^ is_negative) - is_negative);
+            store_int8(masks + index * LANES, is_negative ^ INT8_MIN);
+            sum += to_floats(nearest & is_negative);
+        } else {
+            store_int8(rounded + index * LANES, nearest);
+            sum += to_floats(nearest);
+        }
     }
-    return (RowBlock){limit / 127, -(int32_t)sum_of_lanes(sum) * (m->bits == 8 ? m->zero_point : 1)};
+    return (RowBlock){limit / 127, -(int32_t)sum_of_lanes(sum) * (m->bits == 8 && HAS_VNNI ? ZERO_POINT : 1)};
 }
 
 static void prepare_tile(const void *work, int64_t tile, int worker) {
@@ -124,14 +136,15 @@ static void prepare_tile(const void *work, int64_t tile, int worker) {
                 if (p->norm_bias) x += load_some(p->norm_bias + at, left);
                 values[index] = x;
             }
-            int8_t rounded[LARGEST_BLOCK];
+            int8_t rounded[LARGEST_BLOCK], masks[LARGEST_BLOCK];
             const uint8_t *source = (const uint8_t *)values;
             if (m->bits != 32) {
-                p->row_blocks[first * m->blocks + block * num_rows + r] = round_block(m, values, rounded);
+                p->row_blocks[first * m->blocks + block * num_rows + r] = round_block(m, values, rounded, masks);
                 source = (const uint8_t *)rounded;
             }
             for (int64_t chunk = 0; chunk < chunks_per_block; chunk++, target += num_rows * 4 * CHUNK) {
                 memcpy(target, source + chunk * 4 * CHUNK, 4 * CHUNK);
+                if (moves_signs(m->bits)) memcpy(target + p->masks_after, masks + chunk * 4 * CHUNK, 4 * CHUNK);
             }
         }
     }
@@ -141,6 +154,7 @@ static void prepare_tile(const void *work, int64_t tile, int worker) {
 
 typedef struct {
     const uint8_t *panel, *words;
+    int64_t masks_after;
     const RowBlock *row_blocks;
     // Weights that are needed later are fetched during the arithmetic: from `ahead` on, `pace` bytes for each vector.
     const uint8_t *ahead;
@@ -177,7 +191,7 @@ INLINE void multiply_floats(const int rows, const Matrix *m, Tile t, Floats resu
 // The weights are unsigned, so each row's offset takes their zero point off again.
 INLINE void multiply_ints(const int rows, const int bits, const Matrix *m, Tile t, Floats result[][2]) {
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = result[r][1] = splat(0);
-    const int32_t *words = (const int32_t *)t.words;
+    const int32_t *words = (const int32_t *)t.words, *masks = (const int32_t *)(t.words + t.masks_after);
     const int64_t blocks = m->blocks, block_bytes = m->block_bytes;
     for (int64_t block = 0; block < blocks; block++, t.row_blocks += rows) {
         const uint8_t *headers = t.panel, *end = t.panel + block_bytes;
@@ -202,14 +216,20 @@ INLINE void multiply_ints(const int rows, const int bits, const Matrix *m, Tile 
                     Ints x = splat_int(words[r * CHUNK + word]);
                     UNROLLED for (int side = 0; side < 2; side++) {
                         Ints sum = sums[r][side];
-                        if (bits == 4) sum = add_nibble_products(sum, weights[side], x);
-                        if (bits == 8) sum = add_byte_products(sum, weights[side], x);
+                        if (bits == 4) {
+                            sum = add_nibble_products(sum, weights[side], x);
+                        } else if (moves_signs(bits)) {
+                            sum = add_byte_products(sum, x, weights[side] ^ splat_int(masks[r * CHUNK + word]));
+                        } else {
+                            sum = add_byte_products(sum, weights[side], x);
+                        }
                         IN_REGISTER(sum);
                         sums[r][side] = sum;
                     }
                 }
             }
             words += rows * CHUNK;
+            masks += rows * CHUNK;
         } while (bits == 8 && t.panel < end);
         UNROLLED for (int side = 0; side < 2; side++) {
             Ints header = load_uint16(headers + side * LANES * sizeof(uint16_t));
@@ -264,7 +284,7 @@ static void multiply_panel(const void *work, int64_t panel, int worker) {
     if (p->bias) memcpy(bias, p->bias + panel * PANEL, sizeof bias);
     for (int64_t tile = 0; tile < p->num_tiles; tile++) {
         int64_t first = first_row_of(p, tile), rows = first_row_of(p, tile + 1) - first;
-        Tile t = {weights, p->words + first * m->row_bytes, p->row_blocks + first * m->blocks};
+        Tile t = {weights, p->words + first * m->row_bytes, p->masks_after, p->row_blocks + first * m->blocks};
         // One tile only reads a little ahead. Several tiles each fetch their part of the next panel.
         t.pace = divide_up(sizeof(Floats), p->num_tiles);
         t.ahead = weights + (p->num_tiles == 1 ? BYTES_AHEAD : m->panel_bytes + m->panel_bytes * tile / p->num_tiles);
@@ -296,12 +316,13 @@ static const char *run_linear(const void *settings, Call *call) {
     if (!rows_left) return NULL;  // an expert that no token chose
 
     int64_t most_rows = divide_up(rows_left, divide_up(rows_left, ROWS_AT_ONCE));
-    p.words = allocate(most_rows * (m->row_bytes + m->blocks * sizeof(RowBlock)));
+    p.masks_after = moves_signs(m->bits) ? most_rows * m->row_bytes : 0;
+    p.words = allocate(p.masks_after + most_rows * (m->row_bytes + m->blocks * sizeof(RowBlock)));
     if (!p.result || !p.words) {
         free(p.words);
         return NO_MEMORY;
     }
-    p.row_blocks = (RowBlock *)(p.words + most_rows * m->row_bytes);
+    p.row_blocks = (RowBlock *)(p.words + p.masks_after + most_rows * m->row_bytes);
     for (; rows_left; rows_left -= p.num_rows) {
         p.num_rows = smaller(rows_left, most_rows);
         p.num_tiles = divide_up(p.num_rows, m->bits == 32 ? FLOAT_TILE : INT_TILE);
@@ -329,7 +350,7 @@ static void read_column(const Matrix *m, const uint8_t *panel, int column, float
         float scale = scales_in(splat_int(((const uint16_t *)panel)[column]))[0];
         const uint8_t *values = panel + PANEL * sizeof(uint16_t) + 4 * column;
         for (int64_t at = 0; at < smaller(m->block_size, m->inputs - start); at++) {
-            result[start + at] = scale * (values[at / 4 * 4 * PANEL + at % 4] - m->zero_point);
+            result[start + at] = scale * (values[at / 4 * 4 * PANEL + at % 4] - ZERO_POINT);
         }
     }
 }

@@ -42,17 +42,14 @@ def pack(matrix: Floats, bits: int, instructions: InstructionSet, is_gated: bool
         panels[:, :inputs] = columns.transpose(0, 2, 1)
         return Packed(_as_bytes(panels, 1), attributes | {"block_size": _FLOAT_BLOCK})
 
-    # Without VNNI, pairs of products are summed in 16 bits, which 8-bit weights could overflow.
-    used_bits = 7 if bits == 8 and not instructions.has_vnni else bits
-    values, scales, zero_points = (in_panels(part, lanes, is_gated) for part in quantize(matrix, used_bits))
+    values, scales, zero_points = (in_panels(part, lanes, is_gated) for part in quantize(matrix, bits))
     headers = (scales.view(np.uint32) >> DROPPED_SCALE_BITS << 4).astype(np.uint16)  # [panels, 2 * lanes, blocks]
     if bits == 4:
         headers |= zero_points
         values = values[:, :lanes] | (values[:, lanes:] << 4)
     words = values.view(np.uint32).transpose(0, 2, 3, 1)  # [panels, blocks, block size / 4, columns]
     blocks = np.concatenate([_as_bytes(headers.transpose(0, 2, 1), 2), _as_bytes(words, 2)], axis=2)
-    attributes |= {"block_size": values.shape[3], "zero_point": 2 ** (used_bits - 1)}
-    return Packed(_as_bytes(blocks, 1), attributes)
+    return Packed(_as_bytes(blocks, 1), attributes | {"block_size": values.shape[3]})
 
 
 def in_panels(columns: NDArray[Any], lanes: int, is_gated: bool) -> NDArray[Any]:

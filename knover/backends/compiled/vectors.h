@@ -41,6 +41,12 @@ INLINE Ints lane_numbers(void) {
     return (Ints)load(numbers);
 }
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
 // Adds to each lane the products of its four unsigned bytes with its four signed bytes.
 INLINE Ints add_byte_products(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
 #if defined(__AVX512VNNI__)
@@ -56,7 +62,7 @@ INLINE Ints add_byte_products(Ints sums, Ints unsigned_bytes, Ints signed_bytes)
 
 // The same sums in two steps, for up to eight words whose unsigned bytes are below 16. Without VNNI, their partial
 // sums fit into 16 bits, which saves every second multiplication.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#if HAS_VNNI
 INLINE Ints add_nibble_products(Ints partial, Ints nibbles, Ints bytes) {
     return add_byte_products(partial, nibbles, bytes);
 }
