@@ -55,7 +55,7 @@ def clients(folder: Path) -> None:
     """Eight streaming clients, at 8 bits."""
     flags = ["--parallel", str(server.CLIENTS), "--ctx-size", str(512 * server.CLIENTS), "--ignore-eos"]
     with (
-        server.serving(MODEL, "--quantization=int8", f"--min_dec_len={2 * server.TOKENS}") as (our_url, _),
+        server.serving(MODEL, "--quantization=int8", *server.ENDLESS_REPLIES) as (our_url, _),
         llama_cpp.Server(llama_cpp.gguf_file(MODEL, "Q8_0", folder), flags) as peer,
     ):
         rounds = []

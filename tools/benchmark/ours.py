@@ -67,9 +67,9 @@ def start(work: str, variant: str, files: w.Files) -> w.Round:
         "beam": {"decoding_strategy": "beam_search", "beam_size": w.BEAMS},
     }.get(work, {"topk": 1})  # type: ignore[assignment]
     model = w.CHAT_MODELS.get(work) or _checkpoint(work, files)
-    task: Any = build_task(
-        plan("interact", init_params=model, min_dec_len=length, max_dec_len=length, **options | strategy)
-    )
+    # After random tokens a model repeats itself, which prompt lookup would guess, unlike in a real reply.
+    options |= strategy | {"prompt_lookup": False}
+    task: Any = build_task(plan("interact", init_params=model, min_dec_len=length, max_dec_len=length, **options))
     expected = {"beam": w.BEAMS, **dict.fromkeys(w.CHAT_MODELS, 1)}.get(work, w.CANDIDATES)
 
     def reply(seed: int) -> None:

@@ -29,6 +29,8 @@ LEAST_SPEEDUP, MOST_GROWTH = 3, 0.05
 MOST_SLOWDOWN, SECONDS_BESIDE_EACH, LEAST_PREFIX_SPEEDUP = 5, 12, 8
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = [line for line in (ROOT / "data" / "example" / "dialogues.txt").read_text().splitlines() if line]
+# A reply that may not end repeats itself, which prompt lookup would guess, unlike in a real reply.
+ENDLESS_REPLIES = (f"--min_dec_len={2 * TOKENS}", "--prompt_lookup=false")
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -69,7 +71,7 @@ def tokens_per_second(url: str, numbers: Iterable[int], clients: int) -> float:
 
 def throughput(model: str = CHAT_MODEL) -> bool:
     rounds = []
-    with serving(model, f"--min_dec_len={2 * TOKENS}") as (url, _):
+    with serving(model, *ENDLESS_REPLIES) as (url, _):
         tokens_per_second(url, [0], 1)
         for first in range(100, 100 * ROUNDS + 1, 100):
             one, many = (tokens_per_second(url, range(first, first + REQUESTS_EACH * n), n) for n in (1, CLIENTS))
@@ -134,7 +136,7 @@ def prefix(model: str = CHAT_MODEL, *flags: str) -> bool:
     """The first turn of each conversation finds the cache cold. The later ones are longer still."""
     conversations = [_texts(300 * number, 21, 165) for number in range(4)]
     rounds = []
-    with serving(model, "--max_src_len=2000", f"--min_dec_len={2 * TOKENS}", *flags) as (url, _):
+    with serving(model, "--max_src_len=2000", *ENDLESS_REPLIES, *flags) as (url, _):
         tokens_per_second(url, [0], 1)
         for turn in range(4):
             times, sizes = [], []
