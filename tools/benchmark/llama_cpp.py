@@ -71,6 +71,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self._command = [program("llama-server"), "--model", str(gguf), "--threads", str(usable_cores())]
         self._command += ["--host", "127.0.0.1", "--port", str(port), *flags]
+        self._command += ["--verbosity", "4"]  # for its system information; nothing is logged for each token
 
     def __enter__(self) -> "Server":
         self._log = tempfile.NamedTemporaryFile()
