@@ -10,6 +10,7 @@ from typing import NoReturn
 from knover import __version__
 from knover.bundle import bundled_files
 from knover.common.errors import USER_ERROR_STATUS, UserError, did_you_mean, some_of
+from knover.common.garbage import without_garbage_collection
 from knover.common.paths import BUNDLED
 from knover.common.signals import ending_quietly_on_a_closed_pipe
 from knover.common.writing import explaining_write_errors
@@ -64,7 +65,8 @@ def _summaries() -> dict[str, str]:
 
 
 def _launch(name: str, flags: Sequence[str]) -> int:
-    from knover.launch import main as launcher  # `knover job` and `knover init` need not pay for this import
+    with without_garbage_collection():
+        from knover.launch import main as launcher  # `knover job` and `knover init` need not pay for this import
 
     return launcher.main_by_run_mode(flags) if name == "run" else launcher.main(name, flags)
 

@@ -20,6 +20,7 @@ _SPARE_STEPS = 32
 _BINDING_STEP = 16
 """Binding every layer's cache again at each step would cost more than a few masked positions."""
 _FATAL_ONLY = 4
+_MOST_BYTES_IN_HUGE_PAGES = 16 * 2**20
 
 
 class OnnxBackend:
@@ -116,7 +117,7 @@ class _Cache:
         self._stores: dict[str, Floats] = {}
         copies = 1 if is_scratch else config.num_hidden_layers
         for kind, size in (("keys", config.key_size), ("values", config.value_size)):
-            memory = _zeros_in_small_pages(copies, capacity, num_slots, config.num_key_value_heads, size)
+            memory = _cache_memory(copies, capacity, num_slots, config.num_key_value_heads, size)
             for depth in range(config.num_hidden_layers):
                 self._stores[f"{kind}.{depth}"] = memory[depth % copies]
 
@@ -137,7 +138,13 @@ class _Cache:
             store[index.positions, index.slots] = source._stores[name][source_index.positions, source_index.slots]
 
 
-def _zeros_in_small_pages(*shape: int) -> Floats:
-    """NumPy asks for huge pages. The first write to each layer would then clear megabytes, and stall the server."""
-    memory = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+def _cache_memory(*shape: int) -> Floats:
+    """Zeros. NumPy asks for huge pages, which fill faster, but the first write to each layer clears megabytes.
+
+    With a large cache that would stall the server, so it gets small pages.
+    """
+    size = 4 * math.prod(shape)
+    if size <= _MOST_BYTES_IN_HUGE_PAGES:
+        return np.zeros(shape, np.float32)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     return np.frombuffer(memory, np.float32).reshape(shape)

@@ -1,9 +1,7 @@
 """The batches of an epoch, in an order that depends on the seed alone and can be entered anywhere."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knover.common.errors import UserError, counted, some_of
+from knover.common.garbage import without_garbage_collection
 from knover.common.seeds import random_stream
 from knover.config.data_options import BatchOptions
 from knover.data.batching import batches, chunks
@@ -123,7 +122,7 @@ class BatchStream:
         self._reader = reader = Reader(self.data, paths, start.window, sharing=sharing)
         rows = iter(reader)
         while True:
-            with _without_garbage_collection():
+            with without_garbage_collection():
                 examples = list(islice(rows, window_size))
                 groups = self._ordered(examples, position)
             if not examples:
@@ -166,18 +165,6 @@ class BatchStream:
         if self._sort_pool:
             rows.sort(key=lambda examples: max(map(record_length, examples)))
         return [example for examples in rows for example in examples]
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A window is many small objects without cycles. The collector would walk it again and again as it grows."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def record_length(example: Example) -> int:

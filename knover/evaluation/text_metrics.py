@@ -7,8 +7,6 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from sacrebleu.metrics.bleu import BLEU
-from sacrebleu.metrics.chrf import CHRF
 
 from knover.data.words import is_unspaced, ngrams, unigram_f1, words
 from knover.evaluation.statistics import Statistic, mean, ratio
@@ -115,6 +113,9 @@ def _distinct(replies: Sequence[Sequence[str]], size: int) -> Statistic:
 
 @cache
 def _sacrebleu(language: str | None) -> dict[str, Any]:
+    from sacrebleu.metrics.bleu import BLEU  # slow to import, and most jobs never need it
+    from sacrebleu.metrics.chrf import CHRF
+
     return {"bleu": BLEU(tokenize=_BLEU_TOKENIZERS[language], force=True), "chrf": CHRF()}
 
 

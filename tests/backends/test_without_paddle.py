@@ -42,7 +42,7 @@ def test_a_chat_with_a_reranker_and_documents(trained):
     first, packages = knover("chat", trained["Plato"], stdin="hello\n", **options)
     assert "Converting" in first.err and "onnxruntime" in packages and "paddle" not in packages
     second, packages = knover("chat", trained["Plato"], stdin="hello\n", **options)
-    assert second.out == first.out and not packages & {"paddle", "onnx"}
+    assert second.out == first.out and not packages & {"paddle", "onnx", "sacrebleu"}
 
 
 @pytest.mark.parametrize("model", ["UnifiedTransformer", "NSPModel"])

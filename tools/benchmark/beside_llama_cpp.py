@@ -4,6 +4,7 @@ Usage: python -m tools.benchmark.beside_llama_cpp FOLDER [reply] [start] [client
 FOLDER keeps the converted models. llama_cpp.py says how to build the peer.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -39,6 +40,7 @@ def reply(folder: Path) -> None:
 def start(folder: Path) -> None:
     """Until `knover chat` asks for a turn, and until llama-server is healthy. Peak memory is after one reply."""
     gguf = llama_cpp.gguf_file(MODEL, "Q8_0", folder)
+    compileall.compile_dir(w.ROOT / "knover", quiet=1)  # as pip does
     _our_chat()  # converts the model
     seconds, megabytes = [], []
     for seed in range(ROUNDS):

@@ -130,7 +130,7 @@ class DialogGeneration(Task["UnifiedTransformer", Batch]):
         return None if token_losses is None else batch.by_example(to_floats(token_losses))
 
     def measure_rows(self, rows: Sequence[Row], examples: Sequence[Example], totals: Totals) -> None:
-        from knover.tasks.generation.probes import measure_rows  # it imports this module, and sacrebleu
+        from knover.tasks.generation.probes import measure_rows  # it imports this module
 
         measure_rows(self, rows, examples, dict(totals.results))
 
@@ -139,7 +139,7 @@ class DialogGeneration(Task["UnifiedTransformer", Batch]):
 
         `losses` has the negative log-likelihood of each good reply, by its row's data_id.
         """
-        from knover.tasks.generation.probes import measure_rows  # it imports this module, and sacrebleu
+        from knover.tasks.generation.probes import measure_rows  # it imports this module
 
         measure_rows(self, [row for row in rows if row.data_id in losses], examples, losses)
 
