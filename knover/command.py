@@ -1,5 +1,6 @@
 """The knover command."""
 
+import gc
 import os
 import shutil
 import sys
@@ -67,6 +68,8 @@ def _summaries() -> dict[str, str]:
 def _launch(name: str, flags: Sequence[str]) -> int:
     with without_garbage_collection():
         from knover.launch import main as launcher  # `knover job` and `knover init` need not pay for this import
+
+        gc.freeze()  # modules stay, so no collection needs to walk them
 
     return launcher.main_by_run_mode(flags) if name == "run" else launcher.main(name, flags)
 
