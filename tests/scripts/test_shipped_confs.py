@@ -26,7 +26,7 @@ OTHER_DEMOS = (
 LARGE = ("24L_train", "24L_evaluate", "24L_infer", "24L_interact", "self_chat")
 DAILYDIALOG = (
     *("tokenizer", "pretrain", "train", "plato_train", "nsp_train", "lora_train", "dpo_train"),
-    *("plus_nsp_evaluate", "plus_evaluate", "dpo_evaluate"),
+    *("plus_nsp_train", "plus_nsp_evaluate", "plus_evaluate", "dpo_evaluate"),
     *("evaluate", "plato_evaluate", "nsp_evaluate", "lora_evaluate", "rerank_evaluate", "self_chat", "report"),
 )
 TWO_SENTENCES = "I have just got back from a long week at work. Could you suggest something quick to cook tonight?"
