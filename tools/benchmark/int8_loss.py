@@ -24,9 +24,12 @@ MOST_INCREASE = 0.02
 def dequantized(gguf: Path, model: str, folder: Path) -> Path:
     """A model folder with the GGUF file's weights, and the original's config and tokenizer."""
     import transformers
+    from safetensors.torch import save_file
 
     network: Any = transformers.AutoModelForCausalLM.from_pretrained(gguf.parent, gguf_file=gguf.name, dtype="float32")
-    network.save_pretrained(folder)
+    folder.mkdir()
+    weights = {name: weight.detach() for name, weight in network.named_parameters()}
+    save_file(weights, folder / "model.safetensors")  # save_pretrained refuses a model that came from a GGUF file
     for file in (Path(model) if Path(model).is_dir() else find_on_hub(model).folder).glob("*.json"):
         shutil.copyfile(file, folder / file.name)
     return folder
