@@ -20,7 +20,7 @@ _SPARE_STEPS = 32
 _BINDING_STEP = 16
 """Binding every layer's cache again at each step would cost more than a few masked positions."""
 _FATAL_ONLY = 4
-_MOST_BYTES_IN_HUGE_PAGES = 16 * 2**20
+_MOST_BYTES_IN_HUGE_PAGES = 64 * 2**20
 
 
 class OnnxBackend:

@@ -10,7 +10,7 @@ import numpy as np
 from knover.backends.base import Backend, Cache, CacheIndex
 from knover.data.batch import Ints, as_ints
 
-_SEGMENT_LENGTH = 1024
+_SEGMENT_LENGTH = 256
 """Memory is taken for so many tokens at a time, as they come."""
 
 
