@@ -139,9 +139,10 @@ class _Cache:
 
 
 def _cache_memory(*shape: int) -> Floats:
-    """Zeros. NumPy asks for huge pages, which fill faster, but the first write to each layer clears megabytes.
+    """A float32 array of zeros, for a key-value cache.
 
-    With a large cache that would stall the server, so it gets small pages.
+    NumPy asks the system for huge pages, which are faster to fill, but the first write to one clears megabytes.
+    In a large cache that would stall the server's other requests, so a large cache gets ordinary pages.
     """
     size = 4 * math.prod(shape)
     if size <= _MOST_BYTES_IN_HUGE_PAGES:

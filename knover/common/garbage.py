@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """For code that makes many objects and keeps them. The collector would walk them again and again as they grow."""
+    """Pause the garbage collector in code that makes many objects and keeps them, where it would only waste time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
